@@ -1,0 +1,24 @@
+"""Maps the three top-level source folders into the one installed package."""
+
+import setuptools
+
+setuptools.setup(
+  packages=[
+    'trainstate',
+    'trainstate.checkpoints',
+    'trainstate.checkpoints.formats',
+    'trainstate.cli',
+    'trainstate.configs',
+    'trainstate.experiment',
+    'trainstate.optimizers',
+    'trainstate.partitioning',
+  ],
+  package_dir={
+    'trainstate': 'trainstate',
+    'trainstate.configs': 'configs',
+    'trainstate.optimizers': 'optimizers',
+    'trainstate.partitioning': 'partitioning',
+  },
+  package_data={'trainstate': ['py.typed'], 'trainstate.configs': ['*.gin']},
+  include_package_data=False,
+)

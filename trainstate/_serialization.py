@@ -1,0 +1,318 @@
+"""Takes any tree apart by key, and puts it together again.
+
+`split` is the one place that knows the kinds of container. State dicts and
+checkpoints are both walks over it.
+"""
+
+from collections.abc import Callable, Mapping
+import copy
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+from flax import core
+from flax import serialization
+import jax
+import numpy as np
+
+from trainstate import _trees
+
+MAX_DEPTH = 100
+
+Key = str | int
+
+
+class _Unused(enum.Enum):
+  UNUSED = 'UNUSED'
+
+  def __repr__(self) -> str:
+    return 'trainstate.UNUSED'
+
+
+jax.tree_util.register_static(_Unused)
+
+#: Stands in a restore target for a part that should not be read.
+UNUSED = _Unused.UNUSED
+
+# The only child of a wrapper, which takes the wrapper's own path.
+_INSIDE = object()
+
+_LEAVES = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, type(None), _Unused)
+
+
+class Node(NamedTuple):
+  children: Mapping[Any, Any]
+  rebuild: Callable[[dict[Any, Any]], Any]
+
+
+def is_state(x: Any) -> bool:
+  """Whether `x` has T5X's pair of state dict methods."""
+  cls = type(x)
+  return hasattr(cls, 'state_dict') and hasattr(cls, 'restore_state')
+
+
+def split(x: Any) -> Node | None:
+  """One level of `x`, or `None` if it is a leaf."""
+  cls = type(x)
+  if cls is dict:
+    return Node(x, dict)
+  if isinstance(x, _LEAVES):
+    return None
+  if cls is core.FrozenDict:
+    return Node(dict(x.items()), core.FrozenDict)
+  if cls in (list, tuple):
+    return Node(dict(enumerate(x)), lambda new: cls(new.values()))
+  if _has_own_handler(cls):
+    return _split_by_handler(x)
+  if hasattr(cls, '_split_for_checkpoint'):
+    return x._split_for_checkpoint()
+  if is_state(x):
+    return Node(x.state_dict(), x.restore_state)
+  if isinstance(x, core.meta.AxisMetadata):
+    inside = x.value if isinstance(x, core.meta.Partitioned) else x.unbox()
+    return Node({_INSIDE: inside}, lambda new: x.replace_boxed(new[_INSIDE]))
+  return _split_object(x)
+
+
+def _has_own_handler(cls: type) -> bool:
+  # Flax has no public way to tell a handler that someone wrote from those that
+  # it and we generate, which lose container types and `serialize: False`.
+  handlers = serialization._STATE_DICT_REGISTRY.get(cls)
+  generated = ('flax.struct', 'trainstate.train_state')
+  return (
+    handlers is not None
+    and getattr(handlers[0], '__module__', None) not in generated
+  )
+
+
+def _split_by_handler(x: Any) -> Node:
+  to_state, from_state = serialization._STATE_DICT_REGISTRY[type(x)]
+  return Node({_INSIDE: to_state(x)}, lambda new: from_state(x, new[_INSIDE]))
+
+
+def _split_object(x: Any) -> Node | None:
+  """Splits a JAX pytree node or a plain dataclass."""
+  is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, type)
+  fields = dataclasses.fields(x) if is_dataclass else ()
+  skipped = {f.name for f in fields if not is_stored_field(f)}
+  pairs, treedef = jax.tree.flatten_with_path(x, is_leaf=lambda y: y is not x)
+  if not pairs or pairs[0][0]:
+    every = {_trees.key_of(path[0]): child for path, child in pairs}
+    if len(every) < len(pairs):
+      every = dict(enumerate(child for _, child in pairs))
+    return Node(
+      {key: child for key, child in every.items() if key not in skipped},
+      lambda new: treedef.unflatten({**every, **new}.values()),
+    )
+  if not is_dataclass:
+    return None
+
+  def rebuild(new: dict[str, Any]) -> Any:
+    result = copy.copy(x)
+    for name, value in new.items():
+      object.__setattr__(result, name, value)
+    return result
+
+  stored = [f.name for f in fields if f.name not in skipped]
+  return Node({name: getattr(x, name) for name in stored}, rebuild)
+
+
+def is_static_field(field: dataclasses.Field) -> bool:
+  metadata = field.metadata
+  return not metadata.get('pytree_node', True) or metadata.get('static', False)
+
+
+def is_stored_field(field: dataclasses.Field) -> bool:
+  return field.metadata.get('serialize', True) and not is_static_field(field)
+
+
+def escape(key: Key) -> str:
+  return str(key).replace('%', '%25').replace('/', '%2F')
+
+
+def unescape(name: str) -> str:
+  return name.replace('%2F', '/').replace('%25', '%')
+
+
+def path_of(keys: tuple[Key, ...]) -> str:
+  return '/'.join([escape(key) for key in keys])
+
+
+class Entry(NamedTuple):
+  """A leaf, or a container with nothing in it, and the way there."""
+
+  keys: tuple[Key, ...]
+  containers: tuple[str, ...]
+  value: Any
+  is_empty: bool
+
+
+class FlatTree:
+  """A tree's entries by path, and the means to build it with other values.
+
+  Attributes:
+    entries: The leaves and empty containers.
+    nodes: The containers; where wrappers share a path, the outermost.
+  """
+
+  def __init__(self, tree: Any):
+    self.entries: dict[str, Entry] = {}
+    self.nodes: dict[tuple[Key, ...], Any] = {}
+    self._shape = self._walk(tree, (), (), '', 0)
+
+  def rebuild(self, values: Mapping[str, Any]) -> Any:
+    """The tree, with the entries that `values` names replaced."""
+    return self._build(self._shape, values)
+
+  def _build(self, shape: Any, values: Mapping[str, Any]) -> Any:
+    if isinstance(shape, str):
+      return values.get(shape, self.entries[shape].value)
+    children = shape.children.items()
+    return shape.rebuild({k: self._build(v, values) for k, v in children})
+
+  def _walk(
+    self,
+    x: Any,
+    keys: tuple[Key, ...],
+    containers: tuple[str, ...],
+    path: str,
+    depth: int,
+  ) -> str | Node:
+    if depth > MAX_DEPTH:
+      raise ValueError(
+        f'`{path[:80]}...` is nested more than {MAX_DEPTH} deep. Does the tree '
+        'contain itself?'
+      )
+    node = split(x)
+    if node is None or not node.children:
+      if path in self.entries:
+        raise ValueError(
+          f'Two keys share the path `{path}`, as 1 and "1" do. Rename one.'
+        )
+      self.entries[path] = Entry(keys, containers, x, node is not None)
+      return path
+    outermost = self.nodes.setdefault(keys, x)
+    inner = (*containers, type(outermost).__name__)
+    shapes = {}
+    for key, child in node.children.items():
+      if key is _INSIDE:
+        shapes[key] = self._walk(child, keys, containers, path, depth + 1)
+        continue
+      plain = _plain_key(key, path)
+      below = f'{path}/{escape(plain)}' if keys else escape(plain)
+      shapes[key] = self._walk(child, (*keys, plain), inner, below, depth + 1)
+    return Node(shapes, node.rebuild)
+
+
+def _plain_key(key: Any, path: str) -> Key:
+  if isinstance(key, str):
+    return str.__str__(key)
+  if isinstance(key, int | np.integer) and not isinstance(key, bool):
+    return int(key)
+  raise ValueError(
+    f'The key {key!r} in `{path or "the top level"}` is a '
+    f'{type(key).__name__}. Use strings or integers as keys.'
+  )
+
+
+def to_state_dict(tree: Any, *, keep_empty: bool = True) -> Any:
+  """Plain nested dicts with string keys, holding the tree's own leaves."""
+  node = split(tree)
+  if node is None:
+    return tree
+  if _INSIDE in node.children:
+    return to_state_dict(node.children[_INSIDE], keep_empty=keep_empty)
+  result = {}
+  for key, child in node.children.items():
+    value = to_state_dict(child, keep_empty=keep_empty)
+    if keep_empty or type(value) is not dict or value:
+      result[str(key)] = value
+  return result
+
+
+def shape_message(path: str, stored: Any, expected: Any) -> str:
+  return (
+    f'Shape of `{path}` in checkpoint {tuple(stored)} does not match expected '
+    f'{tuple(expected)}.'
+  )
+
+
+def from_state_dict(
+  like: Any, state: Any, path: str, *, adopt: bool = False
+) -> Any:
+  """The leaves of `state` in the containers of `like`.
+
+  Args:
+    like: The tree whose structure the result has.
+    state: A state dict, or any tree with the same keys.
+    path: Where `like` lies, for messages.
+    adopt: Where the keys differ, take those of `state` and do not raise.
+  """
+  node = split(like)
+  if node is not None and _INSIDE in node.children:
+    inside = from_state_dict(node.children[_INSIDE], state, path, adopt=adopt)
+    return node.rebuild({_INSIDE: inside})
+  given = split(state)
+  while given is not None and _INSIDE in given.children:
+    state = given.children[_INSIDE]
+    given = split(state)
+  if node is None and given is None:
+    return _checked_leaf(like, state, path)
+  if node is None or given is None:
+    if adopt:
+      return state
+    if _is_void(like) and _is_void(state):
+      return like
+    raise ValueError(
+      f'`{path}` is a leaf on one side and a subtree on the other: expected '
+      f'{type(like).__name__}, got {type(state).__name__}.'
+    )
+
+  have = {str(key): child for key, child in given.children.items()}
+  new = {
+    key: from_state_dict(
+      child, have[str(key)], f'{path}/{escape(key)}', adopt=adopt
+    )
+    for key, child in node.children.items()
+    if str(key) in have
+  }
+  known = {str(key): key for key in node.children}
+  if known.keys() != have.keys():
+    if adopt:
+      return {
+        known.get(k, k): new.get(known.get(k), v) for k, v in have.items()
+      }
+    check_keys(
+      path,
+      [k for k in known if k in have or not _is_void(node.children[known[k]])],
+      [k for k in have if k in known or not _is_void(have[k])],
+    )
+  return node.rebuild({**node.children, **new})
+
+
+def check_keys(path: str, expected: Any, given: Any) -> None:
+  """Raises unless the two collections of keys are the same."""
+  prefix = f'{path}/' if path else ''
+  missing = sorted(prefix + key for key in set(expected) - set(given))
+  unknown = sorted(prefix + key for key in set(given) - set(expected))
+  if missing or unknown:
+    raise ValueError(
+      f'The state dict does not fit. Missing: {_trees.listing(missing)}. '
+      f'Unknown: {_trees.listing(unknown)}. `state_utils.merge_state` fills '
+      'gaps and `state_utils.intersect_state` drops surplus keys.'
+    )
+
+
+def _is_void(tree: Any) -> bool:
+  return not jax.tree.leaves(tree)
+
+
+def _checked_leaf(like: Any, leaf: Any, path: str) -> Any:
+  if not (_trees.is_array(like) and _trees.is_array(leaf)):
+    return leaf
+  raw = isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype == np.uint32
+  if raw and _trees.is_key(like) and leaf.ndim > like.ndim:
+    leaf = jax.random.wrap_key_data(leaf, dtype=like.dtype)
+  if tuple(leaf.shape) != tuple(like.shape):
+    raise ValueError(shape_message(path, leaf.shape, like.shape))
+  return leaf
