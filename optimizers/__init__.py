@@ -1,0 +1,59 @@
+"""Optimizers that a training state can hold, shard and checkpoint."""
+
+import optax
+
+from trainstate.optimizers._base import Optimizer
+from trainstate.optimizers._base import OptimizerDef
+from trainstate.optimizers._base import OptimizerState
+from trainstate.optimizers._multi import MultiOptimizer
+from trainstate.optimizers._optax import OptaxWrapper
+from trainstate.optimizers._optax import chain
+from trainstate.optimizers._optax import wrap_optax_optimizer
+from trainstate.optimizers._optax_axes import OptaxStatePartitionRules
+
+__all__ = [
+  'MultiOptimizer',
+  'OptaxStatePartitionRules',
+  'OptaxWrapper',
+  'Optimizer',
+  'OptimizerDef',
+  'OptimizerDefType',
+  'OptimizerState',
+  'OptimizerStateType',
+  'OptimizerType',
+  'adabelief',
+  'adagrad',
+  'adam',
+  'adamw',
+  'chain',
+  'dpsgd',
+  'fromage',
+  'lamb',
+  'lars',
+  'lion',
+  'noisy_sgd',
+  'radam',
+  'rmsprop',
+  'sgd',
+  'wrap_optax_optimizer',
+  'yogi',
+]
+
+OptimizerDefType = OptimizerDef
+OptimizerStateType = OptimizerState
+OptimizerType = Optimizer
+
+adabelief = wrap_optax_optimizer(optax.adabelief)
+adagrad = wrap_optax_optimizer(optax.adagrad)
+adam = wrap_optax_optimizer(optax.adam)
+adamw = wrap_optax_optimizer(optax.adamw)
+dpsgd = wrap_optax_optimizer(optax.contrib.dpsgd)
+fromage = wrap_optax_optimizer(optax.fromage)
+lamb = wrap_optax_optimizer(optax.lamb)
+lars = wrap_optax_optimizer(optax.lars)
+lion = wrap_optax_optimizer(optax.lion)
+noisy_sgd = wrap_optax_optimizer(optax.noisy_sgd)
+radam = wrap_optax_optimizer(optax.radam)
+rmsprop = wrap_optax_optimizer(optax.rmsprop)
+sgd = wrap_optax_optimizer(optax.sgd)
+yogi = wrap_optax_optimizer(optax.yogi)

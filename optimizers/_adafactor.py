@@ -1,0 +1,293 @@
+"""Adafactor (Shazeer and Stern, 2018, arXiv:1804.04235), as T5X has it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainstate import _trees
+from trainstate.optimizers import _base
+from trainstate.optimizers import _factor_rules
+
+
+class _AdafactorHyperParams(struct.PyTreeNode):
+  learning_rate: Any
+  factored: bool
+  multiply_by_parameter_scale: Any
+  beta1: Any
+  decay_rate: Any
+  step_offset: Any
+  clipping_threshold: Any
+  weight_decay_rate: Any
+  min_dim_size_to_factor: int
+  epsilon1: Any
+  epsilon2: Any
+  factor_map: Any = None
+  logical_factor_rules: Any = None
+  weight_decay_rate_lr_exponent: Any = None
+  global_norm_clip_threshold: Any = None
+  max_parameter_scale: Any = None
+  skip_nan_updates: bool = False
+
+
+class _AdafactorParamState(struct.PyTreeNode):
+  """A parameter's slots. Those that it does not use are zeros of shape (1,)."""
+
+  v_row: Any
+  v_col: Any
+  v: Any
+  m: Any
+
+
+class Adafactor(_base.OptimizerDef):
+  """Adam-like steps from row and column means of the squared gradients."""
+
+  def __init__(
+    self,
+    learning_rate: Any = None,
+    factored: bool = True,
+    multiply_by_parameter_scale: bool | _factor_rules.HParamMap = True,
+    beta1: float | None = None,
+    decay_rate: float = 0.8,
+    step_offset: int = 0,
+    clipping_threshold: float | None = 1.0,
+    weight_decay_rate: float | None = None,
+    min_dim_size_to_factor: int = 128,
+    epsilon1: float = 1e-30,
+    epsilon2: float = 1e-3,
+    dtype_momentum: Any = jnp.float32,
+    factor_map: Any = None,
+    logical_factor_rules: Mapping[Any, Any] | None = None,
+    weight_decay_rate_lr_exponent: float | None = None,
+    global_norm_clip_threshold: float | None = None,
+    max_parameter_scale: float | None = None,
+    skip_nan_updates: bool = False,
+  ):
+    """Sets the hyperparameters.
+
+    Args:
+      learning_rate: Used at the steps that give none.
+      factored: Whether any parameter is factored.
+      multiply_by_parameter_scale: Make steps relative to the parameter's RMS.
+      beta1: The momentum's decay; `None` keeps no momentum.
+      decay_rate: The second moment decays by `1 - step ** -decay_rate`.
+      step_offset: The step at which that schedule starts.
+      clipping_threshold: The largest RMS of an update before it is scaled.
+      weight_decay_rate: Decay per step, not scaled by the learning rate.
+      min_dim_size_to_factor: Matrices with a shorter side are not factored.
+      epsilon1: Added to the squared gradient.
+      epsilon2: The least parameter scale.
+      dtype_momentum: The type in which momentum is kept.
+      factor_map: A parameter's path to its tuple of `FactorDim`s.
+      logical_factor_rules: A logical axis to its `FactorDim`. These replace
+        `factor_map` once the optimizer meets a model.
+      weight_decay_rate_lr_exponent: Multiplies the weight decay by the learning
+        rate to this power.
+      global_norm_clip_threshold: The largest norm of all gradients together.
+      max_parameter_scale: The largest parameter scale.
+      skip_nan_updates: Keep the old value of each element that would be NaN.
+    """
+    if logical_factor_rules is not None:
+      logical_factor_rules = {
+        name: _factor_rules.factor_name_to_factordim(part)
+        for name, part in logical_factor_rules.items()
+      }
+    super().__init__(
+      _AdafactorHyperParams(
+        learning_rate,
+        factored,
+        multiply_by_parameter_scale,
+        beta1,
+        decay_rate,
+        step_offset,
+        clipping_threshold,
+        weight_decay_rate,
+        min_dim_size_to_factor,
+        epsilon1,
+        epsilon2,
+        factor_map,
+        logical_factor_rules,
+        weight_decay_rate_lr_exponent,
+        global_norm_clip_threshold,
+        max_parameter_scale,
+        skip_nan_updates,
+      )
+    )
+    self.dtype_momentum = jnp.dtype(dtype_momentum)
+
+  def _identity(self) -> Any:
+    settings = vars(self.hyper_params)
+    return {**vars(self), 'hyper_params': settings}
+
+  def set_param_axes(self, param_logical_axes: Any) -> None:
+    """Derives `factor_map` from the axes, if there are logical rules."""
+    rules = self.hyper_params.logical_factor_rules
+    if rules is None:
+      return
+    factor_map = {}
+    for names, axes in _trees.flatten_specs(param_logical_axes).items():
+      path = '/'.join(names)
+      factor_map[path] = _factor_rules.rule_from_axes(path, axes, rules)
+    self.hyper_params = self.hyper_params.replace(factor_map=factor_map)
+
+  def _factoring(self, param: Any, path: str) -> _factor_rules.Factoring:
+    hp = self.hyper_params
+    rule: Any = _factor_rules.HEURISTIC_RULE
+    if not hp.factored:
+      rule = None
+    elif hp.factor_map is not None:
+      rule = hp.factor_map[path]
+    return _factor_rules.factoring(
+      path, _trees.shape_of(param), rule, hp.min_dim_size_to_factor
+    )
+
+  def init_param_state(self, param: Any, path: str) -> _AdafactorParamState:
+    """The slots of one parameter."""
+    shape = _trees.shape_of(param)
+    rows, columns, _ = self._factoring(param, path)
+
+    def zeros(used: Any, without: Any = (), dtype: Any = jnp.float32) -> Any:
+      if not used:
+        return jnp.zeros((1,), jnp.float32)
+      kept = [size for dim, size in enumerate(shape) if dim not in without]
+      return jnp.zeros(kept, dtype)
+
+    return _AdafactorParamState(
+      v_row=zeros(rows, columns),
+      v_col=zeros(rows, rows),
+      v=zeros(not rows),
+      m=zeros(self.hyper_params.beta1 is not None, dtype=self.dtype_momentum),
+    )
+
+  def init_state(self, params: Any) -> _base.OptimizerState:
+    slots = _trees.map_with_names(
+      lambda names, x: self.init_param_state(x, '/'.join(names)), params
+    )
+    return _base.OptimizerState(jnp.zeros((), jnp.int32), slots)
+
+  def apply_param_gradient(
+    self,
+    step: Any,
+    hyper_params: _AdafactorHyperParams,
+    param: Any,
+    state: _AdafactorParamState,
+    grad: Any,
+    path: str,
+  ) -> tuple[Any, _AdafactorParamState]:
+    """One parameter and its slots after one step."""
+    hp = hyper_params
+    if hp.learning_rate is None:
+      raise ValueError(_base.NO_RATE.format(name=self.name))
+    dims = self._factoring(param, path)
+    old = jnp.asarray(param)
+    age = jnp.maximum(step - hp.step_offset, 0).astype(jnp.float32) + 1
+    update, new_state = _precondition(
+      jnp.asarray(grad, jnp.float32), state, dims, 1 - age**-hp.decay_rate, hp
+    )
+
+    size = hp.learning_rate
+    relative = hp.multiply_by_parameter_scale
+    if isinstance(relative, _factor_rules.HParamMap):
+      relative = relative[path]
+    if relative:
+      scale = jnp.maximum(_rms(old, dims.unbatched), hp.epsilon2)
+      if hp.max_parameter_scale is not None:
+        scale = jnp.minimum(scale, hp.max_parameter_scale)
+      size = size * scale
+    if hp.clipping_threshold is not None:
+      excess = _rms(update, dims.unbatched) / hp.clipping_threshold
+      size = size / jnp.maximum(1.0, excess)
+    update = size * update
+
+    if hp.beta1 is not None:
+      update = hp.beta1 * state.m + (1 - hp.beta1) * update
+      new_state = new_state.replace(m=update.astype(self.dtype_momentum))
+    new = (_retained(hp) * old - update).astype(jnp.result_type(param))
+    if hp.skip_nan_updates:
+      return jax.tree.map(
+        lambda a, b: jnp.where(jnp.isnan(a), b, a),
+        (new, new_state),
+        (param, state),
+      )
+    return new, new_state
+
+  def apply_gradient(
+    self, hyper_params: Any, params: Any, state: Any, grads: Any
+  ) -> tuple[Any, _base.OptimizerState]:
+    limit = hyper_params.global_norm_clip_threshold
+    if limit is not None:
+      grads = optax.tree.cast(grads, jnp.float32)
+      shrink = limit / jnp.maximum(optax.tree.norm(grads), limit)
+      grads = optax.tree.scale(shrink, grads)
+    leaves, structure = jax.tree.flatten_with_path(params)
+    results = [
+      self.apply_param_gradient(
+        state.step, hyper_params, x, slots, g, '/'.join(_trees.names_of(path))
+      )
+      for (path, x), slots, g in zip(
+        leaves,
+        structure.flatten_up_to(state.param_states),
+        structure.flatten_up_to(grads),
+      )
+    ]
+    new_params = structure.unflatten(x for x, _ in results)
+    new_slots = structure.unflatten(slots for _, slots in results)
+    return new_params, _base.OptimizerState(state.step + 1, new_slots)
+
+  def derive_logical_axes(
+    self, optimizer_state: _base.Optimizer, param_logical_axes: Any
+  ) -> _base.Optimizer:
+    """Full slots follow their parameter; factored ones are replicated."""
+    axes = _trees.flatten_specs(param_logical_axes)
+    momentum = self.hyper_params.beta1 is not None
+
+    def slots(names: _trees.Names, param: Any) -> _AdafactorParamState:
+      factored = self._factoring(param, '/'.join(names)).rows
+      v = None if factored else axes[names]
+      m = axes[names] if momentum else None
+      return _AdafactorParamState(None, None, v, m)
+
+    param_states = _trees.map_with_names(slots, optimizer_state.target)
+    return optimizer_state.replace(
+      target=param_logical_axes,
+      state=_base.OptimizerState(None, param_states),
+    )
+
+
+def _rms(x: jax.Array, dims: tuple[int, ...]) -> jax.Array:
+  return jnp.sqrt(jnp.mean(x * x, axis=dims, keepdims=True))
+
+
+def _precondition(
+  grad: jax.Array,
+  state: _AdafactorParamState,
+  dims: _factor_rules.Factoring,
+  decay: Any,
+  hp: _AdafactorHyperParams,
+) -> tuple[jax.Array, _AdafactorParamState]:
+  """Updates the second moment V, and returns grad / sqrt(V) with it.
+
+  When factored, V = R C / mean(R) for the running row and column means R and C
+  (Algorithm 4 of the paper, with means for its sums).
+  """
+  square = grad * grad + hp.epsilon1
+  if not dims.rows:
+    v = decay * state.v + (1 - decay) * square
+    return grad * jax.lax.rsqrt(v), state.replace(v=v)
+  v_row = decay * state.v_row + (1 - decay) * square.mean(dims.columns)
+  v_col = decay * state.v_col + (1 - decay) * square.mean(dims.rows)
+  row = jnp.expand_dims(v_row, dims.columns)
+  row = jax.lax.rsqrt(row / row.mean(dims.rows, keepdims=True))
+  column = jax.lax.rsqrt(jnp.expand_dims(v_col, dims.rows))
+  return grad * row * column, state.replace(v_row=v_row, v_col=v_col)
+
+
+def _retained(hp: _AdafactorHyperParams) -> Any:
+  """The share of a parameter that weight decay leaves."""
+  rate, exponent = hp.weight_decay_rate, hp.weight_decay_rate_lr_exponent
+  if exponent is not None:
+    rate = (1.0 if rate is None else rate) * hp.learning_rate**exponent
+  return 1.0 if rate is None else 1.0 - rate

@@ -1,0 +1,155 @@
+"""Says along which dimensions Adafactor factors a parameter."""
+
+from collections.abc import Mapping, Sequence
+import enum
+import re
+from typing import Any, NamedTuple
+
+from flax import core
+
+from trainstate import _trees
+
+
+class FactorDim(enum.Enum):
+  """The part that a dimension plays in the second-moment estimate."""
+
+  NONE = None
+  BATCH = 1
+  ROW = 2
+  COLUMN = 3
+
+
+class _Heuristic(enum.Enum):
+  RULE = 'HEURISTIC_RULE'
+
+
+#: Factor a matrix if both of its sides reach `min_dim_size_to_factor`.
+HEURISTIC_RULE = _Heuristic.RULE
+
+_BY_NAME = {
+  'row': FactorDim.ROW,
+  'col': FactorDim.COLUMN,
+  'column': FactorDim.COLUMN,
+  'batch': FactorDim.BATCH,
+  'none': FactorDim.NONE,
+  'unfactorized': FactorDim.NONE,
+}
+
+
+def factor_name_to_factordim(name: Any) -> Any:
+  """The `FactorDim` that a string names. Anything else passes through."""
+  if not isinstance(name, str):
+    return name
+  if name.lower() not in _BY_NAME:
+    raise ValueError(
+      f'{name!r} names no factor dimension. Use one of {", ".join(_BY_NAME)}.'
+    )
+  return _BY_NAME[name.lower()]
+
+
+def standard_logical_factor_rules() -> core.FrozenDict:
+  """The part that each of T5's logical axes plays."""
+  axes = {
+    FactorDim.ROW: 'embed',
+    FactorDim.COLUMN: (
+      'vocab mlp heads kv joined_kv q_wi_fused o_wo_fused multiquery_heads '
+      'kv_fused mlp_activations'
+    ),
+    FactorDim.BATCH: 'layers stack',
+    FactorDim.NONE: 'relpos_buckets layer_norm_scale',
+  }
+  return core.freeze(
+    {name: part for part, names in axes.items() for name in names.split()}
+  )
+
+
+class HParamMap:
+  """A value for each parameter: that of the first regex found in its path."""
+
+  def __init__(self, rules: Sequence[tuple[str, Any]]):
+    self._rules = [(re.compile(regex), value) for regex, value in rules]
+
+  def __getitem__(self, key: str) -> Any:
+    for regex, value in self._rules:
+      if regex.search(key):
+        return value
+    raise KeyError(f"No rule matches '{key}'. End the rules with '.*'.")
+
+  def __call__(self, params: Any) -> Any:
+    return _trees.map_with_names(lambda names, _: self['/'.join(names)], params)
+
+  def __eq__(self, other: object) -> bool:
+    return isinstance(other, HParamMap) and self._rules == other._rules
+
+  def __hash__(self) -> int:
+    return hash(tuple(regex for regex, _ in self._rules))
+
+
+def rule_from_axes(
+  path: str, axes: Any, logical_rules: Mapping[Any, Any]
+) -> Any:
+  """The factor rule for a parameter with the logical `axes`."""
+  if axes is None:
+    return HEURISTIC_RULE
+  for name in axes:
+    if name is not None and name not in logical_rules:
+      raise ValueError(
+        f"Adafactor has no rule for the axis '{name}' of `{path}`. Add it to "
+        "`logical_factor_rules` as 'row', 'column', 'batch' or 'none'."
+      )
+  rule = [FactorDim(logical_rules.get(name)) for name in axes]
+  if FactorDim.ROW in rule and FactorDim.COLUMN in rule:
+    return tuple(rule)
+  return tuple(x if x is FactorDim.BATCH else FactorDim.NONE for x in rule)
+
+
+class Factoring(NamedTuple):
+  """The dimensions of a parameter, by the part that they play."""
+
+  rows: tuple[int, ...]
+  columns: tuple[int, ...]
+  unbatched: tuple[int, ...]
+
+
+def factoring(
+  path: str, shape: tuple[int, ...], rule: Any, min_dim_size: int
+) -> Factoring:
+  """Applies a rule to a shape. Without rows the parameter is not factored."""
+  dims = tuple(range(len(shape)))
+  if rule is None:
+    return Factoring((), (), dims)
+  if rule is not HEURISTIC_RULE:
+    rule = [FactorDim(factor_name_to_factordim(x)) for x in rule]
+    if len(rule) != len(shape):
+      raise ValueError(
+        f'`{path}` has shape {shape}, but its axis names or its factor rule '
+        f'are for rank {len(rule)}. Give one for each dimension.'
+      )
+    if len(shape) > 2 or FactorDim.BATCH in rule:
+      return _explicit(path, rule)
+  if len(shape) > 2:
+    raise ValueError(
+      f'`{path}` has shape {shape}, and Adafactor cannot guess how to factor '
+      'more than two dimensions. Pass `logical_factor_rules` or `factor_map`.'
+    )
+  if len(shape) < 2 or min(shape) < min_dim_size:
+    return Factoring((), (), dims)
+  shorter = int(shape[1] < shape[0])
+  return Factoring((shorter,), (1 - shorter,), dims)
+
+
+def _explicit(path: str, rule: list[FactorDim]) -> Factoring:
+  def where(*parts: FactorDim) -> tuple[int, ...]:
+    return tuple(i for i, part in enumerate(rule) if part in parts)
+
+  rows, columns = where(FactorDim.ROW), where(FactorDim.COLUMN)
+  unbatched = where(FactorDim.ROW, FactorDim.COLUMN, FactorDim.NONE)
+  if not (rows and columns):
+    return Factoring((), (), unbatched)
+  if where(FactorDim.NONE):
+    raise ValueError(
+      f'The factor rule of `{path}`, ({", ".join(x.name for x in rule)}), '
+      'mixes NONE with ROW and COLUMN. Make that dimension one of those two, '
+      'or BATCH.'
+    )
+  return Factoring(rows, columns, unbatched)

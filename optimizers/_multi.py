@@ -1,0 +1,219 @@
+"""Different optimizers for different parameters, and none for the rest."""
+
+from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+import re
+from typing import Any
+
+from flax import traverse_util
+import jax
+import jax.numpy as jnp
+
+from trainstate import _trees
+from trainstate.optimizers import _adafactor
+from trainstate.optimizers import _base
+from trainstate.optimizers import _optax
+
+Paths = list[_trees.Names]
+
+
+class MultiOptimizer(_base.OptimizerDef):
+  """Gives each member the parameters that its regex or traversal selects.
+
+  A regex has to match a whole path, such as `encoder/layers_0/mlp/wo/kernel`.
+  Parameters that no member selects are frozen, and have no slots.
+  """
+
+  def __init__(
+    self, traversals_and_optimizers: Sequence[tuple[Any, _base.OptimizerDef]]
+  ):
+    pairs = [tuple(pair) for pair in traversals_and_optimizers]
+    if not pairs or not all(
+      len(pair) == 2 and hasattr(pair[1], 'init_state') for pair in pairs
+    ):
+      raise ValueError(
+        'MultiOptimizer takes one list of (regex or traversal, optimizer def) '
+        "pairs, such as [('decoder/.*', optimizers.adamw(1e-3))]."
+      )
+    self.traversals = tuple(traversal for traversal, _ in pairs)
+    self.sub_optimizers = tuple(member for _, member in pairs)
+    super().__init__(hyper_params=None)
+
+  @property
+  def name(self) -> str:
+    return f'MultiOptimizer({", ".join(m.name for m in self.sub_optimizers)})'
+
+  def __copy__(self) -> 'MultiOptimizer':
+    result = object.__new__(type(self))
+    vars(result).update(vars(self))
+    result.sub_optimizers = tuple(map(copy.copy, self.sub_optimizers))
+    return result
+
+  @property
+  def set_param_axes(self) -> Callable[[Any], None]:
+    """Exists only if a member has it, since having it makes names mandatory."""
+    if not any(hasattr(m, 'set_param_axes') for m in self.sub_optimizers):
+      raise AttributeError('No member has `set_param_axes`.')
+    return self._set_param_axes
+
+  def _set_param_axes(self, param_logical_axes: Any) -> None:
+    axes = _trees.flatten_specs(param_logical_axes)
+    # One def may serve several members, each with other parameters.
+    self.sub_optimizers = tuple(map(copy.copy, self.sub_optimizers))
+    for member, paths in self._assign(axes):
+      if hasattr(member, 'set_param_axes'):
+        member.set_param_axes(_subtree(axes, paths))
+
+  def _assign(self, leaves: dict[_trees.Names, Any]) -> list[tuple[Any, Paths]]:
+    """Each member, with the paths of its parameters."""
+    owner: dict[_trees.Names, int] = {}
+    result = []
+    for index, selector in enumerate(self.traversals):
+      paths = _select(selector, leaves)
+      if not paths:
+        raise ValueError(
+          f'Member {index} of the MultiOptimizer, {selector!r}, matches no '
+          'parameter. A regex has to match a whole path, such as '
+          f'{"/".join(next(iter(leaves), ()))!r}.'
+        )
+      for path in paths:
+        if owner.setdefault(path, index) != index:
+          raise ValueError(
+            f'Members {owner[path]} and {index} of the MultiOptimizer overlap: '
+            f'both match `{"/".join(path)}`. Narrow one of them.'
+          )
+      result.append((self.sub_optimizers[index], paths))
+    return result
+
+  @property
+  def _mirrors_params(self) -> bool:
+    return all(isinstance(m, _adafactor.Adafactor) for m in self.sub_optimizers)
+
+  def _join_slots(self, params: Any, slots: list[Any]) -> Any:
+    if not self._mirrors_params:
+      return tuple(slots)
+    merged: dict[_trees.Names, Any] = {}
+    for part in slots:
+      merged.update(_trees.flatten(part, is_leaf=_is_adafactor_slots))
+    return _trees.map_with_names(lambda names, _: merged.get(names), params)
+
+  def _members(
+    self, params: Any, state: Any
+  ) -> list[tuple[Paths, _base.Optimizer]]:
+    """Each member as an optimizer of its own, over its part of the state."""
+    leaves = _trees.flatten(params)
+    assigned = self._assign(leaves)
+    slots = state.param_states
+    if self._mirrors_params:
+      flat = _trees.flatten(slots, is_leaf=_is_adafactor_slots)
+      slots = [_subtree(flat, paths) for _, paths in assigned]
+    return [
+      (
+        paths,
+        _base.Optimizer(
+          member, _base.OptimizerState(state.step, own), _subtree(leaves, paths)
+        ),
+      )
+      for (member, paths), own in zip(assigned, slots)
+    ]
+
+  def init_state(self, params: Any) -> _base.OptimizerState:
+    leaves = _trees.flatten(params)
+    slots = [
+      member.init_state(_subtree(leaves, paths)).param_states
+      for member, paths in self._assign(leaves)
+    ]
+    step = jnp.zeros((), jnp.int32)
+    return _base.OptimizerState(step, self._join_slots(params, slots))
+
+  def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
+    """A list of each member's hyperparameters, changed where it has them."""
+    overrides = hyper_param_overrides
+    swapped = overrides.pop('hyper_params', None)
+    result, unused = [], set(overrides) - {'learning_rate'}
+    for index, member in enumerate(self.sub_optimizers):
+      own = dict(overrides)
+      if dataclasses.is_dataclass(member.hyper_params):
+        own = {k: v for k, v in own.items() if hasattr(member.hyper_params, k)}
+      unused -= own.keys()
+      if swapped is not None:
+        own['hyper_params'] = swapped[index]
+      result.append(member.update_hyper_params(**own))
+    if unused:
+      raise ValueError(
+        f'No member of {self.name} has the hyperparameter '
+        f'{", ".join(sorted(unused))}.'
+      )
+    return result
+
+  def apply_gradient(
+    self, hyper_params: Any, params: Any, state: Any, grads: Any
+  ) -> tuple[Any, _base.OptimizerState]:
+    hyper_params = hyper_params or self.update_hyper_params()
+    flat_grads = _trees.flatten(grads)
+    updated: dict[_trees.Names, Any] = {}
+    slots = []
+    for (paths, member), own in zip(self._members(params, state), hyper_params):
+      if isinstance(member.optimizer_def, _optax.OptaxWrapper):
+        own = _narrow_extra_args(own, params, paths)
+      new_params, new_state = member.optimizer_def.apply_gradient(
+        own, member.target, member.state, _subtree(flat_grads, paths)
+      )
+      updated.update(_trees.flatten(new_params))
+      slots.append(new_state.param_states)
+    return _trees.map_with_names(updated.get, params), _base.OptimizerState(
+      state.step + 1, self._join_slots(params, slots)
+    )
+
+  def derive_logical_axes(
+    self, optimizer: _base.Optimizer, param_logical_axes: Any
+  ) -> _base.Optimizer:
+    """The optimizer with a logical `PartitionSpec` or `None` for each leaf."""
+    axes = _trees.flatten_specs(param_logical_axes)
+    slots = []
+    for paths, member in self._members(optimizer.target, optimizer.state):
+      derive = _base.axes_method(member.optimizer_def)
+      slots.append(derive(member, _subtree(axes, paths)).state.param_states)
+    joined = self._join_slots(optimizer.target, slots)
+    return optimizer.replace(
+      target=param_logical_axes, state=_base.OptimizerState(None, joined)
+    )
+
+
+def _is_adafactor_slots(x: Any) -> bool:
+  return isinstance(x, _adafactor._AdafactorParamState)
+
+
+def _subtree(leaves: dict[_trees.Names, Any], paths: Paths) -> Any:
+  if paths == [()]:
+    return leaves[()]
+  return traverse_util.unflatten_dict({path: leaves[path] for path in paths})
+
+
+def _select(selector: Any, leaves: dict[_trees.Names, Any]) -> Paths:
+  if isinstance(selector, str | re.Pattern):
+    return [path for path in leaves if re.fullmatch(selector, '/'.join(path))]
+  # A traversal shows leaves but not their paths, so mark those that it visits.
+  # It sees shapes alone, which are the same in every trace.
+  stand_ins = {
+    path: jax.ShapeDtypeStruct(x.shape, x.dtype) if _trees.is_array(x) else x
+    for path, x in leaves.items()
+  }
+  mark = object()
+  visited = selector.update(
+    lambda x: jax.tree.map(lambda _: mark, x), _subtree(stand_ins, list(leaves))
+  )
+  return [path for path, x in _trees.flatten(visited).items() if x is mark]
+
+
+def _narrow_extra_args(extra: Any, params: Any, paths: Paths) -> Any:
+  """Restates a line search's arguments in terms of one member's parameters."""
+  extra = dict(extra)
+  if 'grad' in extra:
+    extra['grad'] = _subtree(_trees.flatten(extra['grad']), paths)
+  if value_fn := extra.get('value_fn'):
+    extra['value_fn'] = lambda own: value_fn(
+      _trees.map_with_names(_trees.flatten(own).get, params)
+    )
+  return extra
