@@ -1,0 +1,40 @@
+"""Meshes, logical axis rules, and jit over sharded training states."""
+
+from jax.sharding import PartitionSpec
+
+from trainstate.partitioning._base import BasePartitioner
+from trainstate.partitioning._hosts import DataLayout
+from trainstate.partitioning._hosts import LocalChunker
+from trainstate.partitioning._hosts import LocalChunkInfo
+from trainstate.partitioning._jit import global_mesh_defined
+from trainstate.partitioning._jit import with_sharding_constraint
+from trainstate.partitioning._mesh import bounds_from_last_device
+from trainstate.partitioning._mesh import default_mesh
+from trainstate.partitioning._mesh import get_coords
+from trainstate.partitioning._mesh import get_cpu_mesh
+from trainstate.partitioning._mesh import get_gpu_mesh
+from trainstate.partitioning._mesh import get_mesh
+from trainstate.partitioning._pjit import BasePjitPartitioner
+from trainstate.partitioning._pjit import PjitPartitioner
+from trainstate.partitioning._rules import AxisNames
+from trainstate.partitioning._rules import standard_logical_axis_rules
+
+__all__ = [
+  'AxisNames',
+  'BasePartitioner',
+  'BasePjitPartitioner',
+  'DataLayout',
+  'LocalChunkInfo',
+  'LocalChunker',
+  'PartitionSpec',
+  'PjitPartitioner',
+  'bounds_from_last_device',
+  'default_mesh',
+  'get_coords',
+  'get_cpu_mesh',
+  'get_gpu_mesh',
+  'get_mesh',
+  'global_mesh_defined',
+  'standard_logical_axis_rules',
+  'with_sharding_constraint',
+]

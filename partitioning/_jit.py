@@ -1,0 +1,171 @@
+"""`jax.jit` with specs that are matched to the arguments by path."""
+
+from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from typing import Any
+
+from flax import linen as nn
+import jax
+
+from trainstate import _trees
+from trainstate.partitioning import _rules
+
+HOST_MEMORY = 'pinned_host'
+
+
+def global_mesh_defined() -> bool:
+  """Whether a mesh is in force, as it is inside a partitioned function."""
+  return not jax.sharding.get_abstract_mesh().empty
+
+
+def with_sharding_constraint(x: Any, axis_resources: Any) -> Any:
+  """Constrains `x` to a spec of mesh axes. Does nothing without a mesh."""
+  if axis_resources is None or not global_mesh_defined():
+    return x
+  return jax.lax.with_sharding_constraint(x, axis_resources)
+
+
+def enter(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+  try:
+    return jax.set_mesh(mesh)
+  except ValueError:  # Inside another jit, or with no devices at all.
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def is_state(x: Any) -> bool:
+  return hasattr(type(x), 'as_logical_axes')
+
+
+def is_slot(names: _trees.Names) -> bool:
+  """Whether a leaf with this path within a state is one of its optimizer's."""
+  return names[0] == 'param_states' or names[1:3] == ('state', 'param_states')
+
+
+def shardings(specs: Any, tree: Any, mesh: Any, offload: bool) -> Any:
+  """`tree` with a sharding for each leaf, or `None` where jit may choose.
+
+  Args:
+    specs: A prefix of `tree`, by path: container types and static fields play
+      no part. Within a state, `None` means replicated.
+    tree: The arrays.
+    mesh: The mesh that specs refer to.
+    offload: Whether a state's slots are in host memory.
+  """
+  table = _trees.flatten_specs(specs)
+  nodes = _trees.flatten(specs, is_leaf=is_state)
+  states = {names: node for names, node in nodes.items() if is_state(node)}
+
+  def sharding(names: _trees.Names, _: Any) -> Any:
+    found = _trees.find_prefix(table, names)
+    if found is None:
+      raise ValueError(
+        f'The axis resources have no entry for `{"/".join(names)}`. They need '
+        'the structure of the arguments, or of the result; take those of a '
+        'state from `get_mesh_axes` after its last change of structure.'
+      )
+    spec = table[found]
+    state = _trees.find_prefix(states, names)
+    if isinstance(spec, jax.sharding.Sharding) or spec is state is None:
+      return spec
+    on_host = offload and state is not None and is_slot(names[len(state) :])
+    return jax.sharding.NamedSharding(
+      mesh,
+      jax.sharding.PartitionSpec() if spec is None else spec,
+      memory_kind=HOST_MEMORY if on_host else None,
+    )
+
+  return _trees.map_with_names(sharding, tree)
+
+
+def _to_device(x: Any) -> Any:
+  traced = isinstance(x, jax.core.Tracer)
+  if traced and jax.typeof(x).memory_space == jax.memory.Space.Host:
+    return jax.device_put(x, jax.memory.Space.Device)
+  return x
+
+
+class PartitionedFunction:
+  """A function that runs under a mesh and its logical axis rules."""
+
+  def __init__(
+    self,
+    fn: Callable[..., Any],
+    in_specs: Any,
+    out_specs: Any,
+    *,
+    mesh: Any,
+    rules: _rules.Rules,
+    offload: bool,
+    static_argnums: int | Sequence[int],
+    donate_argnums: int | Sequence[int],
+  ):
+    @functools.wraps(fn)
+    def traced(*args: Any) -> Any:
+      if offload:
+        static = self._static(args)
+        args = tuple(
+          x if i in static else jax.tree.map(_to_device, x)
+          for i, x in enumerate(args)
+        )
+      with nn.logical_axis_rules(rules):
+        return fn(*args)
+
+    if isinstance(static_argnums, int):
+      static_argnums = (static_argnums,)
+    self._static_argnums = tuple(static_argnums)
+    self._jit = functools.partial(
+      jax.jit,
+      traced,
+      static_argnums=self._static_argnums,
+      donate_argnums=donate_argnums,
+    )
+    self._in_specs = (in_specs,) if is_state(in_specs) else in_specs
+    self._out_specs = out_specs
+    self._mesh = mesh
+    self._offload = offload
+    self._by_structure: dict[Any, Any] = {}
+    self._only: Any = None
+
+  def __call__(self, *args: Any) -> Any:
+    with enter(self._mesh):
+      if self._only is None:
+        return self._jitted(args)(*args)
+      # Most functions only ever see one structure, and finding it would cost as
+      # much as the call. jit refuses another one before it donates anything.
+      only = self._only
+      try:
+        return only(*args)
+      except ValueError:
+        if self._jitted(args) is only:
+          raise
+      return self._jitted(args)(*args)
+
+  def lower(self, *args: Any) -> jax.stages.Lowered:
+    """Lowers the function for these arguments, which may be abstract."""
+    with enter(self._mesh):
+      return self._jitted(args).lower(*args)
+
+  def _static(self, args: tuple[Any, ...]) -> set[int]:
+    return {i % len(args) for i in self._static_argnums}
+
+  def _jitted(self, args: tuple[Any, ...]) -> Any:
+    static = self._static(args)
+    dynamic = tuple(x for i, x in enumerate(args) if i not in static)
+    key = jax.tree.structure(dynamic), tuple(args[i] for i in sorted(static))
+    if key in self._by_structure:
+      return self._by_structure[key]
+    specs = self._in_specs
+    if type(specs) in (tuple, list) and len(specs) != len(dynamic):
+      raise ValueError(
+        f'`in_axis_resources` has {len(specs)} entries for {len(dynamic)} '
+        'arguments. Give one for each argument that is not static.'
+      )
+    ins = shardings(specs, dynamic, self._mesh, self._offload)
+    # Both jits wrap the same function, so the second reuses this trace.
+    result = self._jit(in_shardings=ins).eval_shape(*args)
+    outs = shardings(self._out_specs, result, self._mesh, self._offload)
+    jitted = self._jit(in_shardings=ins, out_shardings=outs)
+    self._only = None if self._by_structure or static else jitted
+    self._by_structure[key] = jitted
+    return jitted
