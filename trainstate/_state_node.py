@@ -1,0 +1,79 @@
+"""Makes a state class a frozen dataclass and a pytree that is cheap to pass."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+
+from trainstate import _serialization
+
+AXES_FIELDS = ('params_axes', 'flax_mutables_axes')
+
+
+class _Axes:
+  """A whole tree of axis names as one pytree node without leaves.
+
+  jit flattens and compares its arguments on every call, and a node for each
+  parameter would double that cost. This is a child and not static data of the
+  state, so that `None` in a state of specs is a prefix of it.
+  """
+
+  __slots__ = ('tree',)
+
+  def __init__(self, tree: Any):
+    self.tree = tree
+
+  def __eq__(self, other: object) -> bool:
+    return isinstance(other, _Axes) and (
+      self.tree is other.tree or self.tree == other.tree
+    )
+
+  def __hash__(self) -> int:
+    return 0
+
+  def __repr__(self) -> str:
+    return '<axis names>'
+
+
+jax.tree_util.register_static(_Axes)
+
+
+def register(cls: Any) -> None:
+  """Turns `cls` into a dataclass and registers it with JAX."""
+  dataclasses.dataclass(frozen=True, repr=False)(cls)
+  # Tells `flax.struct.dataclass`, with which users may decorate a subclass,
+  # that its work is done.
+  cls._flax_dataclass = True
+
+  fields = dataclasses.fields(cls)
+  static = [f.name for f in fields if _serialization.is_static_field(f)]
+  dynamic = [f.name for f in fields if f.name not in static]
+  axes = [dynamic.index(name) for name in AXES_FIELDS]
+  keys = [jax.tree_util.GetAttrKey(name) for name in dynamic]
+  get_children = operator.attrgetter(*dynamic)
+
+  def flatten(state: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    children = list(get_children(state))
+    for i in axes:
+      if children[i] is not None:
+        children[i] = _Axes(children[i])
+    return children, tuple([getattr(state, name) for name in static])
+
+  def flatten_with_keys(state: Any) -> tuple[list[Any], tuple[Any, ...]]:
+    children, aux = flatten(state)
+    return list(zip(keys, children)), aux
+
+  def unflatten(aux: tuple[Any, ...], children: Any) -> Any:
+    state = object.__new__(cls)
+    values = state.__dict__
+    values.update(zip(dynamic, children))
+    values.update(zip(static, aux))
+    for name in AXES_FIELDS:
+      if type(values[name]) is _Axes:
+        values[name] = values[name].tree
+    return state
+
+  jax.tree_util.register_pytree_with_keys(
+    cls, flatten_with_keys, unflatten, flatten
+  )
