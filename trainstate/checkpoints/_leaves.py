@@ -1,0 +1,372 @@
+"""What every format supplies: a description of its leaves, and their data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import functools
+import math
+import re
+from typing import Any
+
+from etils import epath
+from flax import core
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate.checkpoints import _errors
+
+MAX_LEAF_BYTES = 2**40
+PYTHON_TYPES = (bool, int, float, complex, str, bytes)
+
+Keys = tuple[_serialization.Key, ...]
+Region = tuple[slice, ...]
+Patterns = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
+
+_ARRAYS = ('array', 'numpy', 'numpy_scalar', 'key')
+_CONTAINERS = ('dict', 'FrozenDict', 'list', 'tuple')
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Leaf:
+  """One entry of a checkpoint or of a target.
+
+  Attributes:
+    keys: The keys that lead to it.
+    containers: The name of the type that holds each of those keys.
+    kind: `array`, `numpy`, `numpy_scalar`, `key` or `python` for values; `none`,
+      `unused`, `empty_mapping` or `empty` for entries that hold nothing.
+    shape: The shape.
+    dtype: The dtype; for a PRNG key, JAX's key type.
+    axes: The logical axis names, if it had any.
+    value: A Python leaf's value, a key's implementation, or the name of an
+      empty container's type.
+    weak: Whether JAX typed it weakly.
+  """
+
+  keys: Keys
+  containers: tuple[str, ...]
+  kind: str
+  shape: tuple[int, ...] = ()
+  dtype: Any = None
+  axes: tuple[Any, ...] | None = None
+  value: Any = None
+  weak: bool = False
+
+  @property
+  def is_array(self) -> bool:
+    return self.kind in _ARRAYS
+
+  @property
+  def is_value(self) -> bool:
+    return self.kind in _ARRAYS or self.kind == 'python'
+
+  @property
+  def data_shape(self) -> tuple[int, ...]:
+    """The shape of what is stored: a key is a few integers."""
+    return self.shape + (_key_shape(self.dtype) if self.kind == 'key' else ())
+
+  @property
+  def data_dtype(self) -> np.dtype:
+    return np.dtype(np.uint32) if self.kind == 'key' else self.dtype
+
+  @property
+  def nbytes(self) -> int:
+    if not self.is_array:
+      return 0
+    return math.prod(self.data_shape) * self.data_dtype.itemsize
+
+  @property
+  def type_name(self) -> str:
+    if self.kind == 'python':
+      return type(self.value).__name__
+    return str(self.dtype)
+
+
+@functools.cache
+def _key_shape(dtype: Any) -> tuple[int, ...]:
+  key = jax.ShapeDtypeStruct((), dtype)
+  return jax.eval_shape(jax.random.key_data, key).shape
+
+
+@functools.cache
+def is_number(dtype: np.dtype) -> bool:
+  return jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
+
+
+@functools.cache
+def is_float(dtype: Any) -> bool:
+  return jnp.issubdtype(dtype, jnp.floating)
+
+
+def python_leaf(keys: Keys, containers: tuple[str, ...], value: Any) -> Leaf:
+  dtype = np.dtype(type(value))
+  return Leaf(keys, containers, 'python', (), dtype, None, value)
+
+
+def array_leaf(
+  keys: Keys, containers: tuple[str, ...], shape: Any, dtype: Any, file: Any
+) -> Leaf:
+  """A leaf from what a header claims, checked before anything is allocated."""
+  shape, dtype = tuple(shape), np.dtype(dtype)
+  sized = all(type(n) is int and 0 <= n <= MAX_LEAF_BYTES for n in shape)
+  if not sized or len(shape) > 32 or not is_number(dtype):
+    problem = 'which no array of numbers has'
+  elif math.prod(shape) * dtype.itemsize > MAX_LEAF_BYTES:
+    problem = 'which is over the limit of 1 TiB for one array'
+  else:
+    return Leaf(keys, containers, 'array', shape, dtype.newbyteorder('='))
+  raise _errors.DamagedError(
+    f'{file} gives `{_serialization.path_of(keys)}` the shape {shape!r:.80} '
+    f'and the dtype {dtype}, {problem}. The file is damaged.'
+  )
+
+
+def describe(path: str, entry: _serialization.Entry) -> Leaf:
+  """The leaf for an entry of a live tree."""
+  keys, containers, x, is_empty = entry
+  if is_empty:
+    kind = 'empty_mapping' if isinstance(x, Mapping) else 'empty'
+    return Leaf(keys, containers, kind, value=type(x).__name__)
+  if x is None or x is _serialization.UNUSED:
+    return Leaf(keys, containers, 'none' if x is None else 'unused')
+  if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+    dtype = x.dtype
+    if not isinstance(dtype, np.dtype) and _trees.is_key(x):
+      impl = str(jax.random.key_impl(x)) if isinstance(x, jax.Array) else None
+      return Leaf(keys, containers, 'key', x.shape, dtype, None, impl)
+    weak = getattr(x, 'weak_type', False)
+    return Leaf(keys, containers, 'array', x.shape, dtype, weak=weak)
+  if type(x) in PYTHON_TYPES:
+    return python_leaf(keys, containers, x)
+  plain = isinstance(x, np.ndarray | np.generic) and not np.ma.isMaskedArray(x)
+  if plain and is_number(x.dtype) and x.dtype.kind != 'm':
+    kind = 'numpy' if isinstance(x, np.ndarray) else 'numpy_scalar'
+    return Leaf(keys, containers, kind, x.shape, x.dtype.newbyteorder('='))
+  what = type(x).__name__ + (f' of {x.dtype}' if plain else '')
+  raise _errors.CheckpointError(
+    f'`{path}` is a {what}, which a checkpoint cannot hold. Use arrays of '
+    'numbers, Python scalars or strings; register the type as a pytree or with '
+    "`flax.serialization`; or mark its field `metadata={'serialize': False}`."
+  )
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointInfo:
+  """What a checkpoint holds, found without reading its arrays.
+
+  Attributes:
+    path: The step folder or the file.
+    format: `trainstate`, `t5x`, `orbax`, `msgpack` or `safetensors`.
+    step: The step, if the checkpoint or its name tells.
+    metadata: The JSON metadata that was saved with it.
+    metrics: The metrics that were saved with it.
+    optimizer: The optimizer's name, if it is known.
+    leaves: Each value by path, with its `shape`, `dtype` and `axes`.
+  """
+
+  path: epath.Path
+  format: str
+  step: int | None
+  metadata: dict[str, Any]
+  metrics: dict[str, float]
+  optimizer: str | None
+  leaves: dict[str, Leaf] = dataclasses.field(repr=False)
+
+
+class Source:
+  """An open checkpoint. Formats fill in `entries` and write `_read`."""
+
+  format = ''
+
+  def __init__(self, path: epath.Path):
+    self.path = path
+    self.entries: dict[str, Leaf] = {}
+    self.step: int | None = None
+    self.metadata: dict[str, Any] = {}
+    self.metrics: dict[str, float] = {}
+    self.optimizer: str | None = None
+    self.iterators: list[str] = []
+
+  def add(self, leaf: Leaf) -> str:
+    path = _serialization.path_of(leaf.keys)
+    if path in self.entries or len(leaf.keys) > _serialization.MAX_DEPTH:
+      raise _errors.DamagedError(
+        f'{self.path} is damaged: `{path:.200}` occurs twice, or lies more than '
+        f'{_serialization.MAX_DEPTH} levels deep.'
+      )
+    self.entries[path] = leaf
+    return path
+
+  def info(self) -> CheckpointInfo:
+    return CheckpointInfo(
+      self.path,
+      self.format,
+      self.step,
+      self.metadata,
+      self.metrics,
+      self.optimizer,
+      {path: leaf for path, leaf in self.entries.items() if leaf.is_value},
+    )
+
+  def read(self, path: str, region: Region | None = None) -> np.ndarray:
+    """A value's data, or a box of it. The result may be read-only."""
+    leaf = self.entries[path]
+    if leaf.kind == 'python':
+      return np.asarray(leaf.value)
+    region = whole(leaf.data_shape) if region is None else region
+    if 0 in extent(region):
+      return np.zeros(extent(region), leaf.data_dtype)
+    with _errors.translated('read', f'`{path}` from {self.path}'):
+      return np.asarray(self._read(path, region))
+
+  def _read(self, path: str, region: Region) -> np.ndarray:
+    raise NotImplementedError
+
+  def check(self, path: str) -> None:
+    """Reads a leaf and keeps nothing."""
+    self.read(path)
+
+
+class MemorySource(Source):
+  """A tree in memory, seen as a checkpoint."""
+
+  def __init__(self, path: epath.Path, tree: Any):
+    super().__init__(path)
+    self._values = _serialization.FlatTree(tree).entries
+    self.entries = {k: describe(k, v) for k, v in self._values.items()}
+
+  def _read(self, path: str, region: Region) -> np.ndarray:
+    value = self._values[path].value
+    data = jax.random.key_data(value) if _trees.is_key(value) else value
+    return np.asarray(data)[region]
+
+
+def whole(shape: Iterable[int]) -> Region:
+  return tuple([slice(0, n) for n in shape])
+
+
+def extent(region: Region) -> tuple[int, ...]:
+  return tuple([s.stop - s.start for s in region])
+
+
+def bounded(index: Any, shape: tuple[int, ...]) -> Region:
+  """A shard's index with its ends spelled out, over all of `shape`."""
+  index = (*index, *[slice(None)] * (len(shape) - len(index)))
+  return tuple([slice(*s.indices(n)[:2]) for s, n in zip(index, shape)])
+
+
+def overlap(a: Region, b: Region) -> Region:
+  starts = [max(x.start, y.start) for x, y in zip(a, b)]
+  stops = [min(x.stop, y.stop) for x, y in zip(a, b)]
+  return tuple([slice(lo, max(lo, hi)) for lo, hi in zip(starts, stops)])
+
+
+def within(inner: Region, outer: Region) -> Any:
+  """An index that takes `inner` out of an array that holds `outer`."""
+  pairs = zip(inner, outer)
+  return (*[slice(i.start - o.start, i.stop - o.start) for i, o in pairs], ...)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+  return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def void_value(leaf: Leaf) -> Any:
+  """What an entry that holds nothing stands for."""
+  if leaf.kind in ('none', 'unused'):
+    return None if leaf.kind == 'none' else _serialization.UNUSED
+  empties = {'FrozenDict': core.FrozenDict(), 'list': [], 'tuple': ()}
+  return empties.get(leaf.value, {})
+
+
+def foreign_container(leaf: Leaf, depth: int) -> str | None:
+  """The first type, from `depth` down, that only a target could rebuild."""
+  names = list(leaf.containers[depth:])
+  if leaf.kind in ('empty', 'empty_mapping'):
+    names.append(leaf.value)
+  return next((name for name in names if name not in _CONTAINERS), None)
+
+
+def nest(
+  items: Sequence[tuple[Leaf, Any]], depth: int = 0, *, typed: bool = False
+) -> Any:
+  """Builds a tree: a state dict or, if `typed`, one of the stored containers."""
+  if not items:
+    return {}
+  first, value = items[0]
+  if len(first.keys) == depth:
+    return value
+  groups: dict[Any, list[tuple[Leaf, Any]]] = {}
+  for item in items:
+    groups.setdefault(item[0].keys[depth], []).append(item)
+  tree = {k: nest(v, depth + 1, typed=typed) for k, v in groups.items()}
+  if not typed:
+    return {str(key): child for key, child in tree.items()}
+  container = first.containers[depth]
+  if container in ('list', 'tuple') and set(tree) == set(range(len(tree))):
+    children = [tree[i] for i in range(len(tree))]
+    return children if container == 'list' else tuple(children)
+  return core.FrozenDict(tree) if container == 'FrozenDict' else tree
+
+
+def compile_pattern(pattern: Any, argument: str) -> re.Pattern[str]:
+  try:
+    return re.compile(pattern)
+  except (re.error, TypeError) as error:
+    raise _errors.CheckpointError(
+      f'{pattern!r} in `{argument}` is not a regular expression ({error}). For '
+      "'anything', write '.*'."
+    ) from None
+
+
+def compile_patterns(patterns: Any, argument: str) -> list[re.Pattern[str]]:
+  if not isinstance(patterns, Iterable) or isinstance(patterns, str):
+    patterns = [patterns]
+  return [compile_pattern(pattern, argument) for pattern in patterns]
+
+
+def select(paths: Iterable[str], patterns: Patterns | None) -> list[str]:
+  """The paths that any pattern matches; all of them if there is no selection."""
+  paths = list(paths)
+  if patterns is None:
+    return paths
+  regexes = compile_patterns(patterns, 'select')
+  idle = [r.pattern for r in regexes if not any(map(r.fullmatch, paths))]
+  if idle or not regexes:
+    raise _errors.CheckpointError(
+      f'`select` matches nothing with {idle}. A pattern has to match a whole '
+      f'path, such as {next(iter(paths), "")!r}.'
+    )
+  return [path for path in paths if any(r.fullmatch(path) for r in regexes)]
+
+
+def params_root(paths: Iterable[str]) -> str:
+  """Where the parameters lie: under `target/`, under `params/` or everywhere."""
+  tops = {path.partition('/')[0] for path in paths}
+  return next((f'{top}/' for top in ('target', 'params') if top in tops), '')
+
+
+def is_under(path: str, root: str) -> bool:
+  """Whether `path` is, or lies below, a `root` that is empty or ends in `/`."""
+  return f'{path}/'.startswith(root)
+
+
+def cast(path: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+  """Converts numbers, and refuses those that the new type cannot hold."""
+  if array.dtype == dtype:
+    return array
+  with np.errstate(all='ignore'):
+    result = array.astype(dtype)
+    if is_float(dtype) or np.dtype(dtype).kind == 'c':
+      lost = ~np.isfinite(result)
+      fits = not lost.any() or not np.isfinite(array[lost]).any()
+    else:
+      fits = result.tolist() == array.tolist()
+  if not fits:
+    raise _errors.CheckpointError(
+      f'`{path}` holds values that do not fit in {np.dtype(dtype)}. Use a '
+      'wider type.'
+    )
+  return result
