@@ -1,4 +1,4 @@
-"""What every partitioner has: a mesh, data layouts and sharded initialisation"""
+"""What every partitioner has: a mesh, data layouts and a sharded `init`."""
 
 from collections.abc import Callable, Sequence
 import contextlib
@@ -210,6 +210,11 @@ class BasePartitioner:
     with _jit.enter(self.mesh):
       shardings = self.get_shardings(jax.jit(fn).eval_shape(*args))
       return jax.jit(fn, out_shardings=shardings)(*args)
+
+  def _init_into(self, shardings: Any, make: Callable[..., Any], *args: Any) -> Any:
+    """`init` for some of a state's leaves, whose shardings are known."""
+    with _jit.enter(self.mesh):
+      return jax.jit(_for_init(make), out_shardings=shardings)(*args)
 
 
 def _for_init(make_state: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,11 +6,21 @@ from typing import Any
 
 
 class CheckpointError(ValueError):
-  """A checkpoint could not be written, found, read or fitted to its target."""
+  """A checkpoint could not be written, found, read or fitted to its target.
+
+  Attributes:
+    report: If a checkpoint did not fit, the `Report` of the comparison.
+  """
+
+  report: Any = None
 
 
 class DamagedError(CheckpointError):
   """The stored bytes are wrong or gone, so that an older step may stand in."""
+
+
+class NothingThereError(CheckpointError):
+  """The path holds no weights of any kind, so a run may start there."""
 
 
 # TensorStore raises ValueError for everything, and starts it with a status.

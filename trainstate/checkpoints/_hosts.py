@@ -39,6 +39,12 @@ class Group:
     """Runs `work` on the first process, and gives all its result, as JSON."""
     return self.run(lambda: None, lambda _: work())
 
+  def each(self, work: Callable[[], Any]) -> Any:
+    """Runs `work` everywhere, and gives each process its own result."""
+    results = []
+    self.run(lambda: results.append(work()), lambda _: None)
+    return results[0]
+
   def run(
     self, work: Callable[[], Any], finish: Callable[[list[Any]], Any]
   ) -> Any:
@@ -66,11 +72,10 @@ class Group:
     try:
       reply = {'result': work()}
     except Exception as error:
-      damaged = isinstance(error, _errors.DamagedError)
       text = str(error)
       if not text.startswith('On process'):
         text = f'On process {self.index}: {text}'
-      reply = {'error': text, 'damaged': damaged}
+      reply = {'error': text, 'kind': type(error).__name__}
     self._client.key_value_set(key, json.dumps(reply))
 
   def _wait(self, key: str) -> dict[str, Any]:
@@ -79,6 +84,6 @@ class Group:
 
 def _result(reply: dict[str, Any]) -> Any:
   if 'error' in reply:
-    kind = _errors.DamagedError if reply['damaged'] else _errors.CheckpointError
+    kind = vars(_errors).get(reply['kind'], _errors.CheckpointError)
     raise kind(reply['error'])
   return reply['result']

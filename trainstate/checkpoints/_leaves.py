@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
 import functools
 import math
-import re
 from typing import Any
 
 from etils import epath
@@ -22,7 +21,6 @@ PYTHON_TYPES = (bool, int, float, complex, str, bytes)
 
 Keys = tuple[_serialization.Key, ...]
 Region = tuple[slice, ...]
-Patterns = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 
 _ARRAYS = ('array', 'numpy', 'numpy_scalar', 'key')
 _CONTAINERS = ('dict', 'FrozenDict', 'list', 'tuple')
@@ -309,37 +307,6 @@ def nest(
     children = [tree[i] for i in range(len(tree))]
     return children if container == 'list' else tuple(children)
   return core.FrozenDict(tree) if container == 'FrozenDict' else tree
-
-
-def compile_pattern(pattern: Any, argument: str) -> re.Pattern[str]:
-  try:
-    return re.compile(pattern)
-  except (re.error, TypeError) as error:
-    raise _errors.CheckpointError(
-      f'{pattern!r} in `{argument}` is not a regular expression ({error}). For '
-      "'anything', write '.*'."
-    ) from None
-
-
-def compile_patterns(patterns: Any, argument: str) -> list[re.Pattern[str]]:
-  if not isinstance(patterns, Iterable) or isinstance(patterns, str):
-    patterns = [patterns]
-  return [compile_pattern(pattern, argument) for pattern in patterns]
-
-
-def select(paths: Iterable[str], patterns: Patterns | None) -> list[str]:
-  """The paths that any pattern matches; all of them if there is no selection."""
-  paths = list(paths)
-  if patterns is None:
-    return paths
-  regexes = compile_patterns(patterns, 'select')
-  idle = [r.pattern for r in regexes if not any(map(r.fullmatch, paths))]
-  if idle or not regexes:
-    raise _errors.CheckpointError(
-      f'`select` matches nothing with {idle}. A pattern has to match a whole '
-      f'path, such as {next(iter(paths), "")!r}.'
-    )
-  return [path for path in paths if any(r.fullmatch(path) for r in regexes)]
 
 
 def params_root(paths: Iterable[str]) -> str:

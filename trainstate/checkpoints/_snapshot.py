@@ -13,6 +13,7 @@ import numpy as np
 from trainstate import _serialization
 from trainstate.checkpoints import _errors
 from trainstate.checkpoints import _leaves
+from trainstate.checkpoints import _patterns
 from trainstate.checkpoints import _records
 
 # Boxes of an array, each with its data.
@@ -47,7 +48,7 @@ def take(
   step: int | None = None,
   metadata: Mapping[str, Any] | None = None,
   metrics: Mapping[str, Any] | None = None,
-  select: _leaves.Patterns | None = None,
+  select: _patterns.Patterns | None = None,
   iterator: Any = None,
 ) -> Snapshot:
   """Once this returns, the tree may be donated or changed."""
@@ -57,7 +58,7 @@ def take(
   states = {k: x for k, x in flat.nodes.items() if _serialization.is_state(x)}
   axes = _logical_axes(states)
   leaves, values = {}, {}
-  for path in _leaves.select(flat.entries, select):
+  for path in _patterns.select(flat.entries, select):
     entry = flat.entries[path]
     leaf = _leaves.describe(path, entry)
     if leaf.is_array:

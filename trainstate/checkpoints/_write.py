@@ -15,6 +15,7 @@ from trainstate.checkpoints import _files
 from trainstate.checkpoints import _hosts
 from trainstate.checkpoints import _layout
 from trainstate.checkpoints import _leaves
+from trainstate.checkpoints import _patterns
 from trainstate.checkpoints import _manifest
 from trainstate.checkpoints import _snapshot
 from trainstate.checkpoints import _store
@@ -26,7 +27,7 @@ def save(
   tree: Any,
   *,
   metadata: Mapping[str, Any] | None = None,
-  select: _leaves.Patterns | None = None,
+  select: _patterns.Patterns | None = None,
   overwrite: bool = False,
 ) -> None:
   """Writes one checkpoint, and returns once it is on the disk.

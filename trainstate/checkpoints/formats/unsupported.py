@@ -62,10 +62,6 @@ def check_file(file: epath.Path, start: bytes) -> None:
       raise _errors.CheckpointError(f'{file} is {what}.')
 
 
-class NothingThereError(_errors.CheckpointError):
-  """The path holds no weights of any kind, so a run may start there."""
-
-
 def explain(
   path: epath.Path, unfinished: Mapping[int, epath.Path]
 ) -> _errors.CheckpointError:
@@ -73,10 +69,10 @@ def explain(
   if is_tensorflow(path):
     return _errors.CheckpointError(f'{path} is {_TENSORFLOW}.')
   if not path.exists():
-    return NothingThereError(f'{path} does not exist. Check the path.')
+    return _errors.NothingThereError(f'{path} does not exist. Check the path.')
   names = _files_named(path, re.compile(r'[^.].*'))
   if not names:
-    return NothingThereError(f'{path} is an empty folder, not a checkpoint.')
+    return _errors.NothingThereError(f'{path} is an empty folder, not a checkpoint.')
   if pickles := _files_named(path, _PICKLE_FILE):
     return _errors.CheckpointError(
       f'{path / pickles[0]} is a pickle, {_PICKLE}.'
@@ -91,11 +87,11 @@ def explain(
       f'{path} holds several checkpoints ({shown}). Name one of them.'
     )
   if unfinished or any(name.startswith('data-') for name in names):
-    return NothingThereError(
+    return _errors.NothingThereError(
       f'{path} holds only unfinished saves ({shown}): there is no '
       'manifest.json. Use another checkpoint.'
     )
-  return NothingThereError(
+  return _errors.NothingThereError(
     f'{path} holds no checkpoint, only {shown}. Give a run folder, a step '
     'folder or a file of weights.'
   )

@@ -1,0 +1,190 @@
+"""Reads planned arrays, each process its own part, and puts them on devices."""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
+import concurrent.futures
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from trainstate import _trees
+from trainstate.checkpoints import _errors
+from trainstate.checkpoints import _feeds
+from trainstate.checkpoints import _leaves
+
+_AHEAD_BYTES = 128 << 20
+_THREAD_BYTES = 1 << 20
+_THREADS = 8
+
+
+def is_abstract(x: Any) -> bool:
+  return isinstance(x, jax.ShapeDtypeStruct) or (
+    isinstance(x, jax.Array) and x.is_deleted()
+  )
+
+
+def sharding_of(x: Any) -> Any:
+  """Where a leaf lies, or `None` if JAX is free to move it."""
+  sharding = getattr(x, 'sharding', None)
+  if isinstance(x, jax.Array) and not x.is_deleted():
+    free = len(sharding.device_set) == 1 and not x.committed  # type: ignore[union-attr]
+    return None if free else sharding
+  if isinstance(getattr(sharding, 'mesh', None), jax.sharding.AbstractMesh):
+    raise _errors.CheckpointError(
+      'The target is sharded over an abstract mesh, which has no devices. Use '
+      "a partitioner's `abstract_init`, or `checkpoints.load`."
+    )
+  return sharding
+
+
+class Job:
+  """One value to read, and the form that it should take."""
+
+  def __init__(self, feed: _feeds.Feed, leaf: _leaves.Leaf, like: Any):
+    self.feed, self._leaf, self._like = feed, leaf, like
+    self._sharding = sharding_of(like) if leaf.kind in ('array', 'key') else None
+    self._shape = feed.leaf.data_shape
+    self._boxes: dict[Any, _leaves.Region] = {}
+    self._regions = [_leaves.whole(self._shape)]
+    if self._sharding is not None:
+      self._boxes, self._regions = _local_parts(
+        self._sharding, leaf.shape, self._shape
+      )
+    count = sum(math.prod(_leaves.extent(box)) for box in self._regions)
+    self.nbytes = count * feed.leaf.data_dtype.itemsize
+
+  def read(self, source: _leaves.Source) -> list[np.ndarray]:
+    return [self.feed.read(source, box, self._initial) for box in self._regions]
+
+  def _initial(self, region: _leaves.Region) -> np.ndarray:
+    like = self._like
+    if not isinstance(like, jax.Array):
+      return like[region]
+    result = np.empty(_leaves.extent(region), like.dtype)
+    for shard in like.addressable_shards:
+      box = _leaves.bounded(shard.index, like.shape)
+      if 0 not in _leaves.extent(common := _leaves.overlap(box, region)):
+        part = np.asarray(shard.data)[_leaves.within(common, box)]
+        result[_leaves.within(common, region)] = part
+    return result
+
+  def finish(self, arrays: list[np.ndarray]) -> Any:
+    kind, stored = self._leaf.kind, self.feed.leaf
+    if kind == 'python':
+      return stored.value if stored.kind == 'python' else arrays[0].item()
+    if kind == 'numpy_scalar':
+      return arrays[0][()]
+    # Without x64, JAX would narrow 64-bit numbers in silence.
+    dtype = stored.data_dtype
+    if kind == 'numpy' or jax.dtypes.canonicalize_dtype(dtype) != dtype:
+      if self._sharding is not None:
+        raise _errors.CheckpointError(
+          f'`{self.feed.paths[0]}` is {dtype}, which JAX holds only with '
+          '`jax_enable_x64`. Turn that on, or give the target a NumPy array.'
+        )
+      return owned(arrays[0])
+    if self._sharding is None:
+      result = _put(arrays[0], None, stored.weak)
+    else:
+      result = self._assemble(arrays)
+    if kind == 'key':
+      return jax.random.wrap_key_data(result, dtype=self._leaf.dtype)
+    return result
+
+  def _assemble(self, arrays: list[np.ndarray]) -> jax.Array:
+    sharding, shards = self._sharding, []
+    if len(sharding.device_set) == 1 and self._boxes:
+      return _put(arrays[0], sharding, self.feed.leaf.weak)
+    for device, box in self._boxes.items():
+      i = self._regions.index(box) if len(arrays) > 1 else 0
+      part = arrays[i][_leaves.within(box, self._regions[i])]
+      where = _on_device(device, sharding.memory_kind)
+      shards.append(_put(part, where, self.feed.leaf.weak))
+    return jax.make_array_from_single_device_arrays(
+      self._shape, sharding, shards, dtype=self.feed.leaf.data_dtype
+    )
+
+
+@functools.cache
+def _on_device(device: Any, memory_kind: str | None) -> Any:
+  mesh = jax.sharding.Mesh([device], ('device',))
+  whole = jax.sharding.PartitionSpec()
+  return jax.sharding.NamedSharding(mesh, whole, memory_kind=memory_kind)
+
+
+@functools.lru_cache(1024)
+def _local_parts(
+  sharding: Any, shape: tuple[int, ...], data_shape: tuple[int, ...]
+) -> tuple[dict[Any, _leaves.Region], list[_leaves.Region]]:
+  """Each local device's box, and the boxes to read: one, if they form one."""
+  indices = sharding.addressable_devices_indices_map(shape)
+  boxes = {d: _leaves.bounded(index, data_shape) for d, index in indices.items()}
+  distinct = list({repr(box): box for box in boxes.values()}.values())
+  hull = tuple(
+    slice(min(s.start for s in sides), max(s.stop for s in sides))
+    for sides in zip(*distinct)
+  )
+  volumes = [math.prod(_leaves.extent(box)) for box in (hull, *distinct)]
+  solid = distinct and volumes[0] == sum(volumes[1:])
+  return boxes, [hull] if solid else distinct
+
+
+def _put(data: np.ndarray, sharding: Any, weak: bool) -> jax.Array:
+  if weak and not data.ndim:
+    return jax.device_put(data.item(), sharding)
+  result = jax.device_put(data, sharding)
+  # On CPU, JAX may take over the host's buffer, and then cannot donate it.
+  if data.size and data.ctypes.data % 16 == 0 and _on_cpu(result):
+    if result.unsafe_buffer_pointer() == data.ctypes.data:
+      result = jax.device_put(result, may_alias=False)
+  return result
+
+
+def _on_cpu(array: jax.Array) -> bool:
+  return next(iter(array.sharding.device_set)).platform == 'cpu'
+
+
+def owned(array: np.ndarray) -> np.ndarray:
+  """An array that the caller may change."""
+  return array if array.flags.writeable else array.copy()
+
+
+def read_ahead(
+  reads: Sequence[tuple[int, Callable[[], Any]]],
+) -> Iterator[Any]:
+  """Yields the results of `(bytes, read)` pairs, reading a little ahead."""
+  pending: collections.deque[tuple[int, Any]] = collections.deque()
+  held = 0
+  with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+    for size, read in reads:
+      while pending and held + size > _AHEAD_BYTES:
+        held -= pending[0][0]
+        yield pending.popleft()[1]()
+      # A thread costs more than a small read does.
+      pending.append((size, pool.submit(read).result if size >= _THREAD_BYTES else read))
+      held += size
+    while pending:
+      yield pending.popleft()[1]()
+
+
+def run(source: _leaves.Source, jobs: Mapping[str, Job]) -> dict[str, Any]:
+  """The values, by path."""
+  # Large ones first, while there is room for their host copies. Small ones stay
+  # in the order in which they were packed.
+  position = {path: i for i, path in enumerate(source.entries)}
+
+  def order(path: str) -> tuple[int, int]:
+    job = jobs[path]
+    return -(job.nbytes // _THREAD_BYTES), position[job.feed.paths[0]]
+
+  paths = sorted(jobs, key=order)
+  reads = [(jobs[p].nbytes, functools.partial(jobs[p].read, source)) for p in paths]
+  results, values = read_ahead(reads), {}
+  for path in paths:
+    values[path] = value = jobs[path].finish(next(results))
+    if jobs[path].nbytes >= _THREAD_BYTES and not _trees.is_key(value):
+      jax.block_until_ready(value)  # Until then it holds on to the host copy.
+  return values
