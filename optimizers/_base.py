@@ -92,6 +92,11 @@ class OptimizerDef:
       restore(opt_state, state_dict['state'], 'state'),
     )
 
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    """The rate of a step that is given `rate`, or `None` if there is no telling."""
+    own = getattr(self.hyper_params, 'learning_rate', None)
+    return own if rate is None else rate
+
   def _identity(self) -> Any:
     return vars(self)
 

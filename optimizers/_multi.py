@@ -44,6 +44,10 @@ class MultiOptimizer(_base.OptimizerDef):
   def name(self) -> str:
     return f'MultiOptimizer({", ".join(m.name for m in self.sub_optimizers)})'
 
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    first, *rest = (m._applied_rate(rate, step) for m in self.sub_optimizers)
+    return first if all(other is first for other in rest) else None
+
   def __copy__(self) -> 'MultiOptimizer':
     result = object.__new__(type(self))
     vars(result).update(vars(self))

@@ -37,6 +37,9 @@ class OptaxWrapper(_base.OptimizerDef):
   def _identity(self) -> Any:
     return {k: v for k, v in vars(self).items() if k != '_warned'}
 
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    return None
+
   def init_state(self, params: Any) -> _base.OptimizerState:
     return _base.OptimizerState(
       jnp.zeros((), jnp.int32), self.optax_optimizer.init(params)
@@ -113,6 +116,10 @@ class _Built(OptaxWrapper):
   def _identity(self) -> Any:
     return self._call
 
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    own = self._call[2].get(_RATE)
+    return own(step) if callable(own) else own
+
 
 class _RatePerStep(_Built):
   """A factory call that is completed, at each step, by that step's rate."""
@@ -134,6 +141,9 @@ class _RatePerStep(_Built):
         'one at each step. Give the rate when you build it.'
       )
     return super().init_state(params)
+
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    return rate
 
   def _stores_rate(self, params: Any) -> bool:
     def init(rate: Any, params: Any) -> Any:

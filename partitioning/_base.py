@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 import contextlib
+import copy
 import functools
 import math
 import sys
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -62,6 +63,22 @@ class BasePartitioner:
       self._ici_mesh_shape,
       self._dcn_mesh_shape,
     )
+
+  def _on(self, devices: Sequence[Any]) -> Self:
+    """A partitioner with the same settings, for other devices."""
+    if self._given_mesh is not None or self._ici_mesh_shape is not None:
+      raise ValueError(
+        'Only a mesh from `num_partitions` or `model_parallel_submesh` can be '
+        'laid over other devices.'
+      )
+    result = copy.copy(self)
+    for cached in ('_local_chunker', '_active_rules'):
+      vars(result).pop(cached, None)
+    if self._model_parallel_submesh:
+      result.mesh = _mesh.get_mesh(self._model_parallel_submesh, devices)
+    else:
+      result.mesh = _mesh.mesh_of(devices, self._num_partitions or 1)
+    return result
 
   @property
   def params_on_devices(self) -> bool:
@@ -211,7 +228,9 @@ class BasePartitioner:
       shardings = self.get_shardings(jax.jit(fn).eval_shape(*args))
       return jax.jit(fn, out_shardings=shardings)(*args)
 
-  def _init_into(self, shardings: Any, make: Callable[..., Any], *args: Any) -> Any:
+  def _init_into(
+    self, shardings: Any, make: Callable[..., Any], *args: Any
+  ) -> Any:
     """`init` for some of a state's leaves, whose shardings are known."""
     with _jit.enter(self.mesh):
       return jax.jit(_for_init(make), out_shardings=shardings)(*args)

@@ -4,11 +4,13 @@ import dataclasses
 import operator
 from typing import Any
 
+from flax import core
 import jax
 
 from trainstate import _serialization
 
 AXES_FIELDS = ('params_axes', 'flax_mutables_axes')
+_MAPPINGS = (dict, core.FrozenDict)
 
 
 class _Axes:
@@ -56,7 +58,8 @@ def register(cls: Any) -> None:
   def flatten(state: Any) -> tuple[list[Any], tuple[Any, ...]]:
     children = list(get_children(state))
     for i in axes:
-      if children[i] is not None:
+      # Not just `is not None`: JAX puts stand-ins for `None` into its trees.
+      if isinstance(children[i], _MAPPINGS):
         children[i] = _Axes(children[i])
     return children, tuple([getattr(state, name) for name in static])
 

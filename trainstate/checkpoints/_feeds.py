@@ -105,7 +105,9 @@ class Cast(Feed):
   """The same numbers in another type."""
 
   def __init__(self, inner: Feed, dtype: np.dtype):
-    leaf = dataclasses.replace(inner.leaf, kind='array', dtype=dtype, weak=False)
+    leaf = dataclasses.replace(
+      inner.leaf, kind='array', dtype=dtype, weak=False
+    )
     super().__init__(leaf, *inner.paths)
     self._inner = inner
     self.needs_initial = inner.needs_initial

@@ -197,6 +197,10 @@ class Source:
     self.entries[path] = leaf
     return path
 
+  @property
+  def nbytes(self) -> int:
+    return sum(leaf.nbytes for leaf in self.entries.values())
+
   def info(self) -> CheckpointInfo:
     return CheckpointInfo(
       self.path,

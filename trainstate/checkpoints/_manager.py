@@ -67,6 +67,12 @@ class CheckpointManager:
   def directory(self) -> epath.Path:
     return self._run.path
 
+  def claim(self) -> None:
+    """Becomes the writer now, so that a refusal need not wait for a save."""
+    self._settle()
+    with _errors.translated('write to', self.directory):
+      _hosts.Group().lead(self._run.claim)
+
   def save(
     self,
     step: int,
@@ -106,10 +112,14 @@ class CheckpointManager:
     def work() -> None:
       try:
         with _errors.translated('save', folder):
-          _write.commit(folder, snapshot, group, overwrite=True, on_begun=begun.set)
+          _write.commit(
+            folder, snapshot, group, overwrite=True, on_begun=begun.set
+          )
       finally:
         begun.set()
-      with _errors.translated(f'prune, after saving step {step},', self.directory):
+      with _errors.translated(
+        f'prune, after saving step {step},', self.directory
+      ):
         group.lead(self._prune)
 
     self._task = _background.Task(work)

@@ -26,7 +26,9 @@ def compile_all(patterns: Any, argument: str) -> list[re.Pattern[str]]:
   return [compile_one(pattern, argument) for pattern in patterns]
 
 
-def idle(regexes: Iterable[re.Pattern[str]], paths: Collection[str]) -> list[str]:
+def idle(
+  regexes: Iterable[re.Pattern[str]], paths: Collection[str]
+) -> list[str]:
   """The patterns that match none of the paths."""
   return [r.pattern for r in regexes if not any(map(r.fullmatch, paths))]
 

@@ -45,7 +45,9 @@ class Job:
 
   def __init__(self, feed: _feeds.Feed, leaf: _leaves.Leaf, like: Any):
     self.feed, self._leaf, self._like = feed, leaf, like
-    self._sharding = sharding_of(like) if leaf.kind in ('array', 'key') else None
+    self._sharding = (
+      sharding_of(like) if leaf.kind in ('array', 'key') else None
+    )
     self._shape = feed.leaf.data_shape
     self._boxes: dict[Any, _leaves.Region] = {}
     self._regions = [_leaves.whole(self._shape)]
@@ -121,7 +123,9 @@ def _local_parts(
 ) -> tuple[dict[Any, _leaves.Region], list[_leaves.Region]]:
   """Each local device's box, and the boxes to read: one, if they form one."""
   indices = sharding.addressable_devices_indices_map(shape)
-  boxes = {d: _leaves.bounded(index, data_shape) for d, index in indices.items()}
+  boxes = {
+    d: _leaves.bounded(index, data_shape) for d, index in indices.items()
+  }
   distinct = list({repr(box): box for box in boxes.values()}.values())
   hull = tuple(
     slice(min(s.start for s in sides), max(s.stop for s in sides))
@@ -164,7 +168,9 @@ def read_ahead(
         held -= pending[0][0]
         yield pending.popleft()[1]()
       # A thread costs more than a small read does.
-      pending.append((size, pool.submit(read).result if size >= _THREAD_BYTES else read))
+      pending.append(
+        (size, pool.submit(read).result if size >= _THREAD_BYTES else read)
+      )
       held += size
     while pending:
       yield pending.popleft()[1]()
@@ -181,7 +187,9 @@ def run(source: _leaves.Source, jobs: Mapping[str, Job]) -> dict[str, Any]:
     return -(job.nbytes // _THREAD_BYTES), position[job.feed.paths[0]]
 
   paths = sorted(jobs, key=order)
-  reads = [(jobs[p].nbytes, functools.partial(jobs[p].read, source)) for p in paths]
+  reads = [
+    (jobs[p].nbytes, functools.partial(jobs[p].read, source)) for p in paths
+  ]
   results, values = read_ahead(reads), {}
   for path in paths:
     values[path] = value = jobs[path].finish(next(results))

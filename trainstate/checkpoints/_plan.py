@@ -69,7 +69,9 @@ class Plan:
     self._missing: list[str] = []
     self._surplus: list[str] = []
 
-    roles = {p: self._ours.role(p) for p, x in self._wanted.items() if x.is_value}
+    roles = {
+      p: self._ours.role(p) for p, x in self._wanted.items() if x.is_value
+    }
     for path in sorted(roles, key=roles.__getitem__):
       self._plan_wanted(path, roles[path])
     for path, leaf in stored.items():
@@ -234,7 +236,9 @@ class Plan:
       if rest and not self._may_drop(path):
         self.report.mismatched[path] = f'The target lacks the layers {rest}.'
         self.problems.append(f'Not in the target: layers {rest} of {path}')
-        self.advice.append('To leave layers unread, pass them in `allow_unused`.')
+        self.advice.append(
+          'To leave layers unread, pass them in `allow_unused`.'
+        )
 
   def _list_differences(self) -> None:
     sides = (
@@ -245,7 +249,9 @@ class Plan:
       if not paths:
         continue
       self.report.mismatched.update(dict.fromkeys(paths, f'Not in the {side}.'))
-      self.problems.append(f'Not in the {side}: {_report.listing(paths, roles)}')
+      self.problems.append(
+        f'Not in the {side}: {_report.listing(paths, roles)}'
+      )
       values = [path for path, leaf in leaves.items() if leaf.is_value]
       effect = {
         'allow_missing': 'start those from their initial values',
@@ -253,7 +259,9 @@ class Plan:
       }[argument]
       patterns = _report.suggestion(paths, roles, values)
       self.advice.append(f'To {effect}, pass {argument}={patterns}.')
-      if any(roles.role(p) == _roles.SLOT for p in _report.principals(paths, roles)):
+      if any(
+        roles.role(p) == _roles.SLOT for p in _report.principals(paths, roles)
+      ):
         self.advice.append(_NEW_OPTIMIZER)
     if self._missing and self._surplus:
       self.advice.append(

@@ -18,7 +18,9 @@ class Watcher:
     self._previous: dict[int, Any] = {}
     # With several processes SIGTERM is `jax.distributed`'s, which tells all.
     self._shared = jax.process_count() > 1
-    caught = [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
+    caught = (
+      [signal.SIGINT] if self._shared else [signal.SIGINT, signal.SIGTERM]
+    )
     if threading.current_thread() is threading.main_thread():
       for number in caught:
         self._previous[number] = signal.signal(number, self._handle)

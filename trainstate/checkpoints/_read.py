@@ -94,6 +94,12 @@ def with_checkpoint(
         )
 
 
+def open_source(
+  path: epath.PathLike, step: int | None = None
+) -> _leaves.Source:
+  return with_checkpoint(path, step, lambda source: source)
+
+
 def inspect(
   path: epath.PathLike, *, step: int | None = None
 ) -> _leaves.CheckpointInfo:
@@ -103,7 +109,7 @@ def inspect(
     path: A run folder, a step folder or a file, in any format that we read.
     step: The step of a run; by default the latest.
   """
-  return with_checkpoint(path, step, _leaves.Source.info)
+  return open_source(path, step).info()
 
 
 def load(
@@ -125,7 +131,9 @@ def load(
 
 
 def state_dict(source: _leaves.Source, select: Any = None) -> Any:
-  leaves = {p: source.entries[p] for p in _patterns.select(source.entries, select)}
+  leaves = {
+    p: source.entries[p] for p in _patterns.select(source.entries, select)
+  }
   arrays = _place.read_ahead(
     [
       (leaf.nbytes, functools.partial(source.read, path))

@@ -140,13 +140,20 @@ class Restorer:
       if self._iterator is not None:
         self._iterator.set_state(position)
     self._warn(source, plan)
-    return Restored(state, source.metadata, source.step, plan.report, source.path)
+    return Restored(
+      state, source.metadata, source.step, plan.report, source.path
+    )
 
   def _read(
-    self, source: _leaves.Source, plan: _plan.Plan, flat: _serialization.FlatTree
+    self,
+    source: _leaves.Source,
+    plan: _plan.Plan,
+    flat: _serialization.FlatTree,
   ) -> dict[str, Any]:
     jobs = {
-      path: _place.Job(feed, self._target.leaves[path], flat.entries[path].value)
+      path: _place.Job(
+        feed, self._target.leaves[path], flat.entries[path].value
+      )
       for path, feed in plan.feeds.items()
     }
     values = _place.run(source, jobs)
@@ -196,7 +203,9 @@ class Restorer:
         f"{_few(unfilled)}. The target's own values are kept.",
         stacklevel=6,
       )
-    states = {k: x for k, x in self.flat.nodes.items() if _serialization.is_state(x)}
+    states = {
+      k: x for k, x in self.flat.nodes.items() if _serialization.is_state(x)
+    }
     old, new = source.optimizer, _snapshot.optimizer_name(states)
     if plan.loads_slots and old and new and old != new:
       warnings.warn(
@@ -221,7 +230,9 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
       for member in getattr(whole, 'sub_optimizers', [whole]):
         rules = getattr(member.hyper_params, 'factor_map', None)
         if isinstance(rules, dict):
-          factor_rules.update({f'{prefix}target/{k}': v for k, v in rules.items()})
+          factor_rules.update(
+            {f'{prefix}target/{k}': v for k, v in rules.items()}
+          )
   leaves = {p: _leaves.describe(p, entry) for p, entry in flat.entries.items()}
   return _plan.Target(leaves, tuple(inference), tuple(averages), factor_rules)
 
@@ -253,7 +264,9 @@ def _check_real(
   grown: Sequence[str],
 ) -> None:
   paths = [*kept, *grown]
-  if abstract := [p for p in paths if _place.is_abstract(flat.entries[p].value)]:
+  if abstract := [
+    p for p in paths if _place.is_abstract(flat.entries[p].value)
+  ]:
     raise _errors.CheckpointError(
       f"Cannot restore {source.path}: it needs the target's own values of "
       f'{_few(abstract)}, which are abstract or donated. Use `restore_or_init`, '

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 import functools
 from typing import Any, TypeVar
+import warnings
 
 from etils import epath
 import jax
@@ -10,10 +11,12 @@ import numpy as np
 
 from trainstate import _serialization
 from trainstate.checkpoints import _errors
+from trainstate.checkpoints import _files
 from trainstate.checkpoints import _leaves
 from trainstate.checkpoints import _report
 from trainstate.checkpoints import _restore
 from trainstate.checkpoints import _rules
+from trainstate.checkpoints import formats
 
 T = TypeVar('T')
 
@@ -45,25 +48,39 @@ def restore_or_init(
     iterator: As for `restore`.
     **options: The other arguments of `restore`.
   """
-  rules = _rules.Rules(**options)
-  initializer = Initializer(make_state, args, partitioner)
-  restorer = _restore.Restorer(
-    initializer.target, rules, iterator, initializer.all_but
-  )
+  initializer = _Initializer(make_state, args, partitioner)
+  restorer = initializer.restorer(options, iterator)
   try:
     return restorer.from_path(path, step)
-  except _errors.NothingThereError:
+  except _errors.NothingThereError as error:
     if required or step is not None:
       raise
-  values = [p for p, x in restorer.flat.entries.items() if hasattr(x.value, 'shape')]
+    if formats.list_unfinished(formats.run_folder(_files.absolute(path))):
+      warnings.warn(f'Starting from scratch: {error}', stacklevel=2)
+  values = [
+    p for p, x in restorer.flat.entries.items() if hasattr(x.value, 'shape')
+  ]
   report = _report.Report(kept=values)
   return _restore.Restored(initializer.everything(), {}, None, report, None)
 
 
-class Initializer:
+def from_source(
+  source: _leaves.Source,
+  make_state: Callable[[], T],
+  partitioner: Any,
+  **options: Any,
+) -> T:
+  """As `restore_or_init`, from a checkpoint that is open already."""
+  initializer = _Initializer(make_state, (), partitioner)
+  return initializer.restorer(options).from_source(source).state
+
+
+class _Initializer:
   """A state that is abstract until some of it is asked for."""
 
-  def __init__(self, make_state: Callable[..., Any], args: Any, partitioner: Any):
+  def __init__(
+    self, make_state: Callable[..., Any], args: Any, partitioner: Any
+  ):
     self._make_state, self._args = make_state, args
     self._partitioner = partitioner
 
@@ -82,14 +99,18 @@ class Initializer:
       return self.everything()
     return found[0]
 
+  def restorer(self, options: Any, iterator: Any = None) -> _restore.Restorer:
+    rules = _rules.Rules(**options)
+    return _restore.Restorer(self.target, rules, iterator, self.all_but)
+
   def everything(self) -> Any:
     if self._partitioner is None:
       return self._make_state(*self._args)
     return self._partitioner.init(self._make_state, *self._args)
 
-  def all_but(self, paths: set[str], target: Any = None) -> Any:
+  def all_but(self, paths: set[str]) -> Any:
     """The target with every leaf real, except those at `paths`."""
-    target = self.target if target is None else target
+    target = self.target
     entries = _serialization.FlatTree(target).entries
     skipped = {id(entries[path].value) for path in paths}
     leaves, structure = jax.tree.flatten(target)
@@ -119,7 +140,9 @@ class _Opaque(Exception):
 
 def _outlive_trace(x: Any) -> Any:
   if isinstance(x, jax.core.Tracer):
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+    return jax.ShapeDtypeStruct(
+      x.shape, x.dtype, weak_type=jax.typeof(x).weak_type
+    )
   if not isinstance(x, _PLAIN):
     raise _Opaque
   return x

@@ -46,7 +46,9 @@ class Policy:
   def ranked(self, steps: Mapping[int, Metrics]) -> list[int]:
     """The steps that have the metric, best first; of equals, the later."""
     sign = 1 if self.best_mode == 'min' else -1
-    scores = {n: m.get(self.best_metric or '', math.nan) for n, m in steps.items()}
+    scores = {
+      n: m.get(self.best_metric or '', math.nan) for n, m in steps.items()
+    }
     rated = [n for n, score in scores.items() if not math.isnan(score)]
     return sorted(rated, key=lambda n: (sign * scores[n], -n))
 

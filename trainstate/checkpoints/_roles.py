@@ -37,7 +37,9 @@ class Roles:
   def __init__(self, leaves: Mapping[str, _leaves.Leaf]):
     self._leaves = leaves
     self._names = {path: tuple(path.split('/')) for path in leaves}
-    steps = [names[:-1] for names in self._names.values() if names[-1] == 'step']
+    steps = [
+      names[:-1] for names in self._names.values() if names[-1] == 'step'
+    ]
     homes = [(*at[:-1], 'target') for at in steps if at[-1:] == ('state',)]
     homes += [(*at, 'params') for at in steps]
     depths = {len(home) for home in homes}

@@ -97,7 +97,9 @@ class Router:
     self._stacks[path] = stack.shape, axis
     return self._restack(path, source, rule, match, axis)
 
-  def _follow(self, path: str, mirror: _roles.Mirror, found: Any) -> _feeds.Feed:
+  def _follow(
+    self, path: str, mirror: _roles.Mirror, found: Any
+  ) -> _feeds.Feed:
     """Does to a slot or an extra what `found` does to its parameter."""
     rule, source = '', mirror.param
     if found:
@@ -133,7 +135,10 @@ class Router:
   def _crosses(self, mirror: _roles.Mirror, inside: Any, rule: Any) -> bool:
     leaves = self._stored
     if rule.stacks:
-      leaves, inside = self._wanted, self.wanted_roles.inside_params(mirror.param)
+      leaves, inside = (
+        self._wanted,
+        self.wanted_roles.inside_params(mirror.param),
+      )
     pair = [mirror.around(inside), mirror.crossed().around(inside)]
     if not mirror.after or not all(path in leaves for path in pair):
       return False  # optax factors a stack by its shape, as it does a matrix.
@@ -144,7 +149,9 @@ class Router:
       self._factor_rules.get(mirror.param),
     )
     if crosses is None:
-      raise Misfit('The layers are square, and nothing tells rows from columns.')
+      raise Misfit(
+        'The layers are square, and nothing tells rows from columns.'
+      )
     return crosses
 
   def _layers(self, template: str) -> list[_feeds.Feed]:
@@ -155,7 +162,9 @@ class Router:
       layers.append(self._leaf(path))
     kinds = {f'{x.leaf.type_name}{list(x.leaf.shape)}' for x in layers}
     if len(kinds) > 1 or not layers[0].leaf.is_array:
-      raise Misfit(f'The layers `{template}` are {" and ".join(sorted(kinds))}.')
+      raise Misfit(
+        f'The layers `{template}` are {" and ".join(sorted(kinds))}.'
+      )
     return layers
 
   def _restack(
@@ -170,7 +179,9 @@ class Router:
     stack, index = self._leaf(source), int(match['i'])
     if index >= stack.leaf.shape[axis]:
       raise Absent(f'{source}[{index}]')
-    self.layers.setdefault(source, (stack.leaf.shape[axis], set()))[1].add(index)
+    self.layers.setdefault(source, (stack.leaf.shape[axis], set()))[1].add(
+      index
+    )
     self.notes[path].append(f'layer {index}')
     return _feeds.Layer(stack, axis, index)
 

@@ -35,11 +35,15 @@ class Rules:
         '`unstack`.'
       )
     self.resizes = [t for t in transforms if isinstance(t, _transforms.Resize)]
-    self.restacks = [t for t in transforms if isinstance(t, _transforms.Restack)]
+    self.restacks = [
+      t for t in transforms if isinstance(t, _transforms.Restack)
+    ]
     # T5X's checkpointers return parameters in the dtype that they find.
     self.stored_param_dtypes = False
 
-  def problems(self, stored: Collection[str], wanted: Collection[str]) -> list[str]:
+  def problems(
+    self, stored: Collection[str], wanted: Collection[str]
+  ) -> list[str]:
     """A line for each argument with patterns that match nothing."""
     both = [*wanted, *stored]
     unmatched = {

@@ -90,7 +90,9 @@ class RunFolder:
     steps = formats.list_steps(self.path)
     later = [n for n in steps if n > step]
     for n in later:
-      if not formats.is_ours(steps[n]) or (steps[n] / _retention.PINNED).exists():
+      if (
+        not formats.is_ours(steps[n]) or (steps[n] / _retention.PINNED).exists()
+      ):
         raise _errors.CheckpointError(
           f'Cannot rewind to step {step}: {steps[n]} is pinned, or another '
           'library wrote it. Move it away yourself.'

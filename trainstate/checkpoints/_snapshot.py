@@ -83,7 +83,7 @@ def take(
     'step': step,
     'optimizer': optimizer_name(states),
     'metadata': _as_json(metadata or {}, 'metadata'),
-    'metrics': {str(k): _as_metric(k, v) for k, v in (metrics or {}).items()},
+    'metrics': encode_metrics(metrics or {}),
   }
   position = None
   if iterator is not None:
@@ -181,6 +181,10 @@ def _as_json(value: Any, path: str, depth: int = 0) -> Any:
     f'strings, lists and dicts with string keys, at most '
     f'{_serialization.MAX_DEPTH} deep.'
   )
+
+
+def encode_metrics(metrics: Mapping[str, Any]) -> dict[str, float | str]:
+  return {str(name): _as_metric(name, x) for name, x in metrics.items()}
 
 
 def _as_metric(name: str, value: Any) -> float | str:

@@ -62,6 +62,10 @@ def _zarr_dtype(dtype: np.dtype) -> tuple[np.dtype, str]:
     return bits, bits.str
 
 
+def has_dtype(dtype: np.dtype) -> bool:
+  return _zarr_dtype(dtype)[0] == dtype
+
+
 class Writer:
   """One process's database. Leaving the block waits for all of its writes."""
 

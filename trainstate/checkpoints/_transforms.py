@@ -4,7 +4,6 @@ import dataclasses
 import re
 from typing import Any
 
-
 from trainstate.checkpoints import _errors
 from trainstate.checkpoints import _feeds
 from trainstate.checkpoints import _patterns

@@ -15,8 +15,8 @@ from trainstate.checkpoints import _files
 from trainstate.checkpoints import _hosts
 from trainstate.checkpoints import _layout
 from trainstate.checkpoints import _leaves
-from trainstate.checkpoints import _patterns
 from trainstate.checkpoints import _manifest
+from trainstate.checkpoints import _patterns
 from trainstate.checkpoints import _snapshot
 from trainstate.checkpoints import _store
 from trainstate.checkpoints import formats
@@ -179,7 +179,7 @@ def _content(
       record.update(place, checksums=[found[i] for i in range(count)])
     records.append(record)
   iterators = [r['iterator'] for r in reports if r['iterator'] is not None]
-  return {**snapshot.header, 'iterators': iterators, 'leaves': records}
+  return {'iterators': iterators, **snapshot.header, 'leaves': records}
 
 
 def _sweep(folder: epath.Path) -> None:

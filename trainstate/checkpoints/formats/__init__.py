@@ -27,6 +27,12 @@ def is_ours(folder: epath.Path) -> bool:
   return (folder / _manifest.FILE).exists()
 
 
+def was_ours(folder: epath.Path) -> bool:
+  """Whether a save of ours has at least begun in this folder."""
+  children = folder.iterdir() if folder.is_dir() else ()
+  return is_ours(folder) or any(DATA.fullmatch(x.name) for x in children)
+
+
 def _file_opener(file: epath.Path) -> _Opener:
   if file.name == _manifest.FILE:
     return functools.partial(native.NativeSource, file.parent)

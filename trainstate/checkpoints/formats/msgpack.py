@@ -24,7 +24,7 @@ _MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 _LISTS = {*range(0x90, 0xA0), 0xDC, 0xDD}
 _BINARIES = {0xC4: '>B', 0xC5: '>H', 0xC6: '>I'}
 _PLACEHOLDERS = ('PLACEHOLDER://', 'AGGREGATED://')
-_NEWEST_T5X = 3
+NEWEST_T5X = 3
 
 
 @dataclasses.dataclass
@@ -121,10 +121,10 @@ class MsgpackSource(_leaves.Source):
       if isinstance(tree, dict) and set(tree) == {'version', 'optimizer'}:
         self.format, self._version = 't5x', tree['version']
         tree = tree['optimizer']
-      if self._version > _NEWEST_T5X:
+      if self._version > NEWEST_T5X:
         raise _errors.CheckpointError(
           f"{file} has version {self._version} of T5X's format, and the newest "
-          f'that this release reads is {_NEWEST_T5X}. Upgrade trainstate.'
+          f'that this release reads is {NEWEST_T5X}. Upgrade trainstate.'
         )
       self._visit(tree, (), ())
     if self._placeholders or (file.parent / '_METADATA').exists():

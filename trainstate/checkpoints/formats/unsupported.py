@@ -72,7 +72,9 @@ def explain(
     return _errors.NothingThereError(f'{path} does not exist. Check the path.')
   names = _files_named(path, re.compile(r'[^.].*'))
   if not names:
-    return _errors.NothingThereError(f'{path} is an empty folder, not a checkpoint.')
+    return _errors.NothingThereError(
+      f'{path} is an empty folder, not a checkpoint.'
+    )
   if pickles := _files_named(path, _PICKLE_FILE):
     return _errors.CheckpointError(
       f'{path / pickles[0]} is a pickle, {_PICKLE}.'

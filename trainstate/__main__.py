@@ -1,0 +1,7 @@
+"""`python -m trainstate`."""
+
+import sys
+
+from trainstate import cli
+
+sys.exit(cli.main())

@@ -1,0 +1,68 @@
+"""Text, tables and progress bars that also read well through a pipe."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import json
+import math
+import re
+import sys
+from typing import Any
+
+from rich import console
+from rich import progress
+from rich import table
+from rich import text
+
+_UNPRINTABLE = re.compile('[\0-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]')
+
+
+def _plain(value: Any) -> str:
+  """Names come from files, and must not reach the terminal as commands."""
+  return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def say(line: str = '', file: Any = None) -> None:
+  print(_plain(line), file=file or sys.stdout, flush=True)
+
+
+def say_json(document: Any) -> None:
+  def strict(x: Any) -> Any:
+    if isinstance(x, dict):
+      return {key: strict(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+      return [strict(value) for value in x]
+    return None if isinstance(x, float) and not math.isfinite(x) else x
+
+  say(json.dumps(strict(document), indent=2))
+
+
+def say_table(
+  header: Sequence[str],
+  rows: Iterable[Sequence[Any]],
+  right: Iterable[int] = (),
+) -> None:
+  """Prints one line for each row, with the columns in `right` flush right."""
+  grid = table.Table(*header, box=None, pad_edge=False)
+  for column in right:
+    grid.columns[column].justify = 'right'
+  for row in rows:
+    grid.add_row(*[text.Text(_plain(cell)) for cell in row])
+  screen = console.Console(width=10_000, color_system=None)
+  with screen.capture() as capture:
+    screen.print(grid)
+  say('\n'.join(line.rstrip() for line in capture.get().splitlines()))
+
+
+@contextlib.contextmanager
+def bar(
+  label: str, total: int, *, enabled: bool = True
+) -> Iterator[Callable[[int], None]]:
+  """A bar on a terminal, and nothing elsewhere. Yields a way to advance it."""
+  with progress.Progress(
+    console=console.Console(stderr=True),
+    transient=True,
+    redirect_stdout=sys.stdout.isatty(),
+    disable=not (enabled and sys.stderr.isatty()),
+  ) as display:
+    task = display.add_task(label, total=total)
+    yield lambda amount: display.advance(task, amount)

@@ -1,0 +1,123 @@
+"""`trainstate train`."""
+
+import argparse
+import dataclasses
+import os
+import pathlib
+import shlex
+import sys
+from typing import Any
+
+import jax
+
+from trainstate.cli import _gin
+from trainstate.cli import _output
+from trainstate.experiment import trainer
+
+_MAX_CPU_DEVICES = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+  add = parser.add_argument
+  add('--workdir', required=True, metavar='DIR', help='where the results go')
+  add('--steps', type=int, metavar='N', help='the step to stop at')
+  add('--data', metavar='FILE', help='text, or .jsonl with input and target')
+  add(
+    '--cpu_devices',
+    type=int,
+    default=4,
+    metavar='N',
+    help='devices to simulate in each process, without an accelerator (4)',
+  )
+  _gin.add_arguments(parser)
+  add('--distributed', action='store_true', help='be one of several processes')
+  add(
+    '--coordinator',
+    metavar='HOST:PORT',
+    help='process 0, where JAX cannot tell',
+  )
+  add('--num_processes', type=int, metavar='N', help='with --coordinator')
+  add('--process_id', type=int, metavar='I', help='with --coordinator')
+
+
+def _start_jax(args: argparse.Namespace) -> None:
+  if not 0 < args.cpu_devices <= _MAX_CPU_DEVICES:
+    raise ValueError(f'--cpu_devices has to be from 1 to {_MAX_CPU_DEVICES}.')
+  jax.config.update('jax_num_cpu_devices', args.cpu_devices)
+  place = args.coordinator, args.num_processes, args.process_id
+  if place == (None, None, None):
+    if args.distributed:
+      jax.distributed.initialize()
+    return
+  if None in place or not args.distributed or not 0 <= place[2] < place[1]:
+    raise ValueError(
+      '--coordinator, --num_processes and a --process_id below that go '
+      'together, and with --distributed.'
+    )
+  local = args.coordinator.startswith(('127.', 'localhost:'))
+  jax.distributed.initialize(
+    *place,
+    cluster_detection_method='deactivate',
+    coordinator_bind_address=args.coordinator if local else None,
+  )
+
+
+def train(args: argparse.Namespace) -> int:
+  """Train a T5, or resume where it stopped."""
+  if not args.workdir or '://' in args.workdir:
+    raise ValueError('--workdir has to be a local or a mounted folder.')
+  _start_jax(args)
+  data = [] if args.data is None else [f'DATA = {os.path.abspath(args.data)!r}']
+  experiment = _gin.experiment(args, *data)
+  if args.steps is not None:
+    experiment = dataclasses.replace(experiment, steps=args.steps)
+  speaks = jax.process_index() == 0
+  say: Any = _output.say if speaks else lambda _: None
+  reached: list[int] = []
+
+  with _output.bar('Training', experiment.steps, enabled=speaks) as advance:
+
+    def progress(step: int, values: dict[str, float] | None) -> None:
+      if not reached:
+        mesh = experiment.partitioner.mesh
+        sides = ' x '.join(f'{n} {axis}' for axis, n in mesh.shape.items())
+        verb = f'Resuming from step {step}' if step else 'Starting'
+        say(
+          f'{verb} on a mesh of {sides} ({mesh.devices.flat[0].device_kind}).'
+        )
+      advance(step - max(reached, default=0))
+      reached[:] = [step]
+      if values:
+        shown = sorted(values.items(), key=lambda item: item[0] != 'loss')
+        say(f'step {step:>6}  ' + '  '.join(f'{k} {x:.4g}' for k, x in shown))
+
+    try:
+      outcome = trainer.train(
+        experiment, pathlib.Path(args.workdir).expanduser(), progress
+      )
+    except trainer.DivergedError as error:
+      _output.say(f'trainstate: {error}', file=sys.stderr)
+      return 1
+  say(_farewell(args.workdir, outcome))
+  return 0
+
+
+def _farewell(workdir: str, outcome: trainer.Outcome) -> str:
+  if outcome.preempted:
+    return (
+      f'Stopped by a signal, and saved step {outcome.step} in {workdir}. Run '
+      'the same command to go on.'
+    )
+  if outcome.step == outcome.first_step:
+    return (
+      f'{workdir} is at step {outcome.step} already. Raise --steps to go on.'
+    )
+  quoted = shlex.quote(workdir)
+  return (
+    f'Saved step {outcome.step}. The results are in {workdir}: checkpoints/, '
+    'metrics.jsonl and config.gin. Try next:\n'
+    f'  trainstate inspect {quoted}\n'
+    f'  trainstate verify {quoted}\n'
+    f'  the same command with --steps {2 * outcome.step}, to go on\n'
+    '  the same with --cpu_devices 2 as well, to go on on another mesh'
+  )

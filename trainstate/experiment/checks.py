@@ -1,0 +1,27 @@
+"""Checks the values that a gin file gave to a dataclass."""
+
+import dataclasses
+import math
+from typing import Any
+
+
+def check_fields(config: Any, *, may_be_zero: tuple[str, ...] = ()) -> None:
+  """Raises unless each `int`, `float`, `bool` and `str` field holds one."""
+  for field in dataclasses.fields(config):
+    value = getattr(config, field.name)
+    kinds = getattr(field.type, '__args__', (field.type,))
+    least = int(field.name not in may_be_zero)
+    number = type(value) in (int, float) and math.isfinite(value)
+    fits, expected = {
+      int: (
+        type(value) is int and value >= least,
+        f'an integer from {least} up',
+      ),
+      float: (number and 0 <= value < 1, 'a number from 0 to below 1'),
+      bool: (type(value) is bool, 'True or False'),
+      str: (type(value) is str, 'a string in quotes'),
+    }.get(kinds[0], (True, ''))
+    if not fits and not (value is None and type(None) in kinds):
+      raise ValueError(
+        f'{type(config).__name__}.{field.name} is {value!r}. Give {expected}.'
+      )

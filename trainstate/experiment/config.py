@@ -1,0 +1,133 @@
+"""An experiment's settings, and how gin files and flags make them."""
+
+from collections.abc import Callable, Sequence
+import dataclasses
+import difflib
+import os
+import re
+from typing import Any
+import warnings
+
+import gin
+import jax
+
+from trainstate import configs
+from trainstate import gin_utils
+from trainstate.experiment import checks
+from trainstate.experiment import data
+from trainstate.experiment import t5
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+  """Everything that a run depends on. `defaults.gin` explains each setting."""
+
+  model: t5.T5Config
+  task: data.Task
+  optimizer: Any
+  learning_rate: Callable[[Any], Any] | None
+  partitioner: Any
+  steps: int
+  batch_size: int
+  microbatches: int
+  seed: int
+  log_every: int
+  save_every: int
+  eval_batches: int
+  keep: int | None
+  keep_best: int | None
+  ema_decay: float | None
+  loss_scale: bool
+  statistics: bool
+  tensorboard: bool
+  pretrained: str | None
+  init_checkpoint: str | None
+
+  def __post_init__(self) -> None:
+    checks.check_fields(self, may_be_zero=('seed', 'steps'))
+    needs = dict(
+      model='emb_dim', task='pack', optimizer='create', partitioner='partition'
+    )
+    for name, attribute in needs.items():
+      value = getattr(self, name)
+      if callable(value) or not hasattr(value, attribute):
+        raise ValueError(
+          f'Experiment.{name} is {value!r:.80}. Bind it to a call, with its '
+          'brackets, as in OPTIMIZER = @optimizers.adamw().'
+        )
+    if self.pretrained and self.init_checkpoint:
+      raise ValueError('Set only one of PRETRAINED and INIT_CHECKPOINT.')
+
+
+def two_way_if_possible() -> int:
+  """A `num_partitions` that suits any number of devices."""
+  return 2 - jax.device_count() % 2
+
+
+def load(
+  files: Sequence[str] = (),
+  bindings: Sequence[str] = (),
+  search_paths: Sequence[str] = (),
+) -> Experiment:
+  """Parses `defaults.gin`, then the files, then the bindings."""
+  defaults = os.path.join(os.path.dirname(configs.__file__), 'defaults.gin')
+  paths = [*search_paths, *filter(None, map(os.path.dirname, files))]
+  gin.clear_config()
+  gin_utils.parse_gin_flags(paths, [defaults], [], finalize_config=False)
+  known = _macros()
+  for file in files:
+    named = (
+      file
+      if os.path.splitext(file)[1] or os.path.exists(file)
+      else f'{file}.gin'
+    )
+    _attempt(f'read the gin file {file}', lambda: gin.parse_config_file(named))
+  for name in _unused(known):
+    warnings.warn(_unused_message(name, known), stacklevel=2)
+    known.append(name)
+  for line in bindings:
+    _attempt(f'bind {line}', lambda: gin.parse_config(line))
+  if unused := _unused(known):
+    raise ValueError(_unused_message(unused[0], known))
+  _attempt('use the config', gin.finalize)
+  return _attempt('use the config', gin.get_configurable(Experiment))
+
+
+def _attempt(action: str, work: Callable[[], Any]) -> Any:
+  try:
+    return work()
+  except Exception as error:  # A config can call anything.
+    raise ValueError(f'Cannot {action}: {_reason(error)}') from error
+
+
+def _reason(error: Exception) -> str:
+  if isinstance(error, RecursionError):
+    return 'it includes itself, or is nested too deep.'
+  if isinstance(error, UnicodeError):
+    return 'it is binary, or in another encoding. Save it as UTF-8 text.'
+  if isinstance(error, SyntaxError):
+    return (
+      f'line {error.lineno}: {str(error.msg).splitlines()[0]} A string needs '
+      'quotes, which a shell must not remove: --gin.NAME="\'text\'".'
+    )
+  if str(error).startswith('Unable to open file'):
+    folder = os.path.dirname(configs.__file__)
+    shipped = sorted(x for x in os.listdir(folder) if x.endswith('.gin'))
+    missing = str(error).partition('. Searched')[0]
+    return f'{missing}. These ship with trainstate: {", ".join(shipped)}.'
+  return '\n'.join(str(error).strip().splitlines()[:3])
+
+
+def _macros() -> list[str]:
+  return re.findall(r'^([\w/]+) = ', gin.config_str(), re.MULTILINE)
+
+
+def _unused(known: Sequence[str]) -> list[str]:
+  """New macros that nothing refers to, which gin itself lets pass."""
+  used = re.findall(r'%([\w/]+)', gin.config_str())
+  return [name for name in _macros() if name not in (*known, *used)]
+
+
+def _unused_message(name: str, known: Sequence[str]) -> str:
+  nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
+  return f'Nothing uses the gin macro {name}. Did you mean {nearest}?'

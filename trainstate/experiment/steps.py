@@ -1,0 +1,131 @@
+"""An experiment's state, and its training and evaluation steps."""
+
+import functools
+from typing import Any
+
+from clu import metrics
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainstate import extras
+from trainstate import train_state
+from trainstate.experiment import config
+from trainstate.experiment import t5
+
+State = train_state.FlaxOptimTrainState
+
+
+def make_state(experiment: config.Experiment) -> State:
+  init_key, step_key = jax.random.split(jax.random.key(experiment.seed))
+  batch = experiment.task.pack([((), ())])
+  variables = t5.T5(experiment.model).init(init_key, batch)
+  state = train_state.TrainState.create(experiment.optimizer, variables)
+  more: dict[str, Any] = {'rng': step_key}
+  if experiment.ema_decay is not None:
+    more['ema'] = extras.Ema.create(state.params, experiment.ema_decay)
+  if experiment.loss_scale:
+    more['loss_scale'] = extras.loss_scale()
+  if experiment.statistics:
+    more['statistics'] = extras.Statistics.create(state.params)
+  return state.replace_extras(**more)
+
+
+def token_loss(
+  model: t5.T5Config, params: Any, batch: Any, dropout_keys: Any = None
+) -> metrics.Average:
+  """The cross-entropy of the target tokens, as a sum and a count."""
+  logits = t5.T5(model).apply({'params': params}, batch, dropout_keys)
+  targets = batch['decoder_target_tokens']
+  one_hot = jax.nn.one_hot(targets, model.vocab_size)
+  losses = optax.softmax_cross_entropy(logits, one_hot)
+  return metrics.Average.from_model_output(losses, mask=targets > 0)
+
+
+def _gradients(experiment: config.Experiment, state: State, batch: Any) -> Any:
+  """The batch's loss and gradient, its loss scale, and whether all is finite."""
+  tokens = jnp.sum(batch['decoder_target_tokens'] > 0)
+  keys = jax.random.split(extras.step_rng(state), experiment.batch_size)
+  scale = state.extras.get('loss_scale')
+
+  def of_part(part: Any) -> Any:
+    def loss(params: Any) -> jax.Array:
+      return token_loss(experiment.model, params, *part).total / tokens
+
+    if scale is None:
+      return jax.value_and_grad(loss)(state.params), None, True
+    new_scale, finite, *result = scale.value_and_grad(loss)(state.params)
+    return tuple(result), new_scale, finite
+
+  if experiment.microbatches == 1:
+    return of_part((batch, keys))
+
+  def add(carry: Any, part: Any) -> Any:
+    total, old_scale, all_finite = carry
+    result, new_scale, finite = of_part(part)
+    # The first overflow decides the scale.
+    new_scale = optax.tree.where(all_finite, new_scale, old_scale)
+    return (optax.tree.add(total, result), new_scale, all_finite & finite), None
+
+  def split(x: jax.Array) -> jax.Array:
+    # Every nth example, so that each part stays spread over the devices.
+    return x.reshape(-1, experiment.microbatches, *x.shape[1:]).swapaxes(0, 1)
+
+  start = (0.0, optax.tree.zeros_like(state.params)), scale, True
+  return jax.lax.scan(add, start, jax.tree.map(split, (batch, keys)))[0]
+
+
+def train_step(
+  experiment: config.Experiment, state: State, batch: Any
+) -> tuple[State, dict[str, Any]]:
+  """The next state, and numbers about the step."""
+  (loss, grads), scale, finite = _gradients(experiment, state, batch)
+  rate = experiment.learning_rate
+  rate = rate(state.step) if callable(rate) else rate
+  report = {
+    'loss': loss,
+    'learning_rate': experiment.optimizer._applied_rate(rate, state.step),
+    'gradient_norm': optax.tree.norm(grads),
+  }
+  if scale is None:
+    state = extras.apply_gradient(state, grads, rate)
+    checked = [loss, state.params, state.param_states]
+  else:
+    report['loss_scale'] = state.extras['loss_scale'].scale
+    state = state.replace_extras(loss_scale=scale)
+    state = extras.apply_gradient(state, grads, rate, finite=finite)
+    checked = [state.params]
+  floats = [
+    x for x in jax.tree.leaves(checked) if jnp.issubdtype(x.dtype, jnp.floating)
+  ]
+  report['finite'] = jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
+  return state, {name: x for name, x in report.items() if x is not None}
+
+
+def eval_step(experiment: config.Experiment, state: State, batch: Any) -> Any:
+  """The loss of the parameters, and of their average if there is one."""
+  result = {'eval_loss': token_loss(experiment.model, state.params, batch)}
+  if ema := state.extras.get('ema'):
+    result['ema_eval_loss'] = token_loss(experiment.model, ema.params, batch)
+  return result
+
+
+def partition(experiment: config.Experiment, state: State) -> tuple[Any, Any]:
+  """The training and the evaluation step, for the experiment's mesh."""
+  partitioner = experiment.partitioner
+  parts = experiment.microbatches * partitioner.data_mesh_size
+  if experiment.batch_size % parts:
+    raise ValueError(
+      f'BATCH_SIZE is {experiment.batch_size}, but {experiment.microbatches} '
+      f'microbatches on a data axis of {partitioner.data_mesh_size} need a '
+      f'multiple of {parts}.'
+    )
+  axes, whole = partitioner.get_mesh_axes(state), jax.sharding.PartitionSpec()
+  arguments = axes, partitioner.data_partition_spec
+  train = functools.partial(train_step, experiment)
+  return (
+    partitioner.partition(train, arguments, (axes, whole), donate_argnums=0),
+    partitioner.partition(
+      functools.partial(eval_step, experiment), arguments, whole
+    ),
+  )

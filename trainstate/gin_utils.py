@@ -1,0 +1,139 @@
+"""Gin files and `--gin.NAME=VALUE` flags, as T5X has them."""
+
+from collections.abc import Callable, Sequence
+import functools
+import inspect
+import os
+from typing import Any
+
+from absl import app
+from etils import epath
+import gin
+import jax
+
+from trainstate import configs
+
+__all__ = [
+  'bool_fn',
+  'get_gin_config_str',
+  'parse_gin_flags',
+  'rewrite_gin_args',
+  'run',
+  'string_split_fn',
+  'sum_fn',
+  'summarize_gin_config',
+]
+
+_MAX_FILE_BYTES = 1 << 20
+
+
+def _open(path: str) -> Any:
+  if os.path.getsize(path) > _MAX_FILE_BYTES:
+    raise ValueError(f'{path} is over 1 MiB, too large for a gin file.')
+  return open(path, encoding='utf-8-sig')
+
+
+@functools.cache
+def _install_reader() -> None:
+  # Gin's own reader trips over a BOM, and `register_file_reader` would put ours
+  # behind it.
+  gin.config._FILE_READERS.insert(0, (_open, os.path.isfile))
+
+
+def parse_gin_flags(
+  gin_search_paths: Sequence[str],
+  gin_files: Sequence[str],
+  gin_bindings: Sequence[str],
+  skip_unknown: bool | Sequence[str] = False,
+  finalize_config: bool = True,
+) -> None:
+  """Parses the files, then the bindings. Later ones win.
+
+  Args:
+    gin_search_paths: Where to look for files and includes, after the working
+      folder and before the configs that ship with trainstate.
+    gin_files: The files.
+    gin_bindings: Lines of gin.
+    skip_unknown: Pass over bindings of unknown names, or of those listed.
+    finalize_config: Lock the config afterwards.
+  """
+  _install_reader()
+  for path in [*gin_search_paths, os.path.dirname(configs.__file__)]:
+    gin.add_config_file_search_path(os.fspath(path))
+  gin.parse_config_files_and_bindings(
+    [os.fspath(file) for file in gin_files or ()],
+    gin_bindings,
+    skip_unknown=skip_unknown,
+    finalize_config=finalize_config,
+  )
+
+
+def rewrite_gin_args(args: Sequence[str]) -> list[str]:
+  """Turns each `--gin.a=b` into `--gin_bindings=a = b`."""
+
+  def rewrite(arg: str) -> str:
+    if not arg.startswith('--gin.'):
+      return arg
+    name, equals, value = arg.removeprefix('--gin.').partition('=')
+    if not equals:
+      raise ValueError(
+        f"Gin bindings must be of the form '--gin.<param>=<value>', got: {arg}"
+      )
+    return f'--gin_bindings={name} = {value}'
+
+  return [rewrite(arg) for arg in args]
+
+
+def get_gin_config_str(show_provenance: bool = False) -> str:
+  """The current config, as text that gin can parse again.
+
+  Args:
+    show_provenance: Note where each value was set, if gin can; 0.5 cannot.
+  """
+  able = 'show_provenance' in inspect.signature(gin.config_str).parameters
+  return gin.config_str(**{'show_provenance': show_provenance} if able else {})
+
+
+def summarize_gin_config(
+  model_dir: epath.PathLike, summary_writer: Any, step: int
+) -> None:
+  """On process 0, writes `config.gin`, and a text summary if given a writer."""
+  if jax.process_index() != 0:
+    return
+  text, folder = get_gin_config_str(), epath.Path(model_dir)
+  folder.mkdir(parents=True, exist_ok=True)
+  (folder / 'config.gin').write_text(text)
+  if summary_writer is not None:
+    summary_writer.write_texts(step, {'config': gin.markdown(text)})
+    summary_writer.flush()
+
+
+def run(main: Callable[[Sequence[str]], Any]) -> None:
+  """`absl.app.run`, with `--gin.NAME=VALUE` rewritten first."""
+  app.run(
+    main,
+    flags_parser=lambda args: app.parse_flags_with_usage(
+      rewrite_gin_args(args)
+    ),
+  )
+
+
+@gin.configurable
+def sum_fn(var1: Any, var2: Any) -> Any:
+  """Addition, for config files."""
+  return var1 + var2
+
+
+@gin.configurable
+def bool_fn(var1: Any) -> bool:
+  """Truth, for config files."""
+  return bool(var1)
+
+
+@gin.configurable
+def string_split_fn(
+  text: str, separator: str, maxsplit: int = -1, index: int | None = None
+) -> str | list[str]:
+  """The parts of `text`, or one of them, for config files."""
+  parts = text.split(separator, maxsplit)
+  return parts if index is None else parts[index]
