@@ -6,11 +6,13 @@ import inspect
 from typing import Any
 import warnings
 
+from flax import core
 import jax
 import jax.numpy as jnp
 import optax
 
 from trainstate import _serialization
+from trainstate import _trees
 from trainstate.optimizers import _base
 from trainstate.optimizers import _optax_axes
 
@@ -41,9 +43,10 @@ class OptaxWrapper(_base.OptimizerDef):
     return None
 
   def init_state(self, params: Any) -> _base.OptimizerState:
-    return _base.OptimizerState(
-      jnp.zeros((), jnp.int32), self.optax_optimizer.init(params)
-    )
+    return _base.OptimizerState(jnp.zeros((), jnp.int32), self._init(params))
+
+  def _init(self, params: Any) -> Any:
+    return _in_either_container(self.optax_optimizer.init, params)
 
   def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
     """The step's rate and optax's extra arguments, as a dict."""
@@ -68,7 +71,16 @@ class OptaxWrapper(_base.OptimizerDef):
     tx = self._for_step(extra.pop(_RATE, None), params)
     if type(tx) is optax.GradientTransformation:
       extra = {}
-    updates, slots = tx.update(grads, state.param_states, params, **extra)
+
+    def update(own: Any) -> Any:
+      if 'grad' in extra:
+        extra['grad'] = _trees.conform(extra['grad'], own)
+      return tx.update(
+        _trees.conform(grads, own), state.param_states, own, **extra
+      )
+
+    updates, slots = _in_either_container(update, params)
+    updates = _trees.conform(updates, params)
     new_state = state.replace(step=state.step + 1, param_states=slots)
     return optax.apply_updates(params, updates), new_state
 
@@ -80,7 +92,7 @@ class OptaxWrapper(_base.OptimizerDef):
       optimizer.state.param_states,
       optimizer.target,
       param_logical_axes,
-      self.optax_optimizer.init,
+      self._init,
     )
     return optimizer.replace(
       target=param_logical_axes, state=_base.OptimizerState(None, slots)
@@ -92,6 +104,20 @@ class OptaxWrapper(_base.OptimizerDef):
       'target': _serialization.to_state_dict(target),
       'state': _serialization.to_state_dict(state, keep_empty=False),
     }
+
+
+def _in_either_container(work: Callable[[Any], Any], params: Any) -> Any:
+  """A mask has to be frozen if the parameters are, and users mix the two."""
+  try:
+    return work(params)
+  except ValueError as error:
+    if not isinstance(params, dict | core.FrozenDict):
+      raise
+    other = core.freeze if isinstance(params, dict) else core.unfreeze
+    try:
+      return work(other(params))
+    except (ValueError, TypeError):
+      raise error from None
 
 
 class _Built(OptaxWrapper):
@@ -147,7 +173,7 @@ class _RatePerStep(_Built):
 
   def _stores_rate(self, params: Any) -> bool:
     def init(rate: Any, params: Any) -> Any:
-      return self._build(rate).init(params)
+      return _in_either_container(self._build(rate).init, params)
 
     jaxpr = jax.make_jaxpr(init)(1.0, params).jaxpr
     reached = {id(jaxpr.invars[0])}

@@ -117,6 +117,15 @@ def _tile(grid: np.ndarray, tile: Sequence[int], host: Box) -> np.ndarray:
   return grid.reshape(sizes).transpose(order).reshape(-1, math.prod(tile))
 
 
+def _tile_plainly(grid: np.ndarray, tile: Sequence[int]) -> np.ndarray:
+  """Cuts the grid into tiles, with no regard to hosts."""
+  if grid.ndim == 4 and all(t in (1, b) for t, b in zip(tile, grid.shape)):
+    # Where no axis is cut, T5X makes z the slowest: a host lies in one plane.
+    order = (2, 0, 1, 3)
+    grid, tile = grid.transpose(order), [tile[axis] for axis in order]
+  return _tile(grid, tile, (1,) * grid.ndim)
+
+
 def _compact_tile(count: int, bounds: Box, host: Box) -> Box:
   """The box of `count` devices with the fewest hosts, then the shortest hops."""
   sides = [[n for n in range(1, b + 1) if b % n == 0] for b in bounds]
@@ -178,10 +187,14 @@ def get_mesh(
         f'model_parallel_submesh={tuple(model_parallel_submesh)} does not tile '
         f'the devices, which form {grid.shape}. Give a divisor of each side.'
       )
-    host = (1,) * grid.ndim
-    if tile_by_host_if_needed:
-      host = _host_box(grid, input_local_devices)
-    rows.append(_tile(grid, model_parallel_submesh, host))
+    tiled = _tile_plainly(grid, model_parallel_submesh)
+    host = _host_box(grid, input_local_devices)
+    scattered = math.prod(_host_box(tiled, input_local_devices)) > math.prod(
+      host
+    )
+    if tile_by_host_if_needed and scattered:
+      tiled = _tile(grid, model_parallel_submesh, host)
+    rows.append(tiled)
   return Mesh(np.concatenate(rows), _AXES)
 
 

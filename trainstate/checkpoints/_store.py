@@ -16,6 +16,7 @@ from typing import Any
 
 from etils import epath
 from flax import traverse_util
+import jax
 import numpy as np
 import tensorstore as ts
 
@@ -178,10 +179,12 @@ def _handler(process: int) -> Any:
   return ocp.PyTreeCheckpointHandler(
     use_compression=False,
     type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-      (_Written, WrittenHandler())
+      (_Written, WrittenHandler()),
+      # Never used, but Orbax warns if there is none.
+      (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None)),
     ),
     multiprocessing_options=ocp.options.MultiprocessingOptions(
-      primary_host=None, active_processes={process}
+      primary_host=process, active_processes={process}
     ),
   )
 

@@ -1,0 +1,279 @@
+import collections
+from collections.abc import Mapping
+import dataclasses
+import json
+import random
+from typing import Any
+
+from absl.testing import parameterized
+from flax import core
+from flax import serialization
+from flax import struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+
+from tests import support
+from trainstate import checkpoints
+from trainstate import testing
+
+Pair = collections.namedtuple('Pair', 'left right')
+KEYS = [
+  'a',
+  'b',
+  'a.b',
+  'a/b',
+  'a%2Fb',
+  '0',
+  '1',
+  '',
+  '..',
+  'größe',
+  '层',
+  'target',
+  'params',
+  '%packed',
+  '_METADATA',
+  'k' * 300,
+]
+DTYPES = 'float32 bfloat16 float16 float8_e4m3fn float8_e5m2 int4 uint4 int8 int32 bool complex64'.split()
+
+
+@struct.dataclass
+class Struct:
+  left: Any
+  right: Any
+  static: str = struct.field(pytree_node=False, default='')
+
+
+@dataclasses.dataclass
+class Plain:
+  stored: Any
+  local: Any = dataclasses.field(metadata={'serialize': False})
+
+
+class Graph:
+  """No pytree, and only the target knows its name."""
+
+  def __init__(self, name, nodes, edges):
+    self.name, self.nodes, self.edges = name, nodes, edges
+
+
+serialization.register_serialization_state(
+  Graph,
+  lambda graph: {
+    'nodes': graph.nodes,
+    'edges': serialization.to_state_dict(graph.edges),
+  },
+  lambda graph, state: Graph(
+    graph.name,
+    state['nodes'],
+    serialization.from_state_dict(graph.edges, state['edges']),
+  ),
+)
+
+
+@jax.tree_util.register_pytree_node_class
+class Table(Mapping):
+  def __init__(self, items):
+    self._items = dict(items)
+
+  def __getitem__(self, key):
+    return self._items[key]
+
+  def __iter__(self):
+    return iter(self._items)
+
+  def __len__(self):
+    return len(self._items)
+
+  def tree_flatten(self):
+    return list(self.values()), tuple(self)
+
+  @classmethod
+  def tree_unflatten(cls, keys, values):
+    return cls(zip(keys, values))
+
+
+def random_leaf(rng):
+  shape = rng.choice([(), (0,), (3,), (2, 0), (4, 5), (300, 300)])
+  numbers = np.random.default_rng(rng.getrandbits(32)).uniform(0, 7, shape)
+  return rng.choice(
+    [
+      lambda: jnp.asarray(np.asarray(numbers).astype(rng.choice(DTYPES))),
+      lambda: np.asarray(numbers).astype(rng.choice(DTYPES)),
+      lambda: np.asarray(numbers * 2**50).astype(
+        rng.choice(['int64', 'uint64', 'float64'])
+      ),
+      lambda: np.asarray(numbers).T,
+      lambda: rng.choice([np.float64(0.1), np.int8(-3), np.True_]),
+      lambda: jax.random.split(
+        jax.random.key(
+          rng.getrandbits(8), impl=rng.choice(['threefry2x32', 'rbg'])
+        )
+      ),
+      lambda: rng.choice(
+        [None, True, 2**70, -1, 0.1, float('nan'), 1j, 'é\0\n', '', b'\xff']
+      ),
+    ]
+  )()
+
+
+def random_tree(rng, depth=0):
+  if depth == 3 or rng.random() < 0.1 * (1 + 2 * depth):
+    return random_leaf(rng)
+  children = [
+    random_tree(rng, depth + 1) for _ in range(rng.choice([0, 2, 2, 4]))
+  ]
+  named = dict(zip(rng.sample(KEYS, 4), children))
+  options = [
+    named,
+    core.FrozenDict(named),
+    dict(zip([7, -1, 0, 10], children)),
+    children,
+    tuple(children),
+  ]
+  if children:
+    options += [Pair(*children[:2]), Struct(*children[:2]), Table(named)]
+  return rng.choice(options)
+
+
+def blank(x):
+  """A leaf of the same kind, with another value."""
+  if isinstance(x, jax.Array):
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+  return np.zeros_like(x) if isinstance(x, np.ndarray) else type(x)()
+
+
+class RoundTripTest(support.TestCase):
+  def round_trip(self, tree, target):
+    checkpoints.save(self.tmp / 'c', tree, overwrite=True)
+    return checkpoints.restore(self.tmp / 'c', target).state
+
+  @parameterized.parameters(range(6))
+  def test_random_trees(self, seed):
+    rng = random.Random(seed)
+    for _ in range(15):
+      tree = random_tree(rng)
+      result = self.round_trip(tree, jax.tree.map(blank, tree))
+      testing.assert_states_equal(result, tree)
+      self.assertEqual(jax.tree.map(type, result), jax.tree.map(type, tree))
+
+  def test_keys_that_orbax_would_merge(self):
+    tree = {
+      'a.b': np.ones(2),
+      'a/b': np.full(2, 3.0),
+      'a': {'b': np.full(2, 7.0)},
+    }
+    checkpoints.save(self.tmp / 'c', tree)
+    testing.assert_states_equal(checkpoints.load(self.tmp / 'c'), tree)
+    self.assertCountEqual(
+      checkpoints.inspect(self.tmp / 'c').leaves, ['a.b', 'a%2Fb', 'a/b']
+    )
+
+  def test_registered_handler_gets_the_target(self):
+    graph = Graph('saved', np.arange(3), [np.ones(1), (2, 3)])
+    target = Graph('target', np.zeros(3, int), [np.zeros(1), (0, 0)])
+    result = self.round_trip([Struct(graph, None)], [Struct(target, None)])[
+      0
+    ].left
+    self.assertEqual(result.name, 'target')
+    testing.assert_states_equal(
+      [result.nodes, result.edges], [graph.nodes, graph.edges]
+    )
+
+  def test_static_and_unserialized_fields_keep_the_target_value(self):
+    result = self.round_trip(
+      Struct(Plain(1, open), 2, 'old'), Struct(Plain(0, 'mine'), 0, 'new')
+    )
+    self.assertEqual(result, Struct(Plain(1, 'mine'), 2, 'new'))
+
+  def test_weak_scalars_stay_weak(self):
+    self.assertTrue(
+      self.round_trip([jnp.asarray(1.0)], [jnp.asarray(0.0)])[0].weak_type
+    )
+
+  @parameterized.parameters(
+    (lambda: {'a': [0, object()]}, '`a/1` is a object'),
+    (lambda: {'a': {1, 2}}, '`a` is a set'),
+    (lambda: {'a': np.array(['x'])}, '`a` is a ndarray of <U1'),
+    (lambda: {'a': {(1, 2): 0}}, 'The key (1, 2) in `a`'),
+    (lambda: {1: 0, '1': 0}, 'Two keys share the path `1`'),
+    (lambda: {'a': jax.ShapeDtypeStruct((), int)}, '`a` is abstract'),
+    (lambda: json.loads('[' * 200 + ']' * 200), 'nested more than 100 deep'),
+  )
+  def test_anything_else_is_refused(self, make_tree, message):
+    with self.assertSays(message, error=checkpoints.CheckpointError):
+      checkpoints.save(self.tmp / 'c', make_tree())
+    self.assertEmpty(list(self.tmp.iterdir()))
+
+  def test_metadata_and_description(self):
+    state = support.stepped(support.make_state())
+    checkpoints.save(
+      self.tmp / 'c', state, metadata={'cost': np.float32(1.5), 'é': (1, None)}
+    )
+    info = checkpoints.inspect(self.tmp / 'c')
+    self.assertEqual(
+      (info.format, info.step, info.optimizer), ('trainstate', 1, 'adam')
+    )
+    self.assertEqual(info.metadata, {'cost': 1.5, 'é': [1, None]})
+    leaf = info.leaves['state/param_states/0/mu/mlp/kernel']
+    self.assertEqual(
+      (leaf.shape, leaf.dtype, leaf.axes),
+      ((8, 24), np.float32, ('embed', 'mlp')),
+    )
+    with self.assertSays('`metadata/when`', 'is not JSON'):
+      checkpoints.save(self.tmp / 'd', state, metadata={'when': object()})
+
+  def test_overwrite_is_explicit(self):
+    checkpoints.save(self.tmp / 'c', {'a': 1})
+    with self.assertSays('overwrite=True'):
+      checkpoints.save(self.tmp / 'c', {'a': 2})
+    self.assertEqual(self.round_trip({'a': 3}, {'a': 0}), {'a': 3})
+    self.assertLen(list((self.tmp / 'c').iterdir()), 2)
+
+  @parameterized.parameters((1, 1), (8, 1), (1, 8), (2, 2))
+  def test_onto_another_mesh(self, data, model):
+    specs = {'big': ((512, 256), ('embed', 'mlp')), **support.SPECS}
+    state = support.stepped(support.make_state(specs=specs))
+    first = support.partitioner(2, 4, shard_optimizer_state=True)
+    checkpoints.save(
+      self.tmp / 'c', jax.device_put(state, first.get_shardings(state))
+    )
+    target = support.partitioner(data, model).abstract_init(lambda: state)
+    result = checkpoints.restore(self.tmp / 'c', target).state
+    testing.assert_states_equal(result, state)
+    self.assertEqual(
+      *(jax.tree.map(lambda x: x.sharding, t) for t in (result, target))
+    )
+    testing.assert_states_equal(checkpoints.load(self.tmp / 'c'), state)
+
+  def test_restored_buffers_can_be_donated(self):
+    state = support.partitioner(1, 1).init(
+      lambda: support.make_state(specs={'big': ((512, 1024), ('embed', 'mlp'))})
+    )
+    result = self.round_trip(state, state).params['big']
+    address = result.unsafe_buffer_pointer()
+    self.assertEqual(
+      jax.jit(jnp.negative, donate_argnums=0)(result).unsafe_buffer_pointer(),
+      address,
+    )
+
+  def test_stock_orbax_reads_the_parameters(self):
+    specs = {'big': ((512, 256), ('embed', 'mlp')), **support.SPECS}
+    state = support.partitioner(2, 4).init(
+      lambda: support.make_state(specs=specs)
+    )
+    checkpoints.save(self.tmp / 'c', state)
+    data = (
+      self.tmp
+      / 'c'
+      / json.loads((self.tmp / 'c/manifest.json').read_text())['data']
+    )
+    testing.assert_states_equal(
+      ocp.PyTreeCheckpointer().restore(data)['target'], state.params
+    )
+    testing.assert_states_equal(
+      ocp.StandardCheckpointer().restore(data)['target'], state.params
+    )

@@ -1,0 +1,290 @@
+import math
+import warnings
+
+from absl.testing import parameterized
+from flax import core
+from flax import traverse_util
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from tests import support
+import trainstate
+from trainstate import adafactor
+from trainstate import optimizers
+from trainstate import testing
+from trainstate import utils
+
+P = jax.sharding.PartitionSpec
+
+
+def _adafactor(**options):
+  rules = adafactor.standard_logical_factor_rules()
+  return adafactor.Adafactor(
+    min_dim_size_to_factor=4, logical_factor_rules=rules, **options
+  )
+
+
+def _containing(word):
+  with warnings.catch_warnings():
+    warnings.simplefilter('ignore', DeprecationWarning)
+    return traverse_util.ModelParamTraversal(lambda path, _: word in path)
+
+
+def _matrices(params):
+  return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
+def _recorded_optimizers():
+  """The optimizers of T5X's recorded state dicts, by the name of the case."""
+  wrap, schedule = optimizers.OptaxWrapper, optax.linear_schedule(0.1, 0, 10)
+  plain = (
+    'adabelief adagrad adam adamw fromage lars lamb lion radam rmsprop sgd yogi'
+  )
+  return {
+    **{name: getattr(optimizers, name)(0.1) for name in plain.split()},
+    'noisy_sgd': optimizers.noisy_sgd(0.1, key=0),
+    'dpsgd': optimizers.dpsgd(0.1, 1.0, 0.1, key=0),
+    'sgd_momentum': optimizers.sgd(0.1, momentum=0.9),
+    'rmsprop_centered': optimizers.rmsprop(0.1, centered=True, momentum=0.9),
+    'adamw_schedule_mask': optimizers.adamw(schedule, mask=_matrices),
+    'adam_bf16_mu': optimizers.adam(0.1, mu_dtype=jnp.bfloat16),
+    'chain': optimizers.chain(
+      [
+        optax.clip_by_global_norm(1.0),
+        optax.scale_by_adam(),
+        optax.add_decayed_weights(0.01),
+        optax.scale_by_schedule(schedule),
+        optax.scale(-1),
+      ]
+    ),
+    'masked': wrap(optax.masked(optax.adam(0.1), _matrices)),
+    'multi_transform': wrap(
+      optax.multi_transform(
+        {'matrix': optax.adam(0.1), 'vector': optax.sgd(0.1, momentum=0.9)},
+        lambda params: jax.tree.map(
+          lambda x: 'matrix' if x else 'vector', _matrices(params)
+        ),
+      )
+    ),
+    'multi_steps': wrap(optax.MultiSteps(optax.adam(0.1), 2)),
+    'inject_hyperparams': wrap(optax.inject_hyperparams(optax.adam)(0.1)),
+    'adafactor': _adafactor(),
+    'adafactor_beta1': _adafactor(beta1=0.9),
+    'adafactor_mutables': _adafactor(),
+    'multi_adafactor': optimizers.MultiOptimizer(
+      [
+        (_containing('dense'), _adafactor()),
+        (_containing('embedding'), _adafactor(beta1=0.9)),
+      ]
+    ),
+    'multi_frozen': optimizers.MultiOptimizer(
+      [(_containing('kernel'), _adafactor())]
+    ),
+    'inference': None,
+    'inference_mutables': None,
+  }
+
+
+class T5xParityTest(support.TestCase):
+  def test_every_recorded_case_is_covered(self):
+    cases = support.reference_json('state_dict_keys.json')['cases']
+    # Amos is left out, and T5X fails on a MultiOptimizer of optax members.
+    self.assertCountEqual(
+      cases, [*_recorded_optimizers(), 'amos', 'multi_optax']
+    )
+
+  @parameterized.parameters(*_recorded_optimizers())
+  def test_keys_shapes_and_axes(self, name):
+    recorded = support.reference_json('state_dict_keys.json')
+    case = recorded['cases'][name]
+    variables = support.variables(
+      {k: (v['shape'], v['axes']) for k, v in recorded['model'].items()}
+    )
+    if name.endswith('mutables'):
+      variables['batch_stats'] = {'dense': {'mean': jnp.zeros(8)}}
+      variables['batch_stats_axes'] = support.axes_collection(
+        {'dense/mean': ['mlp']}
+      )
+    state = trainstate.TrainState.create(
+      _recorded_optimizers()[name], variables
+    )
+
+    leaves = support.flat(state.state_dict())
+    case['state_dict']['state/step'] = {'shape': [], 'dtype': 'int32'}
+    self.assertEqual(
+      {
+        k: x if x is None else {'shape': list(x.shape), 'dtype': str(x.dtype)}
+        for k, x in leaves.items()
+      },
+      case['state_dict'],
+    )
+    partitioner = support.partitioner(2, 4)
+    for key, axes in (
+      ('logical_axes', state.as_logical_axes()),
+      ('mesh_axes', partitioner.get_mesh_axes(state)),
+    ):
+      if 'error' not in case:
+        specs = support.flat(axes.state_dict())
+        self.assertEqual(
+          {k: x if x is None else list(x) for k, x in specs.items()}, case[key]
+        )
+
+
+class WrapperTest(support.TestCase):
+  def test_rate_at_each_step_equals_a_built_in_rate(self):
+    given, built = (
+      support.make_state(optimizers.adamw()),
+      support.make_state(optimizers.adamw(0.1)),
+    )
+    with self.assertNoWarnings():
+      testing.assert_states_equal(
+        given.apply_gradient(given.params, 0.1),
+        built.apply_gradient(built.params),
+      )
+
+  def test_a_built_in_rate_wins_with_one_warning(self):
+    state = support.make_state(optimizers.sgd(1.0))
+    with self.assertWarnsRegex(UserWarning, 'is ignored'):
+      result = state.apply_gradient(state.params, 5.0)
+    self.assertFalse(result.params['mlp']['bias'].any())
+    with self.assertNoWarnings():
+      result.apply_gradient(state.params, 5.0)
+
+  @parameterized.parameters(optimizers.adam, adafactor.Adafactor)
+  def test_no_rate_anywhere(self, factory):
+    state = support.make_state(factory())
+    with self.assertSays('has no learning rate'):
+      state.apply_gradient(state.params)
+
+  def test_factories_compare_by_their_arguments(self):
+    self.assertEqual(optimizers.adamw(0.1), optimizers.adamw(learning_rate=0.1))
+    self.assertNotEqual(optimizers.adamw(0.1), optimizers.adamw(0.2))
+    self.assertNotEqual(optimizers.adamw(0.1), optimizers.adam(0.1))
+
+  def test_gradients_of_another_tree(self):
+    state = support.make_state()
+    with self.assertSays('Without a gradient: embed/embedding'):
+      state.apply_gradient({'mlp': state.params['mlp']})
+
+  def test_dict_mask_with_frozen_parameters(self):
+    mask = {
+      'embed': {'embedding': False},
+      'mlp': {'kernel': True, 'bias': False},
+    }
+    results = []
+    for container in (dict, core.freeze):
+      variables = container(support.variables(support.SPECS))
+      state = trainstate.TrainState.create(
+        optimizers.adamw(0.1, mask=mask), variables
+      )
+      results.append(support.stepped(state))
+      self.assertEqual(
+        results[-1].as_logical_axes().param_states[0].mu['mlp']['bias'],
+        P('mlp'),
+      )
+    testing.assert_states_equal(*results)
+
+  def test_explicit_axes_override(self):
+    class Replicated(optimizers.OptaxWrapper):
+      def derive_logical_axes(self, optimizer, param_logical_axes):
+        state = jax.tree.map(lambda _: None, optimizer.state)
+        return optimizer.replace(target=param_logical_axes, state=state)
+
+    state = support.partitioner(2, 4).init(
+      lambda: support.make_state(Replicated(optax.adam(0.1)))
+    )
+    self.assertTrue(
+      state.param_states[0].mu['mlp']['kernel'].is_fully_replicated
+    )
+    self.assertFalse(state.params['mlp']['kernel'].is_fully_replicated)
+
+  def test_partition_rules_class(self):
+    state = support.make_state()
+    axes = state.as_logical_axes()
+    rules = optimizers.OptaxStatePartitionRules
+    self.assertEqual(
+      rules.derive_optax_logical_axes(state.param_states, axes.params),
+      axes.param_states,
+    )
+    self.assertEqual(
+      rules.derive_params_axes(state.params, axes.params), axes.params
+    )
+
+
+class MultiOptimizerTest(support.TestCase):
+  def test_members_step_as_they_do_alone(self):
+    members = [
+      ('mlp/kernel', optimizers.adamw(0.1)),
+      (_containing('embed'), _adafactor(learning_rate=0.1)),
+    ]
+    partitioner = support.partitioner(2, 4)
+    state = partitioner.init(
+      lambda: support.make_state(optimizers.MultiOptimizer(members))
+    )
+    axes = partitioner.get_mesh_axes(state)
+    result = partitioner.partition(support.stepped, (axes,), axes)(state)
+    for (_, member), (a, b) in zip(
+      members, [('mlp', 'kernel'), ('embed', 'embedding')]
+    ):
+      alone = support.stepped(support.make_state(member))
+      np.testing.assert_allclose(
+        result.params[a][b], alone.params[a][b], atol=1e-6
+      )
+    np.testing.assert_array_equal(
+      result.params['mlp']['bias'], state.params['mlp']['bias']
+    )
+    slots = support.flat(result.state_dict()['state']['param_states'])
+    self.assertIn('0/0/mu/mlp/kernel', slots)
+    self.assertIn('1/embed/embedding/v_row', slots)
+    self.assertEmpty([path for path in slots if 'bias' in path])
+    testing.assert_round_trips(result)
+
+  def test_overlap_and_no_match(self):
+    adam = optimizers.adam(0.1)
+    with self.assertSays('overlap', 'mlp/kernel'):
+      support.make_state(
+        optimizers.MultiOptimizer([('mlp/.*', adam), ('.*kernel', adam)])
+      )
+    with self.assertSays("'kernel', matches no parameter"):
+      support.make_state(optimizers.MultiOptimizer([('kernel', adam)]))
+
+  def test_needs_no_names_with_optax_members(self):
+    optimizer = optimizers.MultiOptimizer([('a', optimizers.sgd())])
+    params = {'a': jnp.ones(2), 'b': jnp.ones(2)}
+    state = trainstate.TrainState.create(optimizer, {'params': params})
+    testing.assert_states_equal(
+      state.apply_gradient(params, 1.0).params,
+      {'a': jnp.zeros(2), 'b': jnp.ones(2)},
+    )
+
+
+class ScheduleTest(support.TestCase):
+  @parameterized.parameters(
+    ('constant', 7, 0.5),
+    ('linear_warmup', 5, 0.5),
+    ('linear_decay', 5, 0.25),
+    ('linear_decay', 11, 0.25),
+    ('linear_decay', 100, 1e-8),
+    ('rsqrt_decay', 2, 10**-0.5),
+    ('constant * rsqrt_decay', 100, 0.05),
+    ('rsqrt_normalized_decay', 40, 0.5),
+    ('decay_every', 45, 0.25),
+    ('cosine_decay', 10 + 125, (1 + math.cos(math.pi / 4)) / 2),
+  )
+  def test_factors(self, factors, step, expected):
+    schedule = utils.create_learning_rate_scheduler(
+      factors,
+      warmup_steps=10,
+      steps_per_decay=20,
+      steps_per_cycle=100,
+      step_offset=3,
+    )
+    np.testing.assert_allclose(schedule(step + 3), expected, rtol=1e-6)
+    self.assertEqual(schedule(0).dtype, jnp.float32)
+
+  def test_unknown_factor_raises_at_the_first_call(self):
+    schedule = utils.create_learning_rate_scheduler('linear')
+    with self.assertSays('Unknown factor linear'):
+      schedule(0)
