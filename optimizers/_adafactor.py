@@ -184,7 +184,7 @@ class Adafactor(_base.OptimizerDef):
     dims = self._factoring(param, path)
     old = jnp.asarray(param)
     age = jnp.maximum(step - hp.step_offset, 0).astype(jnp.float32) + 1
-    update, new_state = _precondition(
+    update, update_rms, new_state = _precondition(
       jnp.asarray(grad, jnp.float32), state, dims, 1 - age**-hp.decay_rate, hp
     )
 
@@ -198,8 +198,7 @@ class Adafactor(_base.OptimizerDef):
         scale = jnp.minimum(scale, hp.max_parameter_scale)
       size = size * scale
     if hp.clipping_threshold is not None:
-      excess = _rms(update, dims.unbatched) / hp.clipping_threshold
-      size = size / jnp.maximum(1.0, excess)
+      size = size / jnp.maximum(1.0, update_rms / hp.clipping_threshold)
     update = size * update
 
     if hp.beta1 is not None:
@@ -267,22 +266,33 @@ def _precondition(
   dims: _factor_rules.Factoring,
   decay: Any,
   hp: _AdafactorHyperParams,
-) -> tuple[jax.Array, _AdafactorParamState]:
-  """Updates the second moment V, and returns grad / sqrt(V) with it.
+) -> tuple[jax.Array, jax.Array, _AdafactorParamState]:
+  """Updates the second moment V. Gives grad / sqrt(V), its RMS, and the slots.
 
   When factored, V = R C / mean(R) for the running row and column means R and C
   (Algorithm 4 of the paper, with means for its sums).
   """
-  square = grad * grad + hp.epsilon1
+
+  def decayed(old: jax.Array, square: jax.Array) -> jax.Array:
+    return decay * old + (1 - decay) * (square + hp.epsilon1)
+
   if not dims.rows:
-    v = decay * state.v + (1 - decay) * square
-    return grad * jax.lax.rsqrt(v), state.replace(v=v)
-  v_row = decay * state.v_row + (1 - decay) * square.mean(dims.columns)
-  v_col = decay * state.v_col + (1 - decay) * square.mean(dims.rows)
+    v = decayed(state.v, grad * grad)
+    update = grad * jax.lax.rsqrt(v)
+    return update, _rms(update, dims.unbatched), state.replace(v=v)
+  # The square is spelled differently for each of its three sums. On CPU, XLA
+  # would write a shared one to memory, which takes longer than all the rest.
+  v_row = decayed(state.v_row, (grad * grad).mean(dims.columns))
+  v_col = decayed(state.v_col, -(grad * -grad).mean(dims.rows))
   row = jnp.expand_dims(v_row, dims.columns)
   row = jax.lax.rsqrt(row / row.mean(dims.rows, keepdims=True))
   column = jax.lax.rsqrt(jnp.expand_dims(v_col, dims.rows))
-  return grad * row * column, state.replace(v_row=v_row, v_col=v_col)
+  (lead, first), (rest, second) = sorted(  # Summing leading axes is faster.
+    [(dims.rows, row), (dims.columns, column)], key=lambda pair: pair[0]
+  )
+  squares = (grad * first**2 * grad).mean(lead, keepdims=True) * second**2
+  rms = jnp.sqrt(squares.mean(rest, keepdims=True))
+  return grad * row * column, rms, state.replace(v_row=v_row, v_col=v_col)
 
 
 def _retained(hp: _AdafactorHyperParams) -> Any:

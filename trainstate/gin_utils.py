@@ -27,7 +27,16 @@ __all__ = [
 _MAX_FILE_BYTES = 1 << 20
 
 
-def _open(path: str) -> Any:
+def _find(name: str) -> str | None:
+  # Left to search by itself, gin logs an error for each place without the file.
+  places = [*gin.config._LOCATION_PREFIXES, os.path.dirname(configs.__file__)]
+  return next(
+    filter(os.path.isfile, (os.path.join(x, name) for x in places)), None
+  )
+
+
+def _open(name: str) -> Any:
+  path = _find(name) or name
   if os.path.getsize(path) > _MAX_FILE_BYTES:
     raise ValueError(f'{path} is over 1 MiB, too large for a gin file.')
   return open(path, encoding='utf-8-sig')
@@ -37,7 +46,7 @@ def _open(path: str) -> Any:
 def _install_reader() -> None:
   # Gin's own reader trips over a BOM, and `register_file_reader` would put ours
   # behind it.
-  gin.config._FILE_READERS.insert(0, (_open, os.path.isfile))
+  gin.config._FILE_READERS.insert(0, (_open, _find))
 
 
 def parse_gin_flags(
@@ -58,7 +67,7 @@ def parse_gin_flags(
     finalize_config: Lock the config afterwards.
   """
   _install_reader()
-  for path in [*gin_search_paths, os.path.dirname(configs.__file__)]:
+  for path in gin_search_paths or ():
     gin.add_config_file_search_path(os.fspath(path))
   gin.parse_config_files_and_bindings(
     [os.fspath(file) for file in gin_files or ()],

@@ -107,24 +107,26 @@ class CheckpointManager:
       )
       group.lead(lambda: self._run.admit(step))
     self._check_metrics(metrics)
-    begun = threading.Event()
+    # Orbax's part needs threads, so some Pythons must not exit before it ends.
+    described = threading.Event()
+    notify = described.set if _background.NO_THREADS_AT_EXIT else None
 
     def work() -> None:
       try:
         with _errors.translated('save', folder):
           _write.commit(
-            folder, snapshot, group, overwrite=True, on_begun=begun.set
+            folder, snapshot, group, overwrite=True, on_described=notify
           )
       finally:
-        begun.set()
+        described.set()
       with _errors.translated(
         f'prune, after saving step {step},', self.directory
       ):
         group.lead(self._prune)
 
     self._task = _background.Task(work)
-    if _background.NO_THREADS_AT_EXIT:
-      begun.wait()
+    if notify:
+      described.wait()
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric

@@ -33,11 +33,10 @@ def checksum(data: Any) -> str:
   return xxhash.xxh3_64_hexdigest(data)
 
 
-def _digest(document: dict[str, Any]) -> str:
-  # Of the content and not of the file, which git or an editor may reformat.
+def _canonical(document: dict[str, Any]) -> bytes:
+  """What the checksum covers: not the file, which an editor may reformat."""
   content = {key: value for key, value in document.items() if key != 'checksum'}
-  text = json.dumps(content, sort_keys=True, separators=(',', ':'))
-  return checksum(text.encode())
+  return json.dumps(content, sort_keys=True, separators=(',', ':')).encode()
 
 
 def write(folder: epath.Path, content: dict[str, Any]) -> None:
@@ -47,9 +46,9 @@ def write(folder: epath.Path, content: dict[str, Any]) -> None:
     'checksum_algorithm': ALGORITHM,
     **content,
   }
-  document['checksum'] = _digest(document)
+  text = _canonical(document)
   with _files.replacing(folder / FILE) as stream:
-    stream.write(json.dumps(document, separators=(',', ':')).encode())
+    stream.write(b'{"checksum":"%s",' % checksum(text).encode() + text[1:])
 
 
 def read(folder: epath.Path) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def read(folder: epath.Path) -> dict[str, Any]:
         f'{file} has format version {document["version"]}, which is newer than '
         f'version {VERSION} that this release reads. Upgrade trainstate.'
       )
-    if document['checksum'] != _digest(document):
+    if document['checksum'] != checksum(_canonical(document)):
       raise ValueError('its content does not match its checksum')
     if document['checksum_algorithm'] != ALGORITHM:
       raise ValueError('it names an unknown checksum algorithm')

@@ -26,7 +26,8 @@ from trainstate.checkpoints import _manifest
 from trainstate.checkpoints.formats import zarr
 
 CHUNK_BYTES = 16 << 20
-_FILE_BYTES = 1 << 31
+# Small enough that one file is being synced while the next is written.
+_FILE_BYTES = 32 << 20
 
 
 @functools.cache

@@ -55,10 +55,15 @@ def commit(
   *,
   overwrite: bool,
   max_pending_bytes: int = 1 << 30,
-  on_begun: Callable[[], None] = lambda: None,
+  on_described: Callable[[], None] | None = None,
 ) -> None:
-  """Writes the data into a new subfolder, then the manifest that names it."""
+  """Writes the data into a new subfolder, then the manifest that names it.
+
+  Orbax's description of the tree is made while the disk is busy, or else, if
+  someone waits for it with `on_described`, first of all.
+  """
   layout = _layout.plan(snapshot)
+  records: dict[str, dict[str, Any]] = {}
   with contextlib.ExitStack() as stack:
 
     def begin() -> str:
@@ -71,26 +76,35 @@ def commit(
       _sweep(folder)
       data = folder / f'data-{secrets.token_hex(6)}'
       _files.make_folder(data)
-      if layout.tree:
-        _store.describe(data, layout.tree, group.index)
       return data.name
 
+    def describe() -> None:
+      if layout.tree and group.index == 0:
+        _store.describe(data, layout.tree, group.index)
+
     def write() -> dict[str, Any]:
+      if on_described:
+        describe()
+        on_described()
       with _store.Writer(data, group.index, max_pending_bytes) as writer:
         checksums = _write_arrays(writer, snapshot, layout, group.index == 0)
+        if not on_described:
+          describe()
+        records.update(
+          {p: _manifest.encode_leaf(x) for p, x in snapshot.leaves.items()}
+        )
       report = {'checksums': checksums, 'iterator': snapshot.iterator}
       if group.size > 1:
         report['shared'] = _fingerprints(snapshot)
       return report
 
     def finish(reports: list[dict[str, Any]]) -> None:
-      content = _content(snapshot, layout, reports)
+      content = _content(snapshot, layout, records, reports)
       if layout.tree:
         _store.merge(data)
       _manifest.write(folder, {**content, 'data': data.name})
 
     data = folder / group.lead(begin)
-    on_begun()
     group.run(write, finish)
 
 
@@ -157,6 +171,7 @@ def _fingerprints(snapshot: _snapshot.Snapshot) -> dict[str, str]:
 def _content(
   snapshot: _snapshot.Snapshot,
   layout: _layout.Layout,
+  records: dict[str, dict[str, Any]],
   reports: list[dict[str, Any]],
 ) -> dict[str, Any]:
   """The manifest, from what each process reported."""
@@ -167,19 +182,19 @@ def _content(
         'checkpoint has room for one value. Make it a global array, or the '
         'same everywhere.'
       )
-  records = []
-  for path, leaf in snapshot.leaves.items():
-    record = _manifest.encode_leaf(leaf)
-    if place := layout.places.get(path):
-      found: dict[int, str] = {}
-      for report in reports:
-        found.update(report['checksums'].get(path, ()))
-      chunks = place.get('chunks', leaf.data_shape)
-      count = math.prod(leaf.data_shape) // math.prod(chunks)
-      record.update(place, checksums=[found[i] for i in range(count)])
-    records.append(record)
+  for path, place in layout.places.items():
+    found: dict[int, str] = {}
+    for report in reports:
+      found.update(report['checksums'].get(path, ()))
+    shape = snapshot.leaves[path].data_shape
+    count = math.prod(shape) // math.prod(place.get('chunks', shape))
+    records[path].update(place, checksums=[found[i] for i in range(count)])
   iterators = [r['iterator'] for r in reports if r['iterator'] is not None]
-  return {'iterators': iterators, **snapshot.header, 'leaves': records}
+  return {
+    'iterators': iterators,
+    **snapshot.header,
+    'leaves': list(records.values()),
+  }
 
 
 def _sweep(folder: epath.Path) -> None:

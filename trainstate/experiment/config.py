@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 import dataclasses
 import difflib
+import logging
 import os
 import re
 from typing import Any
@@ -94,10 +95,13 @@ def load(
 
 
 def _attempt(action: str, work: Callable[[], Any]) -> Any:
+  logging.disable()  # Gin logs what it is about to raise.
   try:
     return work()
   except Exception as error:  # A config can call anything.
     raise ValueError(f'Cannot {action}: {_reason(error)}') from error
+  finally:
+    logging.disable(logging.NOTSET)
 
 
 def _reason(error: Exception) -> str:

@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import re
+import sys
 from typing import Any
 
 from etils import epath
@@ -57,9 +58,11 @@ def _folder(name: str, pattern: str) -> epath.Path:
     return _files.absolute(name)
   if not re.fullmatch(r'\w[\w.-]*(/\w[\w.-]*)?', name):
     raise ValueError(f'{name} is not a folder, or the name of a model.')
-  download = _optional('huggingface_hub').snapshot_download
+  client = _optional('huggingface_hub')
+  if not sys.stderr.isatty():
+    client.utils.disable_progress_bars()
   try:
-    return epath.Path(download(name, allow_patterns=[pattern]))
+    return epath.Path(client.snapshot_download(name, allow_patterns=[pattern]))
   except Exception as error:  # Its HTTP client raises types of its own.
     raise ValueError(
       f'{name} is not a folder, and cannot be fetched from the Hugging Face '
@@ -69,11 +72,12 @@ def _folder(name: str, pattern: str) -> epath.Path:
 
 def tokenizer(name: str) -> Any:
   file = _folder(name, 'tokenizer.json') / 'tokenizer.json'
-  text = file.read_bytes().decode('utf-8-sig')
+  text = json.dumps(
+    {**_files.read_json(file), 'truncation': None, 'padding': None}
+  )
   result = _optional('tokenizers').Tokenizer.from_str(text)
-  result.no_truncation()
-  result.no_padding()
-  return result
+  # Version 1 needs this step, and transformers still holds users to version 0.
+  return result.compile() if hasattr(result, 'compile') else result
 
 
 def model_config(

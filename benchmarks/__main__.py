@@ -1,0 +1,9 @@
+"""Runs every benchmark, or those that are named, each in a fresh process."""
+
+import subprocess
+import sys
+
+NAMES = ('dispatch', 'adafactor', 'checkpoints', 'cold', 'memory', 'growth')
+
+for name in sys.argv[1:] or NAMES:
+  subprocess.run([sys.executable, '-m', f'benchmarks.{name}'], check=True)
