@@ -112,6 +112,7 @@ class PjitPartitioner(BasePjitPartitioner):
       for name, axes in self._logical_axis_rules
     )
 
+  @_trees.collector_paused()
   def get_mesh_axes(self, train_state: Any) -> Any:
     logical = _trees.flatten_specs(self.get_logical_axes(train_state))
     rules, sizes = self._active_rules, dict(self.mesh.shape)
@@ -144,7 +145,7 @@ class PjitPartitioner(BasePjitPartitioner):
       message = _rules.unknown_axis_message(name, paths, rules)
       if self._strict:
         raise ValueError(message)
-      warnings.warn(message, stacklevel=2)
+      warnings.warn(message, stacklevel=3)
     fields = getattr(specs, '__dataclass_fields__', ())
     named = [f for f in ('params_axes', 'flax_mutables_axes') if f in fields]
     return (

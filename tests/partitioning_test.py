@@ -9,8 +9,8 @@ import optax
 from tests import support
 import trainstate
 from trainstate import adafactor
-from trainstate import memory
 from trainstate import extras
+from trainstate import memory
 from trainstate import optimizers
 from trainstate import partitioning
 from trainstate import testing

@@ -156,10 +156,11 @@ class Mlp(nn.Module):
     return hidden @ param('wo', (16, 8), ('mlp', 'embed'))
 
 
-def start(*args, devices=8, **options):
+def start(*args, devices=8, cwd=None, **variables):
   """Starts Python, in a process of its own, with its output piped."""
   environment = {
     **os.environ,
+    **variables,
     'JAX_NUM_CPU_DEVICES': str(devices),
     'PYTHONPATH': os.pathsep.join(
       [str(ROOT), os.environ.get('PYTHONPATH', '')]
@@ -171,7 +172,7 @@ def start(*args, devices=8, **options):
     stdout=subprocess.PIPE,
     stderr=subprocess.STDOUT,
     text=True,
-    **options,
+    cwd=cwd,
   )
 
 

@@ -1,11 +1,29 @@
 """Pytrees addressed by the names along each leaf's path."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+import contextlib
+import gc
 from typing import Any
 
 import jax
 
 Names = tuple[str, ...]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+  """For work that makes many short-lived objects, and no cycles.
+
+  With thousands of leaves it would set off collections of the whole heap, which
+  take longer than the work.
+  """
+  enabled = gc.isenabled()
+  gc.disable()
+  try:
+    yield
+  finally:
+    if enabled:
+      gc.enable()
 
 
 def key_of(entry: Any) -> Any:
@@ -21,11 +39,32 @@ def names_of(key_path: Iterable[Any]) -> Names:
   return tuple([str(key_of(entry)) for entry in key_path])
 
 
+def _collect(
+  x: Any,
+  names: Names,
+  is_leaf: Callable[[Any], bool] | None,
+  found: list[tuple[Names, Any]],
+) -> list[tuple[Names, Any]]:
+  """Like `jax.tree.leaves_with_path`, without an object for each key."""
+  if is_leaf is not None and is_leaf(x):
+    found.append((names, x))
+  elif type(x) is dict:
+    for key in sorted(x):
+      _collect(x[key], (*names, str(key)), is_leaf, found)
+  elif jax.tree_util.all_leaves([x]):
+    found.append((names, x))
+  else:
+    for path, child in jax.tree.leaves_with_path(
+      x, is_leaf=lambda y: y is not x
+    ):
+      _collect(child, names + names_of(path), is_leaf, found)
+  return found
+
+
 def flatten(
   tree: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> dict[Names, Any]:
-  leaves = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
-  return {names_of(path): leaf for path, leaf in leaves}
+  return dict(_collect(tree, (), is_leaf, []))
 
 
 def flatten_specs(tree: Any) -> dict[Names, Any]:
@@ -34,7 +73,8 @@ def flatten_specs(tree: Any) -> dict[Names, Any]:
 
 
 def map_with_names(fn: Callable[[Names, Any], Any], tree: Any) -> Any:
-  return jax.tree.map_with_path(lambda path, x: fn(names_of(path), x), tree)
+  leaves = [fn(names, x) for names, x in _collect(tree, (), None, [])]
+  return jax.tree.structure(tree).unflatten(leaves)
 
 
 def find_prefix(table: Mapping[Names, Any], names: Names) -> Names | None:

@@ -390,6 +390,7 @@ class FlaxOptimTrainState(_State):
       return state
     return state.replace_flax_mutables(flax_mutables)
 
+  @_trees.collector_paused()
   def as_logical_axes(self) -> Self:
     derive = optimizer_base.axes_method(self._optimizer.optimizer_def)
     axes = _variables.specs(self.params, self.params_axes)

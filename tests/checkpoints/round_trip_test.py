@@ -37,7 +37,19 @@ KEYS = [
   '_METADATA',
   'k' * 300,
 ]
-DTYPES = 'float32 bfloat16 float16 float8_e4m3fn float8_e5m2 int4 uint4 int8 int32 bool complex64'.split()
+DTYPES = [
+  'float32',
+  'bfloat16',
+  'float16',
+  'float8_e4m3fn',
+  'float8_e5m2',
+  'int4',
+  'uint4',
+  'int8',
+  'int32',
+  'bool',
+  'complex64',
+]
 
 
 @struct.dataclass

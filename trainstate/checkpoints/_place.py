@@ -190,9 +190,11 @@ def run(source: _leaves.Source, jobs: Mapping[str, Job]) -> dict[str, Any]:
   reads = [
     (jobs[p].nbytes, functools.partial(jobs[p].read, source)) for p in paths
   ]
-  results, values = read_ahead(reads), {}
+  results, values, moving = read_ahead(reads), {}, None
   for path in paths:
     values[path] = value = jobs[path].finish(next(results))
     if jobs[path].nbytes >= _THREAD_BYTES and not _trees.is_key(value):
-      jax.block_until_ready(value)  # Until then it holds on to the host copy.
+      # A transfer holds on to its host copy, so only two run at a time.
+      jax.block_until_ready(moving)
+      moving = value
   return values

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from trainstate import _serialization
+from trainstate import _trees
 from trainstate.checkpoints import _errors
 from trainstate.checkpoints import _leaves
 from trainstate.checkpoints import _patterns
@@ -42,6 +43,7 @@ class Snapshot:
   iterator: str | None = None
 
 
+@_trees.collector_paused()
 def take(
   tree: Any,
   *,

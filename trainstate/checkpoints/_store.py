@@ -25,7 +25,7 @@ from trainstate.checkpoints import _leaves
 from trainstate.checkpoints import _manifest
 from trainstate.checkpoints.formats import zarr
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 4 << 20
 # Small enough that one file is being synced while the next is written.
 _FILE_BYTES = 32 << 20
 

@@ -110,8 +110,7 @@ def eval_step(experiment: config.Experiment, state: State, batch: Any) -> Any:
   return result
 
 
-def partition(experiment: config.Experiment, state: State) -> tuple[Any, Any]:
-  """The training and the evaluation step, for the experiment's mesh."""
+def check_batch_size(experiment: config.Experiment) -> None:
   partitioner = experiment.partitioner
   parts = experiment.microbatches * partitioner.data_mesh_size
   if experiment.batch_size % parts:
@@ -120,6 +119,11 @@ def partition(experiment: config.Experiment, state: State) -> tuple[Any, Any]:
       f'microbatches on a data axis of {partitioner.data_mesh_size} need a '
       f'multiple of {parts}.'
     )
+
+
+def partition(experiment: config.Experiment, state: State) -> tuple[Any, Any]:
+  """The training and the evaluation step, for the experiment's mesh."""
+  partitioner = experiment.partitioner
   axes, whole = partitioner.get_mesh_axes(state), jax.sharding.PartitionSpec()
   arguments = axes, partitioner.data_partition_spec
   train = functools.partial(train_step, experiment)

@@ -47,6 +47,7 @@ def compile_step(
   """The mesh, and the peak bytes on a device or else why the step does not fit."""
   partitioner = experiment.partitioner._on(devices)
   experiment = dataclasses.replace(experiment, partitioner=partitioner)
+  steps.check_batch_size(experiment)
   state = partitioner.abstract_init(
     functools.partial(steps.make_state, experiment)
   )

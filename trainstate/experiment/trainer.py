@@ -37,6 +37,7 @@ def train(
 ) -> Outcome:
   """Trains, or goes on training, up to `experiment.steps` or a signal."""
   began = time.monotonic()
+  steps.check_batch_size(experiment)
   batches = _Batches(experiment)
   with contextlib.ExitStack() as stack:
     manager = checkpoints.CheckpointManager(

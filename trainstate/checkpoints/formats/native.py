@@ -16,7 +16,7 @@ from trainstate.checkpoints import _leaves
 from trainstate.checkpoints import _manifest
 from trainstate.checkpoints.formats import zarr
 
-_READ_AHEAD = 3
+_READ_AHEAD = 4
 
 
 class NativeSource(_leaves.Source):

@@ -1,0 +1,59 @@
+"""Runs the Python in the docs, and the examples."""
+
+import contextlib
+import importlib
+import io
+import re
+
+from absl.testing import parameterized
+
+from tests import support
+
+PAGES = {
+  page.name: page
+  for page in [
+    support.ROOT / 'README.md',
+    *sorted(support.ROOT.glob('docs/*.md')),
+  ]
+}
+
+
+def blocks(page):
+  return re.findall(r'^```python\n(.*?)^```', page.read_text(), re.S | re.M)
+
+
+class DocsTest(support.TestCase):
+  @parameterized.parameters(
+    name for name, page in PAGES.items() if blocks(page)
+  )
+  def test_the_examples_of_a_page_run_in_order(self, name):
+    code = '\n'.join(blocks(PAGES[name]))
+    self.assertIn('assert ', code)
+    (self.tmp / 'page.py').write_text(code)
+    support.finish(
+      support.start('-W', 'error::UserWarning', 'page.py', cwd=self.tmp)
+    )
+
+  @parameterized.parameters(*PAGES)
+  def test_links_lead_somewhere(self, name):
+    page = PAGES[name]
+    for target in re.findall(r'\]\(([^)#]+)[^)]*\)', page.read_text()):
+      self.assertTrue((page.parent / target).exists(), target)
+
+
+class ExamplesTest(support.TestCase):
+  @parameterized.parameters('linen_trainer', 'nnx_model', 'lora')
+  def test_learns(self, name):
+    if name == 'nnx_model':
+      support.import_nnx()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      importlib.import_module(f'examples.{name}').main(self.tmp)
+    self.assertLess(
+      float(re.findall(r'loss (\S+)', output.getvalue())[-1]), 0.1
+    )
+
+  def test_the_absltest_suite(self):
+    output = support.finish(
+      support.start(support.ROOT / 'examples/state_test.py')
+    )
+    self.assertIn('Ran 4 tests', output)
