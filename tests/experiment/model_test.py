@@ -108,8 +108,10 @@ class HuggingFaceTest(support.TestCase):
     with self.assertRaises(AssertionError):
       testing.assert_states_equal(tuned['decoder'], state.params['decoder'])
 
+
+@pytest.mark.download
+class RealWeightsTest(support.TestCase):
   # From transformers 5.27.1: the logit of token 644 at each position.
-  @pytest.mark.download
   @parameterized.parameters(
     (
       'google-t5/t5-small',

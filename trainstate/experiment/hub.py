@@ -60,7 +60,7 @@ def _folder(name: str, pattern: str) -> epath.Path:
     raise ValueError(f'{name} is not a folder, or the name of a model.')
   client = _optional('huggingface_hub')
   if not sys.stderr.isatty():
-    client.utils.disable_progress_bars()
+    _optional('huggingface_hub.utils').disable_progress_bars()
   try:
     return epath.Path(client.snapshot_download(name, allow_patterns=[pattern]))
   except Exception as error:  # Its HTTP client raises types of its own.
