@@ -16,7 +16,7 @@ from trainstate.experiment import tpu
 
 
 def one_matrix() -> Any:
-  """Too large for a chip's vector memory, into which copies count as traffic."""
+  """Too large for a chip's vector memory: copies to that count as traffic."""
   return jax.eval_shape(
     lambda: trainstate.TrainState.create(
       adafactor.Adafactor(0.01),
@@ -100,7 +100,8 @@ def main() -> None:
         f'{k} {traffic(on(devices[:count]), x):.2f}' for k, x in pair.items()
       ]
       print(
-        f'Adafactor, {name}, {count} v5e chip(s): bytes accessed / parameter bytes: {", ".join(figures)}',
+        f'Adafactor, {name}, {count} v5e chip(s): '
+        f'bytes accessed / parameter bytes: {", ".join(figures)}',
         flush=True,
       )
 

@@ -77,7 +77,8 @@ def main() -> None:
   state = states.random_like(states.t5_small())
   leaves = jax.tree.leaves(state)
   print(
-    f't5-small: {len(leaves)} leaves, {sum(x.nbytes for x in leaves) / 1e6:.0f} MB'
+    f't5-small: {len(leaves)} leaves, '
+    f'{sum(x.nbytes for x in leaves) / 1e6:.0f} MB'
   )
   with tempfile.TemporaryDirectory() as temporary:
     root = pathlib.Path(temporary)

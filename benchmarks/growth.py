@@ -55,7 +55,8 @@ def appends(file: pathlib.Path) -> None:
     statistics.median(times[n - 9 : n + 10]) * 1e6 for n in (10, 10_000)
   )
   print(
-    f'append to a log: {early:.0f} us around the 10th, {late:.0f} us around the 10,000th'
+    f'append to a log: {early:.0f} us around the 10th, '
+    f'{late:.0f} us around the 10,000th'
   )
 
 

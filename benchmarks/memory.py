@@ -48,7 +48,8 @@ def many_saves(folder: pathlib.Path) -> None:
       manager.wait()
       sizes.append(counter('status', 'VmRSS') / 2**20)
   print(
-    f'200 saves of 31 MB: resident size from {sizes[19]:.0f} to {sizes[-1]:.0f} MiB'
+    f'200 saves of 31 MB: resident size '
+    f'from {sizes[19]:.0f} to {sizes[-1]:.0f} MiB'
   )
 
 

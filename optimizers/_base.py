@@ -93,7 +93,7 @@ class OptimizerDef:
     )
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
-    """The rate of a step that is given `rate`, or `None` if there is no telling."""
+    """The rate of a step that is given `rate`, or `None` if unknown."""
     own = getattr(self.hyper_params, 'learning_rate', None)
     return own if rate is None else rate
 

@@ -41,7 +41,7 @@ class BasePartitioner:
         'set, unless you pass `mesh`.'
       )
     if isinstance(mesh, jax.sharding.Mesh):
-      # `jax.make_mesh` gives explicit axes, on which constraints are assertions.
+      # On the explicit axes of `jax.make_mesh`, constraints are assertions.
       mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
     self._given_mesh = mesh
     self._num_partitions = num_partitions

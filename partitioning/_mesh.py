@@ -102,7 +102,7 @@ def _divides(tile: Sequence[int], bounds: Box) -> bool:
 
 
 def _tile(grid: np.ndarray, tile: Sequence[int], host: Box) -> np.ndarray:
-  """Cuts the grid into tiles, one to a row, with each host's devices adjacent."""
+  """Cuts the grid into tiles, one to a row, keeping each host together."""
   sizes = []
   for bound, side, local in zip(grid.shape, tile, host):
     if side % local == 0:
@@ -127,7 +127,7 @@ def _tile_plainly(grid: np.ndarray, tile: Sequence[int]) -> np.ndarray:
 
 
 def _compact_tile(count: int, bounds: Box, host: Box) -> Box:
-  """The box of `count` devices with the fewest hosts, then the shortest hops."""
+  """The box of `count` devices with the fewest hosts, then the fewest hops."""
   sides = [[n for n in range(1, b + 1) if b % n == 0] for b in bounds]
   tiles = [t for t in itertools.product(*sides) if math.prod(t) == count]
 

@@ -51,7 +51,7 @@ def read(model_variables: Any) -> Variables:
 
 
 def specs(tree: Any, axes: Any, *, complete: bool = False) -> Any:
-  """`tree` with each leaf's logical `PartitionSpec`, or `None`, in its place."""
+  """`tree` with a logical `PartitionSpec` or `None` for each leaf."""
   table = _names_by_path(axes)
   missing = []
 

@@ -99,7 +99,7 @@ class Statistics(struct.PyTreeNode):
   def update(self, params: Any, new_params: Any, grads: Any) -> 'Statistics':
     """Takes in one step."""
     count = self.count + 1
-    # The newest step's share of a decayed average that is free of start-up bias.
+    # The newest step's share of a decayed average without start-up bias.
     weight = (1 - self.decay) / (1 - self.decay ** count.astype(jnp.float32))
     old_values = _trees.flatten(self.values)
 
@@ -133,7 +133,7 @@ def loss_scale(
 ) -> dynamic_scale.DynamicScale:
   """Flax's `DynamicScale`, with arrays where it would start with numbers.
 
-  A fresh state then has the dtypes of a stepped one, and shares its compilation.
+  A fresh state then shares its dtypes and its compilation with a stepped one.
   """
   return dynamic_scale.DynamicScale(
     fin_steps=jnp.zeros((), jnp.int32),  # type: ignore[arg-type]

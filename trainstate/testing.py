@@ -109,7 +109,7 @@ def assert_round_trips(tree: Any) -> None:
     restored = checkpoints.restore(folder, target).state
   assert_states_equal(restored, tree)
   before, after = jax.tree.structure(tree), jax.tree.structure(restored)
-  if before != after:  # type: ignore[operator]
+  if before != after:
     raise AssertionError(f'The structure {before} came back as {after}.')
   for (path, old), new in zip(
     _values(tree).items(), _values(restored).values()
@@ -157,7 +157,7 @@ def fake_tpu_devices(topology: str, *, num_slices: int = 1) -> list[FakeDevice]:
 def use_devices(
   devices: Sequence[Any], process_index: int = 0
 ) -> Iterator[None]:
-  """Makes meshes and data layouts see these devices, from one of their hosts."""
+  """Makes meshes and data layouts see these devices, as one host does."""
   local = [d for d in devices if d.process_index == process_index]
   answers = {
     'devices': list(devices),

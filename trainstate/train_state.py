@@ -246,7 +246,7 @@ class _State(TrainState):
     """Like `state_dict` and `restore_state`, but keeping every container."""
     side = self._side_parts()
 
-    def rebuild(new: dict[str, Any]) -> Self:
+    def rebuild(new: dict[str, Any]) -> Any:
       state = self.restore_state(new)
       if type(state.params) is not type(self.params):
         state = state.replace_params(core.unfreeze(state.params))

@@ -63,11 +63,15 @@ TWO_HOSTS = """
   target = partitioner.abstract_init(processes_test.make_state)
   manager.wait()
   before = support.bytes_read()
-  restored = manager.restore(target, params_only=False).state
-  share = (support.bytes_read() - before) / sum(x.nbytes for x in jax.tree.leaves(state))
+  restored = manager.restore(target).state
+  total = sum(x.nbytes for x in jax.tree.leaves(state))
+  share = (support.bytes_read() - before) / total
   assert share < 0.6, share
-  local = lambda tree: jax.tree.map(lambda x: [s.data for s in x.addressable_shards], tree)
-  testing.assert_states_equal(*(local(jax.tree.leaves(x)) for x in (restored, state)))
+
+  def local(t):
+    return [s.data for x in jax.tree.leaves(t) for s in x.addressable_shards]
+
+  testing.assert_states_equal(local(restored), local(state))
   print('restored', flush=True)
 
   manager.save(2, step(state))

@@ -57,7 +57,8 @@ class RulesTest(RestoreCase):
       specs={**LORA, 'embed/embedding': ((20, 8), ('vocab', 'embed'))}
     )
     with self.assertSays(
-      'Shape of `target/embed/embedding` in checkpoint (16, 8) does not match expected (20, 8).',
+      'Shape of `target/embed/embedding` in checkpoint (16, 8) does not '
+      'match expected (20, 8).',
       'Not in the checkpoint: target/lora/a, target/lora/b',
       'Not in the target: target/old/w',
       "allow_missing=['target/lora/.*']",

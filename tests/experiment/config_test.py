@@ -95,7 +95,8 @@ gin_utils.sum_fn.var2 = 3
     )
     with self.assertRaisesWithLiteralMatch(
       ValueError,
-      "Gin bindings must be of the form '--gin.<param>=<value>', got: --gin.test",
+      "Gin bindings must be of the form '--gin.<param>=<value>', got: "
+      '--gin.test',
     ):
       gin_utils.rewrite_gin_args(['--gin.test'])
     self.assertEqual(gin_utils.string_split_fn('a/b/c', '/', 1, index=1), 'b/c')

@@ -34,8 +34,7 @@ class Task:
       self._done.set()
 
   def join(self) -> None:
-    # Not `Thread.join`, after which, if Ctrl-C cuts it off, the thread counts as
-    # ended.
+    # If Ctrl-C cut off a `Thread.join`, the thread would count as ended.
     self._done.wait()
 
   def report(self) -> None:

@@ -81,7 +81,7 @@ def replacing(file: epath.Path) -> Iterator[IO[bytes]]:
 
 
 def check_name(name: Any, index: epath.Path) -> str:
-  """A relative path that `index` stores, if it stays below that file's folder."""
+  """A relative path that `index` stores, if it stays inside its folder."""
   parts = name.rstrip('/').split('/') if isinstance(name, str) else ['']
   if {'', '.', '..'} & set(parts) or '\0' in name:
     raise _errors.CheckpointError(

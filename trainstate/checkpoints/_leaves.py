@@ -33,8 +33,8 @@ class Leaf:
   Attributes:
     keys: The keys that lead to it.
     containers: The name of the type that holds each of those keys.
-    kind: `array`, `numpy`, `numpy_scalar`, `key` or `python` for values; `none`,
-      `unused`, `empty_mapping` or `empty` for entries that hold nothing.
+    kind: `array`, `numpy`, `numpy_scalar`, `key` or `python` for values;
+      `none`, `unused`, `empty_mapping` or `empty` for those that hold nothing.
     shape: The shape.
     dtype: The dtype; for a PRNG key, JAX's key type.
     axes: The logical axis names, if it had any.
@@ -191,7 +191,7 @@ class Source:
     path = _serialization.path_of(leaf.keys)
     if path in self.entries or len(leaf.keys) > _serialization.MAX_DEPTH:
       raise _errors.DamagedError(
-        f'{self.path} is damaged: `{path:.200}` occurs twice, or lies more than '
+        f'{self.path} is damaged: `{path:.200}` occurs twice, or lies over '
         f'{_serialization.MAX_DEPTH} levels deep.'
       )
     self.entries[path] = leaf
@@ -279,8 +279,8 @@ def void_value(leaf: Leaf) -> Any:
   """What an entry that holds nothing stands for."""
   if leaf.kind in ('none', 'unused'):
     return None if leaf.kind == 'none' else _serialization.UNUSED
-  empties = {'FrozenDict': core.FrozenDict(), 'list': [], 'tuple': ()}
-  return empties.get(leaf.value, {})
+  types: Any = {'FrozenDict': core.FrozenDict, 'list': list, 'tuple': tuple}
+  return types.get(leaf.value, dict)()
 
 
 def foreign_container(leaf: Leaf, depth: int) -> str | None:
@@ -294,7 +294,7 @@ def foreign_container(leaf: Leaf, depth: int) -> str | None:
 def nest(
   items: Sequence[tuple[Leaf, Any]], depth: int = 0, *, typed: bool = False
 ) -> Any:
-  """Builds a tree: a state dict or, if `typed`, one of the stored containers."""
+  """Builds a state dict or, if `typed`, a tree of the stored containers."""
   if not items:
     return {}
   first, value = items[0]
@@ -314,7 +314,7 @@ def nest(
 
 
 def params_root(paths: Iterable[str]) -> str:
-  """Where the parameters lie: under `target/`, under `params/` or everywhere."""
+  """Where the parameters lie: under `target/` or `params/`, or everywhere."""
   tops = {path.partition('/')[0] for path in paths}
   return next((f'{top}/' for top in ('target', 'params') if top in tops), '')
 

@@ -57,7 +57,7 @@ def covering(paths: Collection[str], among: Iterable[str]) -> list[str]:
   """Few patterns that match `paths`, and nothing else `among` the others."""
   size = collections.Counter(a for path in among for a in ancestors(path))
   hits = collections.Counter(a for path in paths for a in ancestors(path))
-  result = {}
+  result: dict[str, None] = {}
   for path in paths:
     whole = [a for a in ancestors(path) if hits[a] == size[a]]
     result[f'{re.escape(whole[-1])}/.*' if whole else re.escape(path)] = None

@@ -97,7 +97,8 @@ class Job:
     return result
 
   def _assemble(self, arrays: list[np.ndarray]) -> jax.Array:
-    sharding, shards = self._sharding, []
+    sharding: Any = self._sharding
+    shards = []
     if len(sharding.device_set) == 1 and self._boxes:
       return _put(arrays[0], sharding, self.feed.leaf.weak)
     for device, box in self._boxes.items():
@@ -141,13 +142,13 @@ def _put(data: np.ndarray, sharding: Any, weak: bool) -> jax.Array:
     return jax.device_put(data.item(), sharding)
   result = jax.device_put(data, sharding)
   # On CPU, JAX may take over the host's buffer, and then cannot donate it.
-  if data.size and data.ctypes.data % 16 == 0 and _on_cpu(result):
-    if result.unsafe_buffer_pointer() == data.ctypes.data:
-      result = jax.device_put(result, may_alias=False)
+  aligned = data.size and data.ctypes.data % 16 == 0 and _on_cpu(result)
+  if aligned and result.unsafe_buffer_pointer() == data.ctypes.data:
+    return jax.device_put(result, may_alias=False)
   return result
 
 
-def _on_cpu(array: jax.Array) -> bool:
+def _on_cpu(array: Any) -> bool:
   return next(iter(array.sharding.device_set)).platform == 'cpu'
 
 

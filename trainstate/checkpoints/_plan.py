@@ -198,9 +198,9 @@ class Plan:
         if path.startswith(root)
       )
     )
-    if void is not None and kind in _LAZY and not skipped:
-      if not self._ours.is_trained(void):
-        return self._adopt(void, path, leaf)
+    lazy = kind in _LAZY and not skipped
+    if lazy and void is not None and not self._ours.is_trained(void):
+      return self._adopt(void, path, leaf)
     if not leaf.is_value:
       return None
     if skipped or self._may_drop(path):

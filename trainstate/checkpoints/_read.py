@@ -62,7 +62,7 @@ def with_checkpoint(
   root, hosts = _files.absolute(path), group or _hosts.Group(collective=False)
   step = None if step is None else operator.index(step)
   failed: list[str] = []
-  reasons = []
+  reasons: list[str] = []
   while True:
     chosen = hosts.lead(lambda: _pick(root, step, failed))
     if chosen == '':

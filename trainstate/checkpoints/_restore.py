@@ -27,7 +27,7 @@ from trainstate.checkpoints import _snapshot
 from trainstate.checkpoints import _transforms
 
 T = TypeVar('T')
-# Given the paths whose own values are not needed, the target with the rest real.
+# Given the paths whose own values are not needed, makes the target's rest real.
 Materialize = Callable[[set[str]], Any]
 
 
@@ -269,8 +269,8 @@ def _check_real(
   ]:
     raise _errors.CheckpointError(
       f"Cannot restore {source.path}: it needs the target's own values of "
-      f'{_few(abstract)}, which are abstract or donated. Use `restore_or_init`, '
-      'which makes just those, or pass a real target.'
+      f'{_few(abstract)}, which are abstract or donated. Use '
+      '`restore_or_init`, which makes just those, or pass a real target.'
       + (' Or give `resize` a `fill`.' if set(grown) & set(abstract) else '')
     )
 

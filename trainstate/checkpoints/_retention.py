@@ -31,7 +31,7 @@ class Policy:
         )
     if self.best_mode not in ('min', 'max'):
       raise _errors.CheckpointError(
-        f"The mode of the best metric is {self.best_mode!r}. Give 'min' or 'max'."
+        f"The best metric's mode is {self.best_mode!r}. Give 'min' or 'max'."
       )
     if self.keep_best and self.best_metric is None:
       raise _errors.CheckpointError(

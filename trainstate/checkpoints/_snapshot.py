@@ -74,7 +74,7 @@ def take(
   pieces: dict[str, Pieces] = {}
   shard_shapes = {}
   for path, value in values.items():
-    # On CPU these are views, and XLA leaves a donated buffer that has one alone.
+    # On CPU these are views, and XLA never reuses a buffer that has one.
     pieces[path] = [(box, np.asarray(data)) for box, data in parts[path][0]]
     if parts[path][1]:
       shard_shapes[path] = value.sharding.shard_shape(value.shape)
@@ -139,8 +139,8 @@ def _concrete(path: str, value: Any, leaf: _leaves.Leaf) -> Any:
     return np.array(value, leaf.dtype, order='C')
   if value.is_deleted():
     raise _errors.CheckpointError(
-      f'`{path}` was donated or deleted. Save the state that the step returned, '
-      'not the one that it was given.'
+      f'`{path}` was donated or deleted. Save the state that the step '
+      'returned, not the one that it was given.'
     )
   return jax.random.key_data(value) if leaf.kind == 'key' else value
 

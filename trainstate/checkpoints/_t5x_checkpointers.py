@@ -194,9 +194,9 @@ class Checkpointer(_Base):
 class SaveBestCheckpointer(Checkpointer):
   """Keeps the best `keep` steps, the latest, and multiples of a period.
 
-  A step's metric is the one passed to `save`, or else the one in the TensorBoard
-  files under `checkpoints_dir`, where `train/accuracy` is the tag `accuracy` in
-  the subfolder `train`.
+  A step's metric is the one passed to `save`, or else the one in the
+  TensorBoard files under `checkpoints_dir`, where `train/accuracy` is the tag
+  `accuracy` in the subfolder `train`.
   """
 
   def __init__(

@@ -54,8 +54,8 @@ class RestoreCheckpointConfig:
 
   Attributes:
     path: One path or several.
-    mode: `specific` for the checkpoint at each path; `latest` or `all` for those
-      steps of the run at each path.
+    mode: `specific` for the checkpoint at each path; `latest` or `all` for
+      those steps of the run at each path.
     assignment_map: As for `checkpoints.restore`. It applies first.
     strict: If false, stored leaves that the state lacks are left unread.
     fallback_to_scratch: Initialise what the checkpoint lacks.

@@ -58,7 +58,7 @@ def get_step_from_checkpoint_dir(
   parent, name = os.path.split(os.fspath(checkpoints_dir).rstrip('/'))
   if not (match := re.fullmatch(r'checkpoint_([0-9]+)', name)):
     raise _errors.CheckpointError(
-      f'{checkpoints_dir} is not a step folder, which ends in checkpoint_<step>.'
+      f'{checkpoints_dir} is not a step folder, named checkpoint_<step>.'
     )
   return parent, int(match[1])
 

@@ -154,8 +154,8 @@ def _placed(path: str, value: Any, like: Any) -> Any:
     return value
   if _trees.shape_of(value) != like.shape:
     raise _errors.CheckpointError(
-      f'`fallback_state` gives `{path}` the shape {_trees.shape_of(value)}, but '
-      f'the state has {like.shape}.'
+      f'`fallback_state` gives `{path}` the shape {_trees.shape_of(value)}, '
+      f'but the state has {like.shape}.'
     )
   if _leaves.is_float(like.dtype):
     value = cast_floats(value, like.dtype)

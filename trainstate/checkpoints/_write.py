@@ -93,7 +93,7 @@ def commit(
         records.update(
           {p: _manifest.encode_leaf(x) for p, x in snapshot.leaves.items()}
         )
-      report = {'checksums': checksums, 'iterator': snapshot.iterator}
+      report: Any = {'checksums': checksums, 'iterator': snapshot.iterator}
       if group.size > 1:
         report['shared'] = _fingerprints(snapshot)
       return report
@@ -160,7 +160,7 @@ def _fingerprints(snapshot: _snapshot.Snapshot) -> dict[str, str]:
   """For each leaf, a digest of what has to be the same on every process."""
   result = {}
   for path, leaf in snapshot.leaves.items():
-    known = [_manifest.encode_leaf(leaf), snapshot.shard_shapes.get(path)]
+    known: Any = [_manifest.encode_leaf(leaf), snapshot.shard_shapes.get(path)]
     if leaf.nbytes and path not in snapshot.shard_shapes:
       data = _leaves.as_bytes(snapshot.pieces(path)[0][1])
       known.append(_manifest.checksum(data))

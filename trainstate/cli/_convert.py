@@ -59,7 +59,5 @@ def export(args: argparse.Namespace) -> int:
     dtype=args.dtype,
     overwrite=args.overwrite,
   )
-  _output.say(
-    f'Wrote step {source.step} to {args.dest}: model.safetensors and config.json.'
-  )
+  _output.say(f'Wrote model.safetensors and config.json to {args.dest}.')
   return 0

@@ -135,5 +135,6 @@ def _say_compiled(topology: str, compiled: dict[str, Any]) -> None:
   else:
     peak = compiled['peak_bytes'] / 2**30
     _output.say(
-      f'It fits, with a peak of {peak:.2f} GiB on each device, activations included.'
+      f'It fits, with a peak of {peak:.2f} GiB on each device, '
+      'activations included.'
     )

@@ -25,7 +25,8 @@ def verify(args: argparse.Namespace) -> int:
     _output.say(f'{folder}: unfinished, and never restored from.')
   if unfinished and not steps:
     return 1
-  return int(not all([_is_whole(folder) for folder in steps or [root]]))
+  damaged = [folder for folder in steps or [root] if not _is_whole(folder)]
+  return int(bool(damaged))
 
 
 def _is_whole(path: epath.Path) -> bool:

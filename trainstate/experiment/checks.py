@@ -9,7 +9,7 @@ def check_fields(config: Any, *, may_be_zero: tuple[str, ...] = ()) -> None:
   """Raises unless each `int`, `float`, `bool` and `str` field holds one."""
   for field in dataclasses.fields(config):
     value = getattr(config, field.name)
-    kinds = getattr(field.type, '__args__', (field.type,))
+    kinds: Any = getattr(field.type, '__args__', (field.type,))
     least = int(field.name not in may_be_zero)
     number = type(value) in (int, float) and math.isfinite(value)
     fits, expected = {

@@ -77,27 +77,24 @@ def load(
   gin_utils.parse_gin_flags(paths, [defaults], [], finalize_config=False)
   known = _macros()
   for file in files:
-    named = (
-      file
-      if os.path.splitext(file)[1] or os.path.exists(file)
-      else f'{file}.gin'
-    )
-    _attempt(f'read the gin file {file}', lambda: gin.parse_config_file(named))
+    bare = not os.path.splitext(file)[1] and not os.path.isfile(file)
+    named = f'{file}.gin' if bare else file
+    _attempt(f'read the gin file {file}', gin.parse_config_file, named)
   for name in _unused(known):
     warnings.warn(_unused_message(name, known), stacklevel=2)
     known.append(name)
   for line in bindings:
-    _attempt(f'bind {line}', lambda: gin.parse_config(line))
+    _attempt(f'bind {line}', gin.parse_config, line)
   if unused := _unused(known):
     raise ValueError(_unused_message(unused[0], known))
   _attempt('use the config', gin.finalize)
   return _attempt('use the config', gin.get_configurable(Experiment))
 
 
-def _attempt(action: str, work: Callable[[], Any]) -> Any:
+def _attempt(action: str, work: Callable[..., Any], *args: Any) -> Any:
   logging.disable()  # Gin logs what it is about to raise.
   try:
-    return work()
+    return work(*args)
   except Exception as error:  # A config can call anything.
     raise ValueError(f'Cannot {action}: {_reason(error)}') from error
   finally:

@@ -86,13 +86,11 @@ def model_config(
   """The architecture of a model on the hub, or in a local folder."""
   file = _folder(name, 'config.json') / 'config.json'
   theirs = {'feed_forward_proj': 'relu', **_FIXED, **_files.read_json(file)}
-  theirs['num_decoder_layers'] = theirs.get('num_decoder_layers') or theirs.get(
-    'num_layers'
-  )
-  for key, allowed in {
-    'feed_forward_proj': list(_MLPS),
-    **{k: [v] for k, v in _FIXED.items()},
-  }.items():
+  if not theirs.get('num_decoder_layers'):
+    theirs['num_decoder_layers'] = theirs.get('num_layers')
+  choices = {key: [value] for key, value in _FIXED.items()}
+  choices['feed_forward_proj'] = list(_MLPS)
+  for key, allowed in choices.items():
     if theirs[key] not in allowed:
       raise ValueError(
         f'{file} has {key}={theirs[key]!r}; this T5 needs one of {allowed}.'
@@ -151,7 +149,7 @@ def _names(config: t5.T5Config) -> dict[str, str]:
 
 
 class _Translated(_leaves.Source):
-  """A checkpoint under other names. PyTorch transposes all but the embedding."""
+  """A checkpoint under other names, with all but the embedding transposed."""
 
   def __init__(self, source: _leaves.Source, names: dict[str, str]):
     super().__init__(source.path)

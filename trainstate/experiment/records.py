@@ -13,7 +13,7 @@ from trainstate import gin_utils
 
 
 class Records:
-  """`config.gin`, `metrics.jsonl`, `statistics.log` and TensorBoard's events."""
+  """`config.gin`, `metrics.jsonl`, `statistics.log` and `tensorboard/`."""
 
   def __init__(self, workdir: pathlib.Path, step: int, tensorboard: bool):
     """Forgets what was recorded after `step`, which is about to run again."""

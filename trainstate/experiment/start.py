@@ -58,7 +58,8 @@ def _check_model(
   ]
   if info.optimizer not in (None, experiment.optimizer.name):
     changes.append(
-      f'the optimizer was {info.optimizer} and is now {experiment.optimizer.name}'
+      f'the optimizer was {info.optimizer} and is now '
+      f'{experiment.optimizer.name}'
     )
   if changes:
     raise ValueError(

@@ -43,7 +43,7 @@ def token_loss(
 
 
 def _gradients(experiment: config.Experiment, state: State, batch: Any) -> Any:
-  """The batch's loss and gradient, its loss scale, and whether all is finite."""
+  """The loss and gradient, the next loss scale, and whether all is finite."""
   tokens = jnp.sum(batch['decoder_target_tokens'] > 0)
   keys = jax.random.split(extras.step_rng(state), experiment.batch_size)
   scale = state.extras.get('loss_scale')

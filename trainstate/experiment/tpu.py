@@ -44,7 +44,7 @@ def describe_devices(topology: str) -> list[Any]:
 def compile_step(
   experiment: config.Experiment, devices: list[Any]
 ) -> dict[str, Any]:
-  """The mesh, and the peak bytes on a device or else why the step does not fit."""
+  """The mesh, and the peak bytes on a device or why the step does not fit."""
   partitioner = experiment.partitioner._on(devices)
   experiment = dataclasses.replace(experiment, partitioner=partitioner)
   steps.check_batch_size(experiment)

@@ -62,7 +62,8 @@ def train(
         'seconds': past.get('seconds', 0) + time.monotonic() - began,
       }
 
-    batch, scores = batches.get(first), {}
+    batch = batches.get(first)
+    scores: dict[str, float] = {}
     for step in itertools.count(first):
       if manager.save_if_preempted(
         step, state, metadata=metadata(True), metrics=scores
@@ -79,7 +80,7 @@ def train(
       batch = batches.get(done)  # The devices are busy meanwhile.
       if not report.pop('finite'):
         raise DivergedError(
-          f'Step {done} gave a loss of {float(report["loss"])}, and the loss or '
+          f'Step {done} gave a loss of {float(report["loss"])}, and that or '
           'the state is not finite. Stopped without saving it. Lower '
           'LEARNING_RATE or, for float16, set LOSS_SCALE = True.'
         )
