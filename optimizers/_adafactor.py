@@ -42,6 +42,10 @@ class _AdafactorParamState(struct.PyTreeNode):
   m: Any
 
 
+def is_slots(x: Any) -> bool:
+  return isinstance(x, _AdafactorParamState)
+
+
 class Adafactor(_base.OptimizerDef):
   """Adam-like steps from row and column means of the squared gradients."""
 
@@ -221,19 +225,23 @@ class Adafactor(_base.OptimizerDef):
       grads = optax.tree.cast(grads, jnp.float32)
       shrink = limit / jnp.maximum(optax.tree.norm(grads), limit)
       grads = optax.tree.scale(shrink, grads)
-    leaves, structure = jax.tree.flatten_with_path(params)
-    results = [
-      self.apply_param_gradient(
-        state.step, hyper_params, x, slots, g, '/'.join(_trees.names_of(path))
+    old_slots = _trees.flatten(state.param_states, is_leaf=is_slots)
+    flat_grads = _trees.flatten(grads)
+    results = {
+      names: self.apply_param_gradient(
+        state.step,
+        hyper_params,
+        x,
+        old_slots[names],
+        flat_grads[names],
+        '/'.join(names),
       )
-      for (path, x), slots, g in zip(
-        leaves,
-        structure.flatten_up_to(state.param_states),
-        structure.flatten_up_to(grads),
-      )
-    ]
-    new_params = structure.unflatten(x for x, _ in results)
-    new_slots = structure.unflatten(slots for _, slots in results)
+      for names, x in _trees.flatten(params).items()
+    }
+    new_params = _trees.map_with_names(lambda n, _: results[n][0], params)
+    new_slots = jax.tree.structure(
+      state.param_states, is_leaf=is_slots
+    ).unflatten(results[names][1] for names in old_slots)
     return new_params, _base.OptimizerState(state.step + 1, new_slots)
 
   def derive_logical_axes(

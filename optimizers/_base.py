@@ -61,7 +61,15 @@ class OptimizerDef:
     if not overrides:
       return hyper_params
     if not dataclasses.is_dataclass(hyper_params):
-      return hyper_params.replace(**overrides)
+      replace = getattr(
+        hyper_params, 'replace', getattr(hyper_params, '_replace', None)
+      )
+      if replace is None:
+        raise ValueError(
+          f'{self.name} cannot take {", ".join(overrides)} at a step. Make its '
+          '`hyper_params` a dataclass, or write `update_hyper_params`.'
+        )
+      return replace(**overrides)
     known = {field.name for field in dataclasses.fields(hyper_params)}
     if unknown := sorted(overrides.keys() - known):
       raise ValueError(

@@ -15,7 +15,8 @@ from trainstate.optimizers import _adafactor
 from trainstate.optimizers import _base
 from trainstate.optimizers import _optax
 
-Paths = list[_trees.Names]
+# For each of a member's parameters, the keys as they are, integers too.
+Paths = dict[_trees.Names, tuple[Any, ...]]
 
 
 class MultiOptimizer(_base.OptimizerDef):
@@ -65,12 +66,18 @@ class MultiOptimizer(_base.OptimizerDef):
     axes = _trees.flatten_specs(param_logical_axes)
     # One def may serve several members, each with other parameters.
     self.sub_optimizers = tuple(map(copy.copy, self.sub_optimizers))
-    for member, paths in self._assign(axes):
+    for member, paths in self._assign(param_logical_axes):
       if hasattr(member, 'set_param_axes'):
         member.set_param_axes(_subtree(axes, paths))
 
-  def _assign(self, leaves: dict[_trees.Names, Any]) -> list[tuple[Any, Paths]]:
+  def _assign(self, tree: Any) -> list[tuple[Any, Paths]]:
     """Each member, with the paths of its parameters."""
+    pairs = jax.tree.leaves_with_path(tree)
+    leaves = {_trees.names_of(path): x for path, x in pairs}
+    keys = {
+      _trees.names_of(path): tuple(map(_trees.key_of, path))
+      for path, _ in pairs
+    }
     owner: dict[_trees.Names, int] = {}
     result = []
     for index, selector in enumerate(self.traversals):
@@ -87,7 +94,7 @@ class MultiOptimizer(_base.OptimizerDef):
             f'Members {owner[path]} and {index} of the MultiOptimizer overlap: '
             f'both match `{"/".join(path)}`. Narrow one of them.'
           )
-      result.append((self.sub_optimizers[index], paths))
+      result.append((self.sub_optimizers[index], {n: keys[n] for n in paths}))
     return result
 
   @property
@@ -99,7 +106,7 @@ class MultiOptimizer(_base.OptimizerDef):
       return tuple(slots)
     merged: dict[_trees.Names, Any] = {}
     for part in slots:
-      merged.update(_trees.flatten(part, is_leaf=_is_adafactor_slots))
+      merged.update(_trees.flatten(part, is_leaf=_adafactor.is_slots))
     return _trees.map_with_names(lambda names, _: merged.get(names), params)
 
   def _members(
@@ -107,10 +114,10 @@ class MultiOptimizer(_base.OptimizerDef):
   ) -> list[tuple[Paths, _base.Optimizer]]:
     """Each member as an optimizer of its own, over its part of the state."""
     leaves = _trees.flatten(params)
-    assigned = self._assign(leaves)
+    assigned = self._assign(params)
     slots = state.param_states
     if self._mirrors_params:
-      flat = _trees.flatten(slots, is_leaf=_is_adafactor_slots)
+      flat = _trees.flatten(slots, is_leaf=_adafactor.is_slots)
       slots = [_subtree(flat, paths) for _, paths in assigned]
     return [
       (
@@ -126,7 +133,7 @@ class MultiOptimizer(_base.OptimizerDef):
     leaves = _trees.flatten(params)
     slots = [
       member.init_state(_subtree(leaves, paths)).param_states
-      for member, paths in self._assign(leaves)
+      for member, paths in self._assign(params)
     ]
     step = jnp.zeros((), jnp.int32)
     return _base.OptimizerState(step, self._join_slots(params, slots))
@@ -185,17 +192,17 @@ class MultiOptimizer(_base.OptimizerDef):
     )
 
 
-def _is_adafactor_slots(x: Any) -> bool:
-  return isinstance(x, _adafactor._AdafactorParamState)
-
-
 def _subtree(leaves: dict[_trees.Names, Any], paths: Paths) -> Any:
-  if paths == [()]:
+  if () in paths:
     return leaves[()]
-  return traverse_util.unflatten_dict({path: leaves[path] for path in paths})
+  return traverse_util.unflatten_dict(
+    {keys: leaves[names] for names, keys in paths.items()}
+  )
 
 
-def _select(selector: Any, leaves: dict[_trees.Names, Any]) -> Paths:
+def _select(
+  selector: Any, leaves: dict[_trees.Names, Any]
+) -> list[_trees.Names]:
   if isinstance(selector, str | re.Pattern):
     return [path for path in leaves if re.fullmatch(selector, '/'.join(path))]
   # A traversal shows leaves but not their paths, so mark those that it visits.
@@ -206,7 +213,8 @@ def _select(selector: Any, leaves: dict[_trees.Names, Any]) -> Paths:
   }
   mark = object()
   visited = selector.update(
-    lambda x: jax.tree.map(lambda _: mark, x), _subtree(stand_ins, list(leaves))
+    lambda x: jax.tree.map(lambda _: mark, x),
+    _subtree(stand_ins, {n: n for n in leaves}),
   )
   return [path for path, x in _trees.flatten(visited).items() if x is mark]
 

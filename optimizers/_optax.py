@@ -45,6 +45,10 @@ class OptaxWrapper(_base.OptimizerDef):
   def init_state(self, params: Any) -> _base.OptimizerState:
     return _base.OptimizerState(jnp.zeros((), jnp.int32), self._init(params))
 
+  def _is_stock(self) -> bool:
+    """Whether this is one of optax's optimizers, with no part of the user's."""
+    return False
+
   def _init(self, params: Any) -> Any:
     return _in_either_container(self.optax_optimizer.init, params)
 
@@ -69,7 +73,18 @@ class OptaxWrapper(_base.OptimizerDef):
   ) -> tuple[Any, _base.OptimizerState]:
     extra = dict(hyper_params or {})
     tx = self._for_step(extra.pop(_RATE, None), params)
-    if type(tx) is optax.GradientTransformation:
+    plain = type(tx) is optax.GradientTransformation
+    # A line search hands any other arguments on to its function.
+    closed = plain or (
+      self._is_stock() and not {'value_fn', 'obj_fn'} & {*extra}
+    )
+    if closed and (unknown := sorted(extra.keys() - {'value', 'grad'})):
+      warnings.warn(
+        f'{self.name} ignores {", ".join(unknown)}. A step takes '
+        '`learning_rate` and `flax_mutables`; the factory takes the rest.',
+        stacklevel=4,
+      )
+    if plain:
       extra = {}
 
     def update(own: Any) -> Any:
@@ -141,6 +156,9 @@ class _Built(OptaxWrapper):
 
   def _identity(self) -> Any:
     return self._call
+
+  def _is_stock(self) -> bool:
+    return getattr(self._call[0], '__module__', '') == optax.adam.__module__
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
     own = self._call[2].get(_RATE)

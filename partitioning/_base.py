@@ -7,7 +7,9 @@ import functools
 import math
 import sys
 from typing import Any, Self, TypeVar
+import warnings
 
+from flax import core
 import jax
 import numpy as np
 
@@ -154,6 +156,11 @@ class BasePartitioner:
 
   def get_logical_axes(self, train_state: Any) -> Any:
     """The state with a logical spec or `None` for each leaf."""
+    if not hasattr(train_state, 'as_logical_axes'):
+      raise TypeError(
+        f'A {type(train_state).__name__} has no logical axes. Make the state '
+        'with `trainstate.TrainState.create`.'
+      )
     return train_state.as_logical_axes()
 
   def get_mesh_axes(self, train_state: Any) -> Any:
@@ -201,6 +208,17 @@ class BasePartitioner:
 
     In a tree that holds states, whatever lies outside them is replicated.
     """
+
+    def is_box(x: Any) -> bool:
+      return isinstance(x, core.meta.Partitioned)
+
+    parts = jax.tree.leaves(state, lambda x: is_box(x) or _jit.is_state(x))
+    if any(map(is_box, parts)):
+      warnings.warn(
+        'Axis names outside a state have no effect, so those arrays are '
+        'replicated. Pass the variables to `trainstate.TrainState.create`.',
+        stacklevel=3,
+      )
     whole = jax.sharding.PartitionSpec()
     specs = jax.tree.map(
       lambda x: self.get_mesh_axes(x) if _jit.is_state(x) else whole,

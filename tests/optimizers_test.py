@@ -163,6 +163,13 @@ class WrapperTest(support.TestCase):
     self.assertNotEqual(optimizers.adamw(0.1), optimizers.adamw(0.2))
     self.assertNotEqual(optimizers.adamw(0.1), optimizers.adam(0.1))
 
+  def test_mistaken_step_arguments(self):
+    state = support.make_state()
+    with self.assertWarnsRegex(UserWarning, 'adam ignores lr, mutables'):
+      state.apply_gradient(state.params, lr=1, mutables={})
+    with self.assertSays('schedule(state.step)', error=TypeError):
+      state.apply_gradient(state.params, optax.constant_schedule(0.1))
+
   def test_gradients_of_another_tree(self):
     state = support.make_state()
     with self.assertSays('Without a gradient: embed/embedding'):
@@ -240,6 +247,17 @@ class MultiOptimizerTest(support.TestCase):
     self.assertIn('1/embed/embedding/v_row', slots)
     self.assertEmpty([path for path in slots if 'bias' in path])
     testing.assert_round_trips(result)
+
+  def test_members_see_integer_keys(self):
+    member = optimizers.adamw(0.1, weight_decay=1.0, mask={0: True, 1: False})
+    state = trainstate.TrainState.create(
+      optimizers.MultiOptimizer([('.*', member)]),
+      {'params': {0: jnp.ones(1), 1: jnp.ones(1)}},
+    )
+    result = state.apply_gradient({0: jnp.zeros(1), 1: jnp.zeros(1)})
+    np.testing.assert_allclose(
+      [result.params[0], result.params[1]], [[0.9], [1]]
+    )
 
   def test_overlap_and_no_match(self):
     adam = optimizers.adam(0.1)

@@ -185,6 +185,34 @@ class MethodsTest(support.TestCase):
     with self.assertSays('Unknown: target/new'):
       state.restore_state(surplus)
 
+  def test_restore_state_refuses_an_unknown_mutable(self):
+    state = TrainState.create(optimizers.adam(0.1), with_mutables())
+    with self.assertSays('Unknown: flax_mutables/stats/typo'):
+      state.restore_state(
+        {**state.state_dict(), 'flax_mutables': {'stats': {'typo': 1}}}
+      )
+
+  def test_containers_and_boxes_may_be_mixed(self):
+    state = support.make_state(adafactor.Adafactor(0.1))
+    mixed = state.replace_params(core.freeze(state.params)).replace(
+      flax_mutables={'stats': core.freeze({'mean': 1.0})}
+    )
+    boxed = jax.tree.map(lambda x: nn.Partitioned(x, ()), state.params)
+    result = mixed.apply_gradient(boxed, flax_mutables={'stats': {'mean': 2.0}})
+    self.assertEqual(jax.tree.structure(result), jax.tree.structure(mixed))
+    testing.assert_states_equal(
+      result.params, state.apply_gradient(state.params).params
+    )
+
+  def test_a_state_among_the_extras_keeps_its_axes(self):
+    inner = support.make_state(specs={'critic': ((8,), ('mlp',))})
+    outer = support.partitioner(2, 4).init(
+      lambda: support.make_state().replace_extras(inner=inner)
+    )
+    self.assertEqual(
+      outer.extras['inner'].params['critic'].sharding.spec, P('model')
+    )
+
   def test_inference_state(self):
     state = (
       support.stepped(support.make_state()).replace_extras(a=1).for_inference()

@@ -41,9 +41,9 @@ class _Axes:
 jax.tree_util.register_static(_Axes)
 
 
-def register(cls: Any) -> None:
+def register(cls: Any, kw_only: bool) -> None:
   """Turns `cls` into a dataclass and registers it with JAX."""
-  dataclasses.dataclass(frozen=True, repr=False)(cls)
+  dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
   # Tells `flax.struct.dataclass`, with which users may decorate a subclass,
   # that its work is done.
   cls._flax_dataclass = True

@@ -38,7 +38,7 @@ def read(model_variables: Any) -> Variables:
   }
   for name, tree in collections.items():
     given = axes.get(name)
-    if any(map(_is_box, jax.tree.leaves(tree, is_leaf=_is_box))):
+    if _has_boxes(tree):
       axes[name] = _axes_of_boxes(tree, given)
       collections[name] = unbox(tree)
   params = collections.pop('params')
@@ -84,6 +84,10 @@ def _is_box(x: Any) -> bool:
   return isinstance(x, core.meta.AxisMetadata)
 
 
+def _has_boxes(tree: Any) -> bool:
+  return any(map(_is_box, jax.tree.leaves(tree, is_leaf=_is_box)))
+
+
 def unbox(tree: Any) -> Any:
   def inside(x: Any) -> Any:
     # `Partitioned.unbox` would also apply a constraint, which needs a mesh.
@@ -91,7 +95,9 @@ def unbox(tree: Any) -> Any:
       return unbox(x.value)
     return unbox(x.unbox()) if _is_box(x) else x
 
-  return jax.tree.map(inside, tree, is_leaf=_is_box)
+  return (
+    jax.tree.map(inside, tree, is_leaf=_is_box) if _has_boxes(tree) else tree
+  )
 
 
 def _axes_of_boxes(tree: Any, given: Any) -> Any:
@@ -152,8 +158,9 @@ def _nnx_collection(variable: Any) -> str:
   return 'arrays'
 
 
-def plain_grads(grads: Any) -> Any:
-  return read(grads).params if _is_nnx_state(grads) else grads
+def plain_params(tree: Any) -> Any:
+  """Parameters or their gradients, out of their boxes or their NNX state."""
+  return read(tree).params if _is_nnx_state(tree) else unbox(tree)
 
 
 def plain_mutables(mutables: Any, like: Any) -> Any:
@@ -164,7 +171,10 @@ def plain_mutables(mutables: Any, like: Any) -> Any:
   if not isinstance(mutables, dict | core.FrozenDict):
     return mutables
   frozen = isinstance(like, core.FrozenDict)
-  return (core.freeze if frozen else core.unfreeze)(unbox(mutables))
+  new = (core.freeze if frozen else core.unfreeze)(unbox(mutables))
+  paths = _trees.flatten(new).keys()
+  same = paths and paths == _trees.flatten(like).keys()
+  return _trees.conform(new, like) if same else new
 
 
 def fill_nnx(like: Any, collections: Mapping[str, Any]) -> Any:

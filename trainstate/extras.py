@@ -25,10 +25,6 @@ def _check_decay(decay: float) -> None:
     raise ValueError(f'`decay` must be in [0, 1), such as 0.999; got {decay}.')
 
 
-def _plain_params(params: Any) -> Any:
-  return _variables.unbox(_variables.plain_grads(params))
-
-
 class Ema(struct.PyTreeNode):
   """An exponential moving average of the parameters, in float32.
 
@@ -44,7 +40,8 @@ class Ema(struct.PyTreeNode):
     _check_decay(decay)
     return cls(
       jax.tree.map(
-        lambda x: jnp.array(x, jnp.float32, copy=True), _plain_params(params)
+        lambda x: jnp.array(x, jnp.float32, copy=True),
+        _variables.plain_params(params),
       ),
       decay,
     )
@@ -92,7 +89,7 @@ class Statistics(struct.PyTreeNode):
     ]
     values = jax.tree.map(
       lambda _: {name: jnp.zeros((), jnp.float32) for name in names},
-      _plain_params(params),
+      _variables.plain_params(params),
     )
     return cls(jnp.zeros((), jnp.int32), values, decay)
 
@@ -123,7 +120,7 @@ class Statistics(struct.PyTreeNode):
       lambda path, *arrays: describe(_trees.names_of(path), *arrays),
       params,
       new_params,
-      _trees.conform(_variables.plain_grads(grads), params),
+      _trees.conform(_variables.plain_params(grads), params),
     )
     return self.replace(count=count, values=_trees.conform(values, self.values))
 

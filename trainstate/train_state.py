@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping
 import copy
 import dataclasses
+import inspect
 import typing
 from typing import Any, Self
 
@@ -147,9 +148,9 @@ class TrainState(abc.ABC):  # noqa: B024 - the interface is structural.
 class _State(TrainState):
   """What the two state classes share. Subclasses become dataclass pytrees."""
 
-  def __init_subclass__(cls, **kwargs: Any):
+  def __init_subclass__(cls, kw_only: bool = False, **kwargs: Any):
     super().__init_subclass__(**kwargs)
-    _state_node.register(cls)
+    _state_node.register(cls, kw_only)
     flax_serialization.register_serialization_state(
       cls, lambda x: x.state_dict(), lambda x, state: x.restore_state(state)
     )
@@ -174,7 +175,9 @@ class _State(TrainState):
 
   def replace_extras(self, **values: Any) -> Self:
     """Adds or swaps the named extras."""
-    return self.replace(extras={**self.extras, **values})
+    extras = {**self.extras, **values}
+    frozen = isinstance(self.extras, core.FrozenDict)
+    return self.replace(extras=core.freeze(extras) if frozen else extras)
 
   def for_inference(self) -> 'InferenceState':
     """The state without its optimizer and its extras."""
@@ -225,8 +228,10 @@ class _State(TrainState):
   def _restore_side_parts(self, state_dict: Mapping[str, Any]) -> Self:
     own = self._side_parts()
 
-    def restore(name: str) -> dict[str, Any]:
+    def restore(name: str) -> Any:
       like, given = own.get(name, {}), state_dict.get(name, {})
+      if like is _serialization.UNUSED:
+        return like
       _serialization.check_keys(name, like, given)
       return {
         key: _serialization.from_state_dict(
@@ -247,9 +252,12 @@ class _State(TrainState):
     side = self._side_parts()
 
     def rebuild(new: dict[str, Any]) -> Any:
-      state = self.restore_state(new)
-      if type(state.params) is not type(self.params):
-        state = state.replace_params(core.unfreeze(state.params))
+      state = self.restore_state({**new, **_serialization.to_state_dict(side)})
+      if isinstance(self, InferenceState):  # It has frozen them.
+        params = _serialization.from_state_dict(
+          self.params, state.params, 'target'
+        )
+        state = state.replace_params(params)
       return state.replace(
         flax_mutables=new.get('flax_mutables', self.flax_mutables),
         extras=new.get('extras', self.extras),
@@ -269,18 +277,26 @@ class _State(TrainState):
           return axes[names[where]]
       return None
 
+    def of(tree: Any) -> Any:
+      return jax.tree.map(
+        lambda x, spec: x.as_logical_axes() if isinstance(x, _State) else spec,
+        tree,
+        _trees.map_with_names(mirror, tree),
+        is_leaf=lambda x: isinstance(x, _State),
+      )
+
     named = self.flax_mutables_axes or {}
     mutables = {
       name: _variables.specs(collection, named[name])
-      for name, collection in self.flax_mutables.items()
+      for name, collection in (self.flax_mutables or {}).items()
       if name in named
     }
     return self.replace(
       params_axes=None,
       flax_mutables=_variables.plain_mutables(mutables, self.flax_mutables),
       flax_mutables_axes=None,
-      extras=_trees.map_with_names(mirror, self.extras),
-      **_trees.map_with_names(mirror, self._own_fields()),
+      extras=of(self.extras),
+      **of(self._own_fields()),
     )
 
   def __repr__(self) -> str:
@@ -365,11 +381,19 @@ class FlaxOptimTrainState(_State):
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
     side = ('flax_mutables', 'extras', 'fields')
     main = {k: v for k, v in state_dict.items() if k not in side}
+    if jax.tree.leaves(self.flax_mutables):
+      known = _trees.flatten_specs(self.state_dict()['flax_mutables'])
+      given = _trees.flatten(state_dict.get('flax_mutables'))
+      unknown = [n for n in given if _trees.find_prefix(known, n) is None]
+      _serialization.check_keys(
+        'flax_mutables', (), ['/'.join(n) for n in unknown]
+      )
     state = self.replace(_optimizer=self._optimizer.restore_state(main))
     return state._restore_side_parts(state_dict)
 
   def replace_params(self, params: Any) -> Self:
-    return self.replace(_optimizer=self._optimizer.replace(target=params))
+    target = _variables.unbox(params)
+    return self.replace(_optimizer=self._optimizer.replace(target=target))
 
   def replace_step(self, step: Any) -> Self:
     state = self._optimizer.state.replace(step=step)
@@ -382,8 +406,12 @@ class FlaxOptimTrainState(_State):
     flax_mutables: Any = None,
     **extra: Any,
   ) -> Self:
+    if inspect.isfunction(learning_rate):
+      raise TypeError(
+        '`learning_rate` is a schedule. Pass its value, `schedule(state.step)`.'
+      )
     optimizer = self._optimizer.apply_gradient(
-      _variables.plain_grads(grads), learning_rate=learning_rate, **extra
+      _variables.plain_params(grads), learning_rate=learning_rate, **extra
     )
     state = self.replace(_optimizer=optimizer)
     if flax_mutables is None:
@@ -460,7 +488,7 @@ class InferenceState(_State):
     )
 
   def replace_params(self, params: Any) -> Self:
-    return self.replace(params=params)
+    return self.replace(params=_variables.unbox(params))
 
   def replace_step(self, step: Any) -> Self:
     return self.replace(step=step)

@@ -195,7 +195,7 @@ class Plan:
       or any(
         path.removeprefix(root).startswith(_TRAINING_ONLY)
         for root in self._target.inference
-        if path.startswith(root)
+        if path.startswith(root) and kind not in _LAZY
       )
     )
     lazy = kind in _LAZY and not skipped

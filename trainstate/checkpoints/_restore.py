@@ -78,8 +78,8 @@ def restore(
     path: A run folder, a step folder or a file, in any format that we read.
     target: A state or any other tree. Leaves that get loaded may be abstract.
     step: The step of a run; by default the latest that is whole.
-    params_only: Read the parameters and the mutable collections. The step, the
-      slots and the extras stay the target's.
+    params_only: Read the parameters and the mutable collections, which outside
+      our states means `batch_stats`. All else stays the target's.
     assignment_map: `(pattern, source)` pairs, such as `('target/new/(.*)',
       r'target/old/\1')`. The first pattern that matches a path of the target
       says where it is stored. A source of `None` keeps the target's value.
@@ -226,9 +226,10 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
     elif isinstance(node, extras.Ema):
       averages.append(f'{prefix}params')
     elif isinstance(node, train_state.FlaxOptimTrainState):
-      whole = node._optimizer.optimizer_def
+      whole = getattr(node._optimizer, 'optimizer_def', None)
       for member in getattr(whole, 'sub_optimizers', [whole]):
-        rules = getattr(member.hyper_params, 'factor_map', None)
+        settings = getattr(member, 'hyper_params', None)
+        rules = getattr(settings, 'factor_map', None)
         if isinstance(rules, dict):
           factor_rules.update(
             {f'{prefix}target/{k}': v for k, v in rules.items()}

@@ -101,7 +101,11 @@ class _Initializer:
 
   def restorer(self, options: Any, iterator: Any = None) -> _restore.Restorer:
     rules = _rules.Rules(**options)
-    return _restore.Restorer(self.target, rules, iterator, self.all_but)
+    target = self.target
+    try:
+      return _restore.Restorer(target, rules, iterator, self.all_but)
+    except _errors.CheckpointError:  # A serialization handler may need values.
+      return _restore.Restorer(self.everything(), rules, iterator)
 
   def everything(self) -> Any:
     if self._partitioner is None:

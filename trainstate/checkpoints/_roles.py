@@ -44,11 +44,19 @@ class Roles:
     homes += [(*at, 'params') for at in steps]
     depths = {len(home) for home in homes}
     found = {names[:n] for names in self._names.values() for n in depths}
-    # The key of the parameters, for the root of each state.
-    self._roots = {h[:-1]: h[-1] for h in reversed(homes) if h in found}
+    roots = {h[:-1]: h[-1] for h in reversed(homes) if h in found}
+    top = _leaves.params_root(leaves).rstrip('/')
+    # The key of the parameters, for the root of each state. What looks like a
+    # state inside another one, or among parameters, is only a part of that.
+    self._roots = {
+      root: key
+      for root, key in roots.items()
+      if root[:1] != (top,)
+      and not any(root[:n] in roots for n in range(len(root)))
+    }
     self._states = set(self._roots)
-    if not self._roots and (top := _leaves.params_root(leaves)):
-      self._roots[()] = top.rstrip('/')
+    if not self._roots and top:
+      self._roots[()] = top
 
   def _split(self, path: str) -> tuple[_trees.Names | None, _trees.Names]:
     names = tuple(path.split('/'))
@@ -67,7 +75,8 @@ class Roles:
       return PARAM
     if rest[:2] == ('state', 'param_states') or rest[0] == 'opt_state':
       return SLOT
-    return MUTABLE if rest[0] in ('flax_mutables', 'batch_stats') else EXTRA
+    statistics = 'batch_stats' in rest and rest[0] not in ('extras', 'fields')
+    return MUTABLE if statistics or rest[0] == 'flax_mutables' else EXTRA
 
   def is_model(self, path: str) -> bool:
     """Whether inference needs this leaf, for all that its path tells."""

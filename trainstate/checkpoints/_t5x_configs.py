@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 import dataclasses
 import functools
+import inspect
 import os
 from typing import Any
 import warnings
@@ -56,7 +57,9 @@ class RestoreCheckpointConfig:
     path: One path or several.
     mode: `specific` for the checkpoint at each path; `latest` or `all` for
       those steps of the run at each path.
-    assignment_map: As for `checkpoints.restore`. It applies first.
+    assignment_map: As for `checkpoints.restore`. Beside transformation
+      functions it runs first, as `state_utils.apply_assignment_map`, and then
+      slots do not follow their parameters.
     strict: If false, stored leaves that the state lacks are left unread.
     fallback_to_scratch: Initialise what the checkpoint lacks.
     dtype: The float type of the parameters; by default as stored.
@@ -181,22 +184,14 @@ class TrainStateInitializer:
     self, config: RestoreCheckpointConfig, ds_iter: Any, rng: Any, path: Any
   ) -> tuple[Any, str]:
     functions = list(config.state_transformation_fns)
-    options: dict[str, Any] = {} if config.strict else {'allow_unused': '.*'}
     renames = config.assignment_map
-    if renames and functions:
-      first = functools.partial(
-        state_utils.apply_assignment_map, assignment_map=renames
+    if config.fallback_to_scratch and (
+      rng is None or not (functions or renames)
+    ):
+      raise _errors.CheckpointError(
+        '`fallback_to_scratch` needs an `init_rng`, and an `assignment_map` or '
+        '`state_transformation_fns`.'
       )
-      functions.insert(0, first)
-    elif renames:
-      options['assignment_map'] = renames
-    if config.fallback_to_scratch:
-      if not (functions or renames) or rng is None:
-        raise _errors.CheckpointError(
-          '`fallback_to_scratch` needs an `init_rng`, and an `assignment_map` '
-          'or `state_transformation_fns`.'
-        )
-      options['fallback_state'] = self.from_scratch(rng).state_dict()
     checkpointer = config.checkpointer_cls(
       train_state=self.global_train_state_shape,
       partitioner=self._partitioner,
@@ -204,6 +199,22 @@ class TrainStateInitializer:
       dataset_iterator=ds_iter if config.restore_dataset else None,
       restore_dtype=config.dtype,
     )
+    options: dict[str, Any] = {}
+    # A subclass written for T5X knows nothing of our rules.
+    if (
+      functions
+      or 'options' not in inspect.signature(checkpointer.restore).parameters
+    ):
+      if renames:
+        rename = state_utils.apply_assignment_map
+        functions.insert(0, functools.partial(rename, assignment_map=renames))
+      if not config.strict:
+        functions.append(state_utils.intersect_state)
+    else:
+      options['assignment_map'] = renames or ()
+      options['allow_unused'] = () if config.strict else '.*'
+    if config.fallback_to_scratch:
+      options['fallback_state'] = self.from_scratch(rng).state_dict()
     state = checkpointer.restore(
       path=os.fspath(path), state_transformation_fns=functions, **options
     )

@@ -78,21 +78,27 @@ class Template:
   """The form of a state, without its data, and restores into that form."""
 
   def __init__(self, state: Any, partitioner: Any, dtype: Any):
-    def abstract(x: Any) -> Any:
-      return jax.ShapeDtypeStruct(x.shape, x.dtype) if _trees.is_array(x) else x
-
-    state = jax.tree.map(abstract, state)
+    flat = _serialization.FlatTree(state)
+    state = flat.rebuild(
+      {
+        path: jax.ShapeDtypeStruct(
+          x.shape, x.dtype, weak_type=getattr(x, 'weak_type', False)
+        )
+        for path, (_, _, x, _) in flat.entries.items()
+        if _trees.is_array(x)
+      }
+    )
     self._state = state.replace_params(cast_floats(state.params, dtype))
     self._partitioner, self._dtype = partitioner, dtype
 
   def _target(self) -> Any:
     def on_host(x: Any) -> Any:
-      if not _trees.is_array(x) or _trees.is_key(x):
+      if not isinstance(x, jax.ShapeDtypeStruct) or _trees.is_key(x):
         return x
       return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
     def on_devices(x: Any, sharding: Any) -> Any:
-      if not _trees.is_array(x):
+      if not isinstance(x, jax.ShapeDtypeStruct):
         return x
       held = (
         _trees.is_key(x) or jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
@@ -128,7 +134,7 @@ class Template:
         {
           path: _placed(path, spare.get(path, shapes[path].value), entry.value)
           for path, entry in target.entries.items()
-          if path not in replaced and _trees.is_array(entry.value)
+          if path not in replaced and not entry.is_empty
         }
       )
 
@@ -150,15 +156,15 @@ class Template:
 
 def _placed(path: str, value: Any, like: Any) -> Any:
   """A fallback value in the shape, dtype and sharding of the target's."""
-  if isinstance(value, jax.ShapeDtypeStruct):
+  if isinstance(value, jax.ShapeDtypeStruct) or not _trees.is_array(like):
     return value
   if _trees.shape_of(value) != like.shape:
     raise _errors.CheckpointError(
       f'`fallback_state` gives `{path}` the shape {_trees.shape_of(value)}, '
       f'but the state has {like.shape}.'
     )
-  if _leaves.is_float(like.dtype):
-    value = cast_floats(value, like.dtype)
+  if not _trees.is_key(like) and getattr(value, 'dtype', None) != like.dtype:
+    value = _leaves.cast(path, np.asarray(value), like.dtype)
   if isinstance(like, np.ndarray):
     return np.asarray(value)
   return jax.device_put(value, like.sharding)
