@@ -18,7 +18,7 @@ from trainstate import testing
 def make_state():
   init = nn.with_logical_partitioning(nn.initializers.ones, ('embed', 'mlp'))
   variables = nn.Dense(64, kernel_init=init).init(
-    jax.random.key(0), jnp.ones(8)
+    jax.random.key(0), jnp.ones(16)
   )
   return TrainState.create(optimizers.adamw(1e-3), variables)
 
