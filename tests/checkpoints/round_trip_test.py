@@ -201,10 +201,29 @@ class RoundTripTest(support.TestCase):
     )
     self.assertEqual(result, Struct(Plain(1, 'mine'), 2, 'new'))
 
-  def test_weak_scalars_stay_weak(self):
-    self.assertTrue(
-      self.round_trip([jnp.asarray(1.0)], [jnp.asarray(0.0)])[0].weak_type
-    )
+  @parameterized.product(
+    shape=[(), (8, 4)], place=['anywhere', 'device', 'pinned_host']
+  )
+  def test_weak_arrays_promote_as_before(self, shape, place):
+    tree = [jnp.full(shape, 1.5), jnp.full(shape, 1.5, jnp.float32)]
+    if place != 'anywhere':
+      spec = jax.P(*('data', 'model')[: len(shape)])
+      mesh = support.partitioner(2, 4).mesh
+      tree = jax.device_put(
+        tree, jax.NamedSharding(mesh, spec, memory_kind=place)
+      )
+    result = self.round_trip(tree, tree)
+    self.assertEqual([x.weak_type for x in result], [True, False])
+    self.assertEqual(result[0].sharding, tree[0].sharding)
+    self.assertEqual(result[0].committed, tree[0].committed)
+    if place != 'pinned_host':
+      halve = jax.jit(lambda x: x * jnp.bfloat16(0.5))
+      self.assertEqual(halve(result[0]).dtype, jnp.bfloat16)
+      self.assertEqual(halve(result[1]).dtype, jnp.float32)
+      jax.jit(lambda x: x + 1, donate_argnums=0)(result[0])
+      self.assertTrue(result[0].is_deleted())
+    else:
+      np.testing.assert_array_equal(result[0], tree[0])
 
   @parameterized.parameters(
     (lambda: {'a': [0, object()]}, '`a/1` is a object'),

@@ -89,23 +89,23 @@ class Job:
         )
       return owned(arrays[0])
     if self._sharding is None:
-      result = _put(arrays[0], None, stored.weak)
+      result = _put(arrays[0], None)
     else:
       result = self._assemble(arrays)
     if kind == 'key':
       return jax.random.wrap_key_data(result, dtype=self._leaf.dtype)
-    return result
+    return _weakly_typed(result) if stored.weak else result
 
   def _assemble(self, arrays: list[np.ndarray]) -> jax.Array:
     sharding: Any = self._sharding
     shards = []
     if len(sharding.device_set) == 1 and self._boxes:
-      return _put(arrays[0], sharding, self.feed.leaf.weak)
+      return _put(arrays[0], sharding)
     for device, box in self._boxes.items():
       i = self._regions.index(box) if len(arrays) > 1 else 0
       part = arrays[i][_leaves.within(box, self._regions[i])]
       where = _on_device(device, sharding.memory_kind)
-      shards.append(_put(part, where, self.feed.leaf.weak))
+      shards.append(_put(part, where))
     return jax.make_array_from_single_device_arrays(
       self._shape, sharding, shards, dtype=self.feed.leaf.data_dtype
     )
@@ -137,9 +137,21 @@ def _local_parts(
   return boxes, [hull] if solid else distinct
 
 
-def _put(data: np.ndarray, sharding: Any, weak: bool) -> jax.Array:
-  if weak and not data.ndim:
-    return jax.device_put(data.item(), sharding)
+def _weakly_typed(array: Any) -> jax.Array:
+  """The same buffers, promoting as they did when they were saved.
+
+  A weak float32 times a bfloat16 is a bfloat16, so the flag changes a run's
+  numbers. No public function of JAX sets it on existing data.
+  """
+  return type(array)(
+    jax.typeof(array).update(weak_type=True),
+    array.sharding,
+    [shard.data for shard in array.addressable_shards],
+    committed=array.committed,
+  )
+
+
+def _put(data: np.ndarray, sharding: Any) -> jax.Array:
   result = jax.device_put(data, sharding)
   # On CPU, JAX may take over the host's buffer, and then cannot donate it.
   aligned = data.size and data.ctypes.data % 16 == 0 and _on_cpu(result)
