@@ -7,6 +7,7 @@ from typing import Any
 from flax import struct
 import jax
 import numpy as np
+import optax
 
 from trainstate import _serialization
 from trainstate import _trees
@@ -171,7 +172,7 @@ class Optimizer(struct.PyTreeNode):
       self.optimizer_def.update_hyper_params(**hyper_param_overrides),
       self.target,
       self.state,
-      _trees.conform(grads, self.target),
+      _trees.conform(grads, differentiated(self.target)),
     )
     return self.replace(target=target, state=state)
 
@@ -183,3 +184,8 @@ class Optimizer(struct.PyTreeNode):
       self.target, self.state, state
     )
     return self.replace(target=target, state=restored)
+
+
+def differentiated(params: Any) -> Any:
+  """The part of `params` that has gradients."""
+  return params.fast if isinstance(params, optax.LookaheadParams) else params

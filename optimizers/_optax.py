@@ -43,7 +43,13 @@ class OptaxWrapper(_base.OptimizerDef):
     return None
 
   def init_state(self, params: Any) -> _base.OptimizerState:
-    return _base.OptimizerState(jnp.zeros((), jnp.int32), self._init(params))
+    slots = self._init(params)
+    if isinstance(slots, optax.LookaheadState) and not hasattr(params, 'fast'):
+      raise ValueError(
+        '`optax.lookahead` needs two copies of the parameters. Give '
+        '`optax.LookaheadParams(fast, slow)` as the `params` collection.'
+      )
+    return _base.OptimizerState(jnp.zeros((), jnp.int32), slots)
 
   def _is_stock(self) -> bool:
     """Whether this is one of optax's optimizers, with no part of the user's."""
@@ -88,10 +94,11 @@ class OptaxWrapper(_base.OptimizerDef):
       extra = {}
 
     def update(own: Any) -> Any:
+      trained = _base.differentiated(own)
       if 'grad' in extra:
-        extra['grad'] = _trees.conform(extra['grad'], own)
+        extra['grad'] = _trees.conform(extra['grad'], trained)
       return tx.update(
-        _trees.conform(grads, own), state.param_states, own, **extra
+        _trees.conform(grads, trained), state.param_states, own, **extra
       )
 
     updates, slots = _in_either_container(update, params)

@@ -11,6 +11,7 @@ import functools
 from typing import Any
 
 import jax
+import optax
 
 from trainstate import _trees
 
@@ -23,6 +24,11 @@ def slot_axes(
   slots: Any, params: Any, param_axes: Any, init: Callable[[Any], Any]
 ) -> Any:
   """`slots` with a logical `PartitionSpec` or `None` for each leaf."""
+  if isinstance(params, optax.LookaheadParams):  # Slots follow the fast half.
+    synced = optax.LookaheadParams.init_synced
+    return slot_axes(
+      slots, params.fast, param_axes.fast, lambda fast: init(synced(fast))
+    )
   shapes = {k: _trees.shape_of(v) for k, v in _trees.flatten(params).items()}
   axes = _trees.flatten_specs(param_axes)
   real = {k: _trees.shape_of(v) for k, v in _trees.flatten(slots).items()}

@@ -3,11 +3,13 @@
 import inspect
 
 from absl.testing import parameterized
+from flax import linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from tests import support
+import trainstate
 from trainstate import optimizers
 from trainstate import testing
 
@@ -136,6 +138,53 @@ class SweepTest(support.TestCase):
       if slot.size >= 64:
         self.assertFalse(slot.is_fully_replicated, jax.tree_util.keystr(path))
     testing.assert_round_trips(sharded)
+
+  def test_lookahead_takes_the_gradient_of_its_fast_parameters(self):
+    tx = optax.lookahead(OPTIMIZERS['adafactor_factored'](), 2, 0.5)
+    plain = support.make_state(optimizers.sgd(0.1), SPECS)
+    synced = optax.LookaheadParams.init_synced
+    boxed = {
+      name: nn.Partitioned(x, SPECS[name][1])
+      for name, x in plain.params.items()
+    }
+    partitioner = support.partitioner(2, 4)
+    state = partitioner.init(
+      lambda: trainstate.TrainState.create(
+        optimizers.OptaxWrapper(tx), {'params': synced(boxed)}
+      )
+    )
+    axes = partitioner.get_mesh_axes(state)
+    step = partitioner.partition(
+      lambda s: s.apply_gradient(jax.grad(loss)(s.params.fast)), (axes,), axes
+    )
+    params = synced(dict(plain.params))
+    slots = tx.init(params)
+    for _ in range(3):
+      state = step(state)
+      updates, slots = tx.update(jax.grad(loss)(params.fast), slots, params)
+      params = optax.apply_updates(params, updates)
+    testing.assert_states_equal(state.params, params, rtol=2e-3, atol=2e-4)
+    self.assertEqual(axes.params.slow['wide'], P(None, 'model'))
+    self.assertEqual(
+      axes.param_states.fast_state[0].v_col['square'], P('model')
+    )
+    testing.assert_round_trips(state)
+
+  def test_lookahead_refuses_plain_parameters(self):
+    tx = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+    with self.assertSays('optax.LookaheadParams'):
+      support.make_state(optimizers.OptaxWrapper(tx), SPECS)
+
+  def test_zero_1_splits_flattened_slots(self):
+    optimizer = optimizers.OptaxWrapper(optax.flatten(optax.adam(0.01)))
+    partitioner = support.partitioner(2, 4, shard_optimizer_state=True)
+    state = partitioner.init(lambda: support.make_state(optimizer, SPECS))
+    single = jax.device_put(state, jax.devices()[0])
+    axes, step = partitioner.get_mesh_axes(state), make_step('flatten')
+    state = partitioner.partition(step, (axes,), axes)(state)
+    testing.assert_states_equal(state, step(single), rtol=2e-3, atol=2e-4)
+    self.assertEqual(state.param_states[0].mu.sharding.spec, P('data'))
+    testing.assert_round_trips(state)
 
   def test_factored_and_stacked_slots_follow_their_dimension(self):
     def axes(name):
