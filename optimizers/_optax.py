@@ -44,7 +44,8 @@ class OptaxWrapper(_base.OptimizerDef):
 
   def init_state(self, params: Any) -> _base.OptimizerState:
     slots = self._init(params)
-    if isinstance(slots, optax.LookaheadState) and not hasattr(params, 'fast'):
+    paired = isinstance(params, optax.LookaheadParams)
+    if isinstance(slots, optax.LookaheadState) and not paired:
       raise ValueError(
         '`optax.lookahead` needs two copies of the parameters. Give '
         '`optax.LookaheadParams(fast, slow)` as the `params` collection.'
