@@ -6,7 +6,10 @@ setuptools.setup(
   packages=[
     'trainstate',
     'trainstate.checkpoints',
-    'trainstate.checkpoints.formats',
+    *[
+      f'trainstate.checkpoints.{name}'
+      for name in setuptools.find_packages('trainstate/checkpoints')
+    ],
     'trainstate.cli',
     'trainstate.configs',
     'trainstate.experiment',

@@ -16,8 +16,8 @@ from benchmarks import states
 import trainstate
 from trainstate import checkpoints
 from trainstate import cli
-from trainstate.checkpoints import _convert
-from trainstate.checkpoints import _store
+from trainstate.checkpoints._formats import _store
+from trainstate.checkpoints._tools import _convert
 
 SHAPE, COUNT = (4096, 4096), 10
 LEAF = SHAPE[0] * SHAPE[1] * 4

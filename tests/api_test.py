@@ -26,7 +26,10 @@ def _ours(x):
 def _signature(function):
   def plain(p):
     simple = isinstance(p.default, int | float | str | tuple | type | None)
-    return p.replace(annotation=p.empty, default=p.default if simple else ...)
+    default = p.default if simple else ...
+    if inspect.isclass(default) and _ours(default):
+      default = default.__name__  # The module that defines it is private.
+    return p.replace(annotation=p.empty, default=default)
 
   return inspect.Signature(
     map(plain, inspect.signature(function).parameters.values())

@@ -1,13 +1,13 @@
 """Pinning and removing checkpoints, under T5X's module name."""
 
-from trainstate.checkpoints._t5x_functions import CheckpointTypes
-from trainstate.checkpoints._t5x_functions import detect_checkpoint_type
-from trainstate.checkpoints._t5x_functions import is_pinned_checkpoint
-from trainstate.checkpoints._t5x_functions import pin_checkpoint
-from trainstate.checkpoints._t5x_functions import pinned_checkpoint_filepath
-from trainstate.checkpoints._t5x_functions import remove_checkpoint_dir
-from trainstate.checkpoints._t5x_functions import remove_dataset_checkpoint
-from trainstate.checkpoints._t5x_functions import unpin_checkpoint
+from trainstate.checkpoints._t5x._functions import CheckpointTypes
+from trainstate.checkpoints._t5x._functions import detect_checkpoint_type
+from trainstate.checkpoints._t5x._functions import is_pinned_checkpoint
+from trainstate.checkpoints._t5x._functions import pin_checkpoint
+from trainstate.checkpoints._t5x._functions import pinned_checkpoint_filepath
+from trainstate.checkpoints._t5x._functions import remove_checkpoint_dir
+from trainstate.checkpoints._t5x._functions import remove_dataset_checkpoint
+from trainstate.checkpoints._t5x._functions import unpin_checkpoint
 
 __all__ = [
   'CheckpointTypes',

@@ -2,10 +2,10 @@
 
 from trainstate._summary import log_model_info
 from trainstate._variables import override_params_axes_names
-from trainstate.checkpoints._t5x_configs import CheckpointConfig
-from trainstate.checkpoints._t5x_configs import RestoreCheckpointConfig
-from trainstate.checkpoints._t5x_configs import SaveCheckpointConfig
-from trainstate.checkpoints._t5x_configs import TrainStateInitializer
+from trainstate.checkpoints._t5x._configs import CheckpointConfig
+from trainstate.checkpoints._t5x._configs import RestoreCheckpointConfig
+from trainstate.checkpoints._t5x._configs import SaveCheckpointConfig
+from trainstate.checkpoints._t5x._configs import TrainStateInitializer
 from trainstate.optimizers._schedules import create_learning_rate_scheduler
 from trainstate.state_utils import flatten_dict_string_keys
 

@@ -12,7 +12,7 @@ import tokenizers
 from tests import support
 from trainstate import checkpoints
 from trainstate import testing
-from trainstate.checkpoints import _read
+from trainstate.checkpoints._restore import _read
 from trainstate.experiment import config
 from trainstate.experiment import hub
 from trainstate.experiment import steps

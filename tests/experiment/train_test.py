@@ -8,7 +8,7 @@ from absl.testing import parameterized
 from tests import support
 from trainstate import checkpoints
 from trainstate import testing
-from trainstate.checkpoints import _events
+from trainstate.checkpoints._t5x import _events
 
 SMALL = [
   '--gin.T5Config.num_encoder_layers=1',

@@ -1,33 +1,33 @@
 """Checkpoints that are verified on every read, and restore onto any mesh."""
 
-from trainstate.checkpoints._errors import CheckpointError
-from trainstate.checkpoints._leaves import CheckpointInfo
-from trainstate.checkpoints._log import PytreeLog
-from trainstate.checkpoints._manager import CheckpointManager
-from trainstate.checkpoints._read import inspect
-from trainstate.checkpoints._read import load
-from trainstate.checkpoints._report import Report
-from trainstate.checkpoints._restore import Restored
-from trainstate.checkpoints._restore import restore
-from trainstate.checkpoints._resume import restore_or_init
-from trainstate.checkpoints._t5x_checkpointers import Checkpointer
-from trainstate.checkpoints._t5x_checkpointers import (
+from trainstate.checkpoints._core._errors import CheckpointError
+from trainstate.checkpoints._core._source import CheckpointInfo
+from trainstate.checkpoints._mapping._report import Report
+from trainstate.checkpoints._mapping._transforms import resize
+from trainstate.checkpoints._mapping._transforms import stack
+from trainstate.checkpoints._mapping._transforms import unstack
+from trainstate.checkpoints._restore._read import inspect
+from trainstate.checkpoints._restore._read import load
+from trainstate.checkpoints._restore._restore import Restored
+from trainstate.checkpoints._restore._restore import restore
+from trainstate.checkpoints._restore._resume import restore_or_init
+from trainstate.checkpoints._run._manager import CheckpointManager
+from trainstate.checkpoints._save._write import save
+from trainstate.checkpoints._t5x._checkpointers import Checkpointer
+from trainstate.checkpoints._t5x._checkpointers import (
   OrbaxCheckpointManagerInterface,
 )
-from trainstate.checkpoints._t5x_checkpointers import SaveBestCheckpointer
-from trainstate.checkpoints._t5x_functions import VERSION
-from trainstate.checkpoints._t5x_functions import all_steps
-from trainstate.checkpoints._t5x_functions import find_checkpoint
-from trainstate.checkpoints._t5x_functions import get_checkpoint_dir
-from trainstate.checkpoints._t5x_functions import get_step_from_checkpoint_dir
-from trainstate.checkpoints._t5x_functions import latest_step
-from trainstate.checkpoints._t5x_functions import load_t5x_checkpoint
-from trainstate.checkpoints._t5x_states import RestoreStateTransformationFn
-from trainstate.checkpoints._t5x_states import SaveStateTransformationFn
-from trainstate.checkpoints._transforms import resize
-from trainstate.checkpoints._transforms import stack
-from trainstate.checkpoints._transforms import unstack
-from trainstate.checkpoints._write import save
+from trainstate.checkpoints._t5x._checkpointers import SaveBestCheckpointer
+from trainstate.checkpoints._t5x._functions import VERSION
+from trainstate.checkpoints._t5x._functions import all_steps
+from trainstate.checkpoints._t5x._functions import find_checkpoint
+from trainstate.checkpoints._t5x._functions import get_checkpoint_dir
+from trainstate.checkpoints._t5x._functions import get_step_from_checkpoint_dir
+from trainstate.checkpoints._t5x._functions import latest_step
+from trainstate.checkpoints._t5x._functions import load_t5x_checkpoint
+from trainstate.checkpoints._t5x._states import RestoreStateTransformationFn
+from trainstate.checkpoints._t5x._states import SaveStateTransformationFn
+from trainstate.checkpoints._tools._log import PytreeLog
 
 __all__ = [
   'VERSION',

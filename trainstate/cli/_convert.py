@@ -3,9 +3,9 @@
 import argparse
 
 from trainstate import _summary
-from trainstate.checkpoints import _convert
-from trainstate.checkpoints import _files
-from trainstate.checkpoints import _read
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._tools import _convert
 from trainstate.cli import _output
 from trainstate.experiment import hub
 

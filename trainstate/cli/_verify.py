@@ -4,11 +4,11 @@ import argparse
 
 from etils import epath
 
-from trainstate.checkpoints import _compare
-from trainstate.checkpoints import _errors
-from trainstate.checkpoints import _files
-from trainstate.checkpoints import _read
-from trainstate.checkpoints import formats
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._tools import _compare
 from trainstate.cli import _output
 
 
@@ -20,7 +20,7 @@ def verify(args: argparse.Namespace) -> int:
   """Read a step, or every step of a run, and report any damage."""
   root = _files.absolute(args.path)
   steps = list(_read.steps_of(root).values())
-  unfinished = formats.list_unfinished(formats.run_folder(root))
+  unfinished = _detect.list_unfinished(_detect.run_folder(root))
   for folder in unfinished.values():
     _output.say(f'{folder}: unfinished, and never restored from.')
   if unfinished and not steps:
@@ -31,9 +31,9 @@ def verify(args: argparse.Namespace) -> int:
 
 def _is_whole(path: epath.Path) -> bool:
   try:
-    source = formats.open_one(path)
+    source = _detect.open_one(path)
   except _errors.CheckpointError as error:
-    if not isinstance(error, _errors.DamagedError) and not formats.was_ours(
+    if not isinstance(error, _errors.DamagedError) and not _detect.was_ours(
       path
     ):
       raise

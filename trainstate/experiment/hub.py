@@ -12,10 +12,11 @@ from typing import Any
 from etils import epath
 import numpy as np
 
-from trainstate.checkpoints import _convert
-from trainstate.checkpoints import _files
-from trainstate.checkpoints import _leaves
-from trainstate.checkpoints import formats
+from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._tools import _convert
 from trainstate.experiment import t5
 
 # Ours, and theirs.
@@ -148,10 +149,10 @@ def _names(config: t5.T5Config) -> dict[str, str]:
   return {path: f'{name}.weight' for path, name in names.items()}
 
 
-class _Translated(_leaves.Source):
+class _Translated(_source.Source):
   """A checkpoint under other names, with all but the embedding transposed."""
 
-  def __init__(self, source: _leaves.Source, names: dict[str, str]):
+  def __init__(self, source: _source.Source, names: dict[str, str]):
     super().__init__(source.path)
     self._source, self._names = source, names
     for path, stored in names.items():
@@ -165,15 +166,15 @@ class _Translated(_leaves.Source):
   def _direction(self, path: str) -> int:
     return 1 if 'shared.weight' in (path, self._names[path]) else -1
 
-  def _read(self, path: str, region: _leaves.Region) -> np.ndarray:
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     direction = self._direction(path)
     data = self._source.read(self._names[path], region[::direction])
     return data if direction == 1 else data.T
 
 
-def weights(name: str, config: t5.T5Config) -> _leaves.Source:
+def weights(name: str, config: t5.T5Config) -> _source.Source:
   """A model's safetensors, as the parameters of a checkpoint."""
-  source = formats.open_one(_folder(name, 'model*.safetensors*'))
+  source = _detect.open_one(_folder(name, 'model*.safetensors*'))
   paths = {theirs: f'target/{ours}' for ours, theirs in _names(config).items()}
   used = [
     x for x in source.entries if x in paths or not _REDUNDANT.fullmatch(x)
@@ -182,7 +183,7 @@ def weights(name: str, config: t5.T5Config) -> _leaves.Source:
 
 
 def export(
-  source: _leaves.Source,
+  source: _source.Source,
   folder: epath.Path,
   *,
   ema: bool,

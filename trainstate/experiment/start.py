@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from trainstate import checkpoints
-from trainstate.checkpoints import _resume
+from trainstate.checkpoints._restore import _resume
 from trainstate.experiment import config
 from trainstate.experiment import hub
 from trainstate.experiment import steps

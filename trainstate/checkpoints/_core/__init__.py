@@ -1,0 +1,1 @@
+"""Errors, leaves, regions and patterns, which every other floor uses."""

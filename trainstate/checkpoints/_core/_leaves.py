@@ -1,0 +1,220 @@
+"""What every format supplies: a description of its leaves, and their data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from flax import core
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate.checkpoints._core import _errors
+
+MAX_LEAF_BYTES = 2**40
+PYTHON_TYPES = (bool, int, float, complex, str, bytes)
+
+Keys = tuple[_serialization.Key, ...]
+
+_ARRAYS = ('array', 'numpy', 'numpy_scalar', 'key')
+_CONTAINERS = ('dict', 'FrozenDict', 'list', 'tuple')
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Leaf:
+  """One entry of a checkpoint or of a target.
+
+  Attributes:
+    keys: The keys that lead to it.
+    containers: The name of the type that holds each of those keys.
+    kind: `array`, `numpy`, `numpy_scalar`, `key` or `python` for values;
+      `none`, `unused`, `empty_mapping` or `empty` for those that hold nothing.
+    shape: The shape.
+    dtype: The dtype; for a PRNG key, JAX's key type.
+    axes: The logical axis names, if it had any.
+    value: A Python leaf's value, a key's implementation, or the name of an
+      empty container's type.
+    weak: Whether JAX typed it weakly.
+  """
+
+  keys: Keys
+  containers: tuple[str, ...]
+  kind: str
+  shape: tuple[int, ...] = ()
+  dtype: Any = None
+  axes: tuple[Any, ...] | None = None
+  value: Any = None
+  weak: bool = False
+
+  @property
+  def is_array(self) -> bool:
+    return self.kind in _ARRAYS
+
+  @property
+  def is_value(self) -> bool:
+    return self.kind in _ARRAYS or self.kind == 'python'
+
+  @property
+  def data_shape(self) -> tuple[int, ...]:
+    """The shape of what is stored: a key is a few integers."""
+    return self.shape + (_key_shape(self.dtype) if self.kind == 'key' else ())
+
+  @property
+  def data_dtype(self) -> np.dtype:
+    return np.dtype(np.uint32) if self.kind == 'key' else self.dtype
+
+  @property
+  def nbytes(self) -> int:
+    if not self.is_array:
+      return 0
+    return math.prod(self.data_shape) * self.data_dtype.itemsize
+
+  @property
+  def type_name(self) -> str:
+    if self.kind == 'python':
+      return type(self.value).__name__
+    return str(self.dtype)
+
+
+@functools.cache
+def _key_shape(dtype: Any) -> tuple[int, ...]:
+  key = jax.ShapeDtypeStruct((), dtype)
+  return jax.eval_shape(jax.random.key_data, key).shape
+
+
+@functools.cache
+def is_number(dtype: np.dtype) -> bool:
+  return jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
+
+
+@functools.cache
+def is_float(dtype: Any) -> bool:
+  return jnp.issubdtype(dtype, jnp.floating)
+
+
+def python_leaf(keys: Keys, containers: tuple[str, ...], value: Any) -> Leaf:
+  dtype = np.dtype(type(value))
+  return Leaf(keys, containers, 'python', (), dtype, None, value)
+
+
+def array_leaf(
+  keys: Keys, containers: tuple[str, ...], shape: Any, dtype: Any, file: Any
+) -> Leaf:
+  """A leaf from what a header claims, checked before anything is allocated."""
+  shape, dtype = tuple(shape), np.dtype(dtype)
+  sized = all(type(n) is int and 0 <= n <= MAX_LEAF_BYTES for n in shape)
+  if not sized or len(shape) > 32 or not is_number(dtype):
+    problem = 'which no array of numbers has'
+  elif math.prod(shape) * dtype.itemsize > MAX_LEAF_BYTES:
+    problem = 'which is over the limit of 1 TiB for one array'
+  else:
+    return Leaf(keys, containers, 'array', shape, dtype.newbyteorder('='))
+  raise _errors.DamagedError(
+    f'{file} gives `{_serialization.path_of(keys)}` the shape {shape!r:.80} '
+    f'and the dtype {dtype}, {problem}. The file is damaged.'
+  )
+
+
+def describe(path: str, entry: _serialization.Entry) -> Leaf:
+  """The leaf for an entry of a live tree."""
+  keys, containers, x, is_empty = entry
+  if is_empty:
+    kind = 'empty_mapping' if isinstance(x, Mapping) else 'empty'
+    return Leaf(keys, containers, kind, value=type(x).__name__)
+  if x is None or x is _serialization.UNUSED:
+    return Leaf(keys, containers, 'none' if x is None else 'unused')
+  if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+    dtype = x.dtype
+    if not isinstance(dtype, np.dtype) and _trees.is_key(x):
+      impl = str(jax.random.key_impl(x)) if isinstance(x, jax.Array) else None
+      return Leaf(keys, containers, 'key', x.shape, dtype, None, impl)
+    weak = getattr(x, 'weak_type', False)
+    return Leaf(keys, containers, 'array', x.shape, dtype, weak=weak)
+  if type(x) in PYTHON_TYPES:
+    return python_leaf(keys, containers, x)
+  plain = isinstance(x, np.ndarray | np.generic) and not np.ma.isMaskedArray(x)
+  if plain and is_number(x.dtype) and x.dtype.kind != 'm':
+    kind = 'numpy' if isinstance(x, np.ndarray) else 'numpy_scalar'
+    return Leaf(keys, containers, kind, x.shape, x.dtype.newbyteorder('='))
+  what = type(x).__name__ + (f' of {x.dtype}' if plain else '')
+  raise _errors.CheckpointError(
+    f'`{path}` is a {what}, which a checkpoint cannot hold. Use arrays of '
+    'numbers, Python scalars or strings; register the type as a pytree or with '
+    "`flax.serialization`; or mark its field `metadata={'serialize': False}`."
+  )
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+  return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def void_value(leaf: Leaf) -> Any:
+  """What an entry that holds nothing stands for."""
+  if leaf.kind in ('none', 'unused'):
+    return None if leaf.kind == 'none' else _serialization.UNUSED
+  types: Any = {'FrozenDict': core.FrozenDict, 'list': list, 'tuple': tuple}
+  return types.get(leaf.value, dict)()
+
+
+def foreign_container(leaf: Leaf, depth: int) -> str | None:
+  """The first type, from `depth` down, that only a target could rebuild."""
+  names = list(leaf.containers[depth:])
+  if leaf.kind in ('empty', 'empty_mapping'):
+    names.append(leaf.value)
+  return next((name for name in names if name not in _CONTAINERS), None)
+
+
+def nest(
+  items: Sequence[tuple[Leaf, Any]], depth: int = 0, *, typed: bool = False
+) -> Any:
+  """Builds a state dict or, if `typed`, a tree of the stored containers."""
+  if not items:
+    return {}
+  first, value = items[0]
+  if len(first.keys) == depth:
+    return value
+  groups: dict[Any, list[tuple[Leaf, Any]]] = {}
+  for item in items:
+    groups.setdefault(item[0].keys[depth], []).append(item)
+  tree = {k: nest(v, depth + 1, typed=typed) for k, v in groups.items()}
+  if not typed:
+    return {str(key): child for key, child in tree.items()}
+  container = first.containers[depth]
+  if container in ('list', 'tuple') and set(tree) == set(range(len(tree))):
+    children = [tree[i] for i in range(len(tree))]
+    return children if container == 'list' else tuple(children)
+  return core.FrozenDict(tree) if container == 'FrozenDict' else tree
+
+
+def params_root(paths: Iterable[str]) -> str:
+  """Where the parameters lie: under `target/` or `params/`, or everywhere."""
+  tops = {path.partition('/')[0] for path in paths}
+  return next((f'{top}/' for top in ('target', 'params') if top in tops), '')
+
+
+def is_under(path: str, root: str) -> bool:
+  """Whether `path` is, or lies below, a `root` that is empty or ends in `/`."""
+  return f'{path}/'.startswith(root)
+
+
+def cast(path: str, array: np.ndarray, dtype: Any) -> np.ndarray:
+  """Converts numbers, and refuses those that the new type cannot hold."""
+  if array.dtype == dtype:
+    return array
+  with np.errstate(all='ignore'):
+    result = array.astype(dtype)
+    if is_float(dtype) or np.dtype(dtype).kind == 'c':
+      lost = ~np.isfinite(result)
+      fits = not lost.any() or not np.isfinite(array[lost]).any()
+    else:
+      fits = result.tolist() == array.tolist()
+  if not fits:
+    raise _errors.CheckpointError(
+      f'`{path}` holds values that do not fit in {np.dtype(dtype)}. Use a '
+      'wider type.'
+    )
+  return result

@@ -1,0 +1,64 @@
+"""Regexes that match whole paths: reading them, and suggesting them."""
+
+import collections
+from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from typing import Any
+
+from trainstate.checkpoints._core import _errors
+
+Patterns = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
+
+
+def compile_one(pattern: Any, argument: str) -> re.Pattern[str]:
+  try:
+    return re.compile(pattern)
+  except (re.error, TypeError) as error:
+    raise _errors.CheckpointError(
+      f'{pattern!r} in `{argument}` is not a regular expression ({error}). For '
+      "'anything', write '.*'."
+    ) from None
+
+
+def compile_all(patterns: Any, argument: str) -> list[re.Pattern[str]]:
+  if not isinstance(patterns, Iterable) or isinstance(patterns, str):
+    patterns = [patterns]
+  return [compile_one(pattern, argument) for pattern in patterns]
+
+
+def idle(
+  regexes: Iterable[re.Pattern[str]], paths: Collection[str]
+) -> list[str]:
+  """The patterns that match none of the paths."""
+  return [r.pattern for r in regexes if not any(map(r.fullmatch, paths))]
+
+
+def select(paths: Collection[str], patterns: Patterns | None) -> list[str]:
+  """The paths that any pattern matches; all if there is no selection."""
+  if patterns is None:
+    return list(paths)
+  regexes = compile_all(patterns, 'select')
+  if (unmatched := idle(regexes, paths)) or not regexes:
+    raise _errors.CheckpointError(
+      f'`select` matches nothing with {unmatched}. A pattern has to match a '
+      f'whole path, such as {next(iter(paths), "")!r}.'
+    )
+  return [path for path in paths if any(r.fullmatch(path) for r in regexes)]
+
+
+def ancestors(path: str) -> Iterator[str]:
+  """The paths above `path`, nearest first."""
+  while '/' in path:
+    path = path.rpartition('/')[0]
+    yield path
+
+
+def covering(paths: Collection[str], among: Iterable[str]) -> list[str]:
+  """Few patterns that match `paths`, and nothing else `among` the others."""
+  size = collections.Counter(a for path in among for a in ancestors(path))
+  hits = collections.Counter(a for path in paths for a in ancestors(path))
+  result: dict[str, None] = {}
+  for path in paths:
+    whole = [a for a in ancestors(path) if hits[a] == size[a]]
+    result[f'{re.escape(whole[-1])}/.*' if whole else re.escape(path)] = None
+  return list(result)

@@ -1,0 +1,111 @@
+"""An open checkpoint of any format: its description, and reads of its data."""
+
+import dataclasses
+from typing import Any
+
+from etils import epath
+import jax
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _regions
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointInfo:
+  """What a checkpoint holds, found without reading its arrays.
+
+  Attributes:
+    path: The step folder or the file.
+    format: `trainstate`, `t5x`, `orbax`, `msgpack` or `safetensors`.
+    step: The step, if the checkpoint or its name tells.
+    metadata: The JSON metadata that was saved with it.
+    metrics: The metrics that were saved with it.
+    optimizer: The optimizer's name, if it is known.
+    leaves: Each value by path, with its `shape`, `dtype` and `axes`.
+  """
+
+  path: epath.Path
+  format: str
+  step: int | None
+  metadata: dict[str, Any]
+  metrics: dict[str, float]
+  optimizer: str | None
+  leaves: dict[str, _leaves.Leaf] = dataclasses.field(repr=False)
+
+
+class Source:
+  """An open checkpoint. Formats fill in `entries` and write `_read`."""
+
+  format = ''
+
+  def __init__(self, path: epath.Path):
+    self.path = path
+    self.entries: dict[str, _leaves.Leaf] = {}
+    self.step: int | None = None
+    self.metadata: dict[str, Any] = {}
+    self.metrics: dict[str, float] = {}
+    self.optimizer: str | None = None
+    self.iterators: list[str] = []
+
+  def add(self, leaf: _leaves.Leaf) -> str:
+    path = _serialization.path_of(leaf.keys)
+    if path in self.entries or len(leaf.keys) > _serialization.MAX_DEPTH:
+      raise _errors.DamagedError(
+        f'{self.path} is damaged: `{path:.200}` occurs twice, or lies over '
+        f'{_serialization.MAX_DEPTH} levels deep.'
+      )
+    self.entries[path] = leaf
+    return path
+
+  @property
+  def nbytes(self) -> int:
+    return sum(leaf.nbytes for leaf in self.entries.values())
+
+  def info(self) -> CheckpointInfo:
+    return CheckpointInfo(
+      self.path,
+      self.format,
+      self.step,
+      self.metadata,
+      self.metrics,
+      self.optimizer,
+      {path: leaf for path, leaf in self.entries.items() if leaf.is_value},
+    )
+
+  def read(
+    self, path: str, region: _regions.Region | None = None
+  ) -> np.ndarray:
+    """A value's data, or a box of it. The result may be read-only."""
+    leaf = self.entries[path]
+    if leaf.kind == 'python':
+      return np.asarray(leaf.value)
+    region = _regions.entire(leaf.data_shape) if region is None else region
+    if 0 in _regions.extent(region):
+      return np.zeros(_regions.extent(region), leaf.data_dtype)
+    with _errors.translated('read', f'`{path}` from {self.path}'):
+      return np.asarray(self._read(path, region))
+
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    raise NotImplementedError
+
+  def check(self, path: str) -> None:
+    """Reads a leaf and keeps nothing."""
+    self.read(path)
+
+
+class MemorySource(Source):
+  """A tree in memory, seen as a checkpoint."""
+
+  def __init__(self, path: epath.Path, tree: Any):
+    super().__init__(path)
+    self._values = _serialization.FlatTree(tree).entries
+    self.entries = {k: _leaves.describe(k, v) for k, v in self._values.items()}
+
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    value = self._values[path].value
+    data = jax.random.key_data(value) if _trees.is_key(value) else value
+    return np.asarray(data)[region]

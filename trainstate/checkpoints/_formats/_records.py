@@ -1,0 +1,40 @@
+"""A small pytree as one string of bytes: a log entry, or a data position."""
+
+import json
+import math
+from typing import Any
+
+from etils import epath
+import jax
+import numpy as np
+
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import _manifest
+
+
+def encode(tree: Any) -> bytes:
+  """A line of JSON that lists the leaves, and then the arrays' bytes."""
+  source = _source.MemorySource(epath.Path(), tree)
+  leaves = source.entries
+  header = json.dumps([_manifest.encode_leaf(x) for x in leaves.values()])
+  arrays = [source.read(path) for path, x in leaves.items() if x.is_array]
+  return b''.join([header.encode(), b'\n', *[x.tobytes() for x in arrays]])
+
+
+def decode(data: bytes, file: Any) -> Any:
+  """The tree, with NumPy arrays, and dicts for containers of other types."""
+  header, _, body = data.partition(b'\n')
+  items, offset = [], 0
+  for record in json.loads(header):
+    leaf = _manifest.decode_leaf(record, file)
+    value = leaf.value if leaf.is_value else _leaves.void_value(leaf)
+    if leaf.is_array:
+      count = math.prod(leaf.data_shape)
+      flat = np.frombuffer(body, leaf.data_dtype, count, offset)
+      value = flat.reshape(leaf.data_shape).copy()
+      offset += leaf.nbytes
+    if leaf.kind == 'key':
+      value = jax.random.wrap_key_data(value, dtype=leaf.dtype)
+    items.append((leaf, value[()] if leaf.kind == 'numpy_scalar' else value))
+  return _leaves.nest(items, typed=True)

@@ -1,0 +1,1 @@
+"""Compares a description with a target to give a plan. It does no I/O."""

@@ -1,0 +1,69 @@
+"""What a restore did, or why it cannot, in words."""
+
+from collections.abc import Collection, Iterable
+import dataclasses
+
+from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._mapping import _roles
+
+_SHOWN = 6
+_FOLD_ABOVE = 24
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+  """The comparison of a checkpoint with a target, leaf by leaf.
+
+  Attributes:
+    loaded: The target's paths that got stored values.
+    renamed: Of those, the ones stored elsewhere, each with the stored path.
+    transformed: Those that changed shape, each with how.
+    cast: Those that changed dtype, each with how.
+    kept: The target's paths that kept their own values.
+    dropped: The stored paths that were not read.
+    mismatched: The paths that do not fit, each with why. It is empty unless
+      this is the `report` of a `CheckpointError`.
+  """
+
+  loaded: list[str] = dataclasses.field(default_factory=list)
+  renamed: dict[str, str] = dataclasses.field(default_factory=dict)
+  transformed: dict[str, str] = dataclasses.field(default_factory=dict)
+  cast: dict[str, str] = dataclasses.field(default_factory=dict)
+  kept: list[str] = dataclasses.field(default_factory=list)
+  dropped: list[str] = dataclasses.field(default_factory=list)
+  mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
+
+  def __repr__(self) -> str:
+    lines = [f'loaded: {len(self.loaded)}']
+    for name, part in list(vars(self).items())[1:]:
+      if not part:
+        continue
+      lines.append(f'{name}: {len(part)}')
+      link = ' <- ' if name == 'renamed' else ': '
+      for path in list(part)[:_SHOWN]:
+        detail = link + part[path] if isinstance(part, dict) else ''
+        lines.append(f'  {path}{detail}')
+      if len(part) > _SHOWN:
+        lines.append(f'  and {len(part) - _SHOWN} more')
+    return '\n'.join(lines)
+
+
+def principals(paths: Collection[str], roles: _roles.Roles) -> list[str]:
+  """`paths` without the slots and extras whose parameter is among them."""
+  listed = set(paths)
+  mirrors = {path: roles.mirror(path) for path in paths}
+  return [p for p, m in mirrors.items() if m is None or m.param not in listed]
+
+
+def listing(paths: Collection[str], roles: _roles.Roles) -> str:
+  own = principals(paths, roles)
+  if len(paths) <= _FOLD_ABOVE or len(own) == len(paths):
+    return ', '.join(paths)
+  return f'{", ".join(own)}, and their {len(paths) - len(own)} slots and extras'
+
+
+def suggestion(
+  paths: Collection[str], roles: _roles.Roles, among: Iterable[str]
+) -> list[str]:
+  """Patterns for an argument that would cover exactly `paths`."""
+  return _patterns.covering(principals(paths, roles), among)

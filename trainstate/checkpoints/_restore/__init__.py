@@ -1,0 +1,1 @@
+"""Copies a checkpoint from storage to the devices."""

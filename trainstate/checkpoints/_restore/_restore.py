@@ -1,0 +1,300 @@
+"""Restores a checkpoint into a target: plan, then read what is planned."""
+
+import base64
+from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from typing import Any, Generic, TypeVar
+import warnings
+
+from etils import epath
+import jax
+
+from trainstate import _serialization
+from trainstate import extras
+from trainstate import train_state
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _live
+from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import _records
+from trainstate.checkpoints._mapping import _feeds
+from trainstate.checkpoints._mapping import _plan
+from trainstate.checkpoints._mapping import _report
+from trainstate.checkpoints._mapping import _rules
+from trainstate.checkpoints._mapping import _transforms
+from trainstate.checkpoints._restore import _place
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._restore import _targets
+from trainstate.checkpoints._storage import _hosts
+
+T = TypeVar('T')
+# Given the paths whose own values are not needed, makes the target's rest real.
+Materialize = Callable[[set[str]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Restored(Generic[T]):
+  """The result of a restore.
+
+  Attributes:
+    state: The tree, in the target's types and shardings.
+    metadata: The JSON metadata that was saved with it.
+    step: The checkpoint's step, if it has one.
+    report: What became of each leaf.
+    path: The checkpoint that was read, if any was.
+  """
+
+  state: T
+  metadata: dict[str, Any]
+  step: int | None
+  report: _report.Report
+  path: epath.Path | None
+
+  @property
+  def restored(self) -> bool:
+    """False if `restore_or_init` found no checkpoint, and so initialised."""
+    return self.path is not None
+
+
+def restore(
+  path: epath.PathLike,
+  target: T,
+  *,
+  step: int | None = None,
+  params_only: bool = False,
+  assignment_map: _rules.AssignmentMap = (),
+  transforms: Sequence[_transforms.Transform] = (),
+  allow_missing: _patterns.Patterns = (),
+  allow_unused: _patterns.Patterns = (),
+  cast: bool = False,
+  iterator: Any = None,
+) -> Restored[T]:
+  r"""Reads a checkpoint into the structure, types and shardings of `target`.
+
+  Any difference between the two is an error, unless an argument allows it.
+  Patterns are regexes for a whole `/` path, and what one says of a parameter
+  holds for its slots and for the extras that mirror it too.
+
+  Args:
+    path: A run folder, a step folder or a file, in any format that we read.
+    target: A state or any other tree. Leaves that get loaded may be abstract.
+    step: The step of a run; by default the latest that is whole.
+    params_only: Read the parameters and the mutable collections, which outside
+      our states means `batch_stats`. All else stays the target's.
+    assignment_map: `(pattern, source)` pairs, such as `('target/new/(.*)',
+      r'target/old/\1')`. The first pattern that matches a path of the target
+      says where it is stored. A source of `None` keeps the target's value.
+    transforms: Results of `resize`, `stack` and `unstack`.
+    allow_missing: Paths that keep the target's value if they are not stored.
+    allow_unused: Stored paths that the target need not have.
+    cast: Convert between float types.
+    iterator: A data iterator to set to the position saved with the step.
+  """
+  rules = _rules.Rules(
+    params_only, assignment_map, transforms, allow_missing, allow_unused, cast
+  )
+  return Restorer(target, rules, iterator).from_path(path, step)
+
+
+class Restorer:
+  """A target and its rules, ready to meet a checkpoint."""
+
+  def __init__(
+    self,
+    target: Any,
+    rules: _rules.Rules,
+    iterator: Any = None,
+    materialize: Materialize | None = None,
+  ):
+    if iterator is not None:
+      _live.check_iterator(iterator)
+    self._rules, self._iterator = rules, iterator
+    self._materialize = materialize
+    with _errors.translated('restore into', 'this target'):
+      self.flat = _serialization.FlatTree(target)
+      self._target = _describe(self.flat)
+      self._shardings = {
+        _targets.sharding_of(entry.value)
+        for entry in self.flat.entries.values()
+      } - {None}
+    # A process may also restore by itself, onto its own devices.
+    shared = not all(s.is_fully_addressable for s in self._shardings)
+    self.group = _hosts.Group(collective=shared)
+
+  def from_path(self, path: epath.PathLike, step: int | None) -> Restored:
+    return _read.with_checkpoint(path, step, self.from_source, self.group)
+
+  def from_source(self, source: _source.Source) -> Restored:
+    plan = _plan.Plan(source.entries, self._target, self._rules)
+    if plan.problems:
+      raise _refusal(source, plan)
+    position = self._position(source)
+    flat = self.flat
+    if self._materialize is not None:
+      replaced = {p for p, feed in plan.feeds.items() if not feed.needs_initial}
+      flat = _serialization.FlatTree(self._materialize(replaced))
+    grown = [path for path, feed in plan.feeds.items() if feed.needs_initial]
+    _check_real(source, flat, plan.report.kept, grown)
+    with _errors.translated('restore', source.path):
+      values = self.group.each(lambda: self._read(source, plan, flat))
+      state = flat.rebuild(values)
+      _check_result(source, state, plan)
+      if self._iterator is not None:
+        self._iterator.set_state(position)
+    self._warn(source, plan)
+    return Restored(
+      state, source.metadata, source.step, plan.report, source.path
+    )
+
+  def _read(
+    self,
+    source: _source.Source,
+    plan: _plan.Plan,
+    flat: _serialization.FlatTree,
+  ) -> dict[str, Any]:
+    jobs = {
+      path: _place.Job(
+        feed, self._target.leaves[path], flat.entries[path].value
+      )
+      for path, feed in plan.feeds.items()
+    }
+    values = _place.run(source, jobs)
+    for void, paths in plan.adopted.items():
+      leaves = {path: source.entries[path] for path in paths}
+      jobs = {
+        path: _place.Job(_feeds.Feed(leaf, path), leaf, self._replicated(leaf))
+        for path, leaf in leaves.items()
+        if leaf.is_value
+      }
+      found = _place.run(source, jobs)
+      items = [
+        (leaf, found[path] if leaf.is_value else _leaves.void_value(leaf))
+        for path, leaf in leaves.items()
+      ]
+      depth = len(flat.entries[void].keys)
+      values[void] = _leaves.nest(items, depth, typed=True)
+    return values
+
+  def _replicated(self, leaf: _leaves.Leaf) -> Any:
+    """A target for a leaf that has none, on the mesh of the others."""
+    meshes = [s.mesh for s in self._shardings if hasattr(s, 'mesh')]
+    if not meshes or leaf.kind not in ('array', 'key'):
+      return None
+    mesh = max(meshes, key=lambda mesh: mesh.size)
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+  def _position(self, source: _source.Source) -> Any:
+    if self._iterator is None:
+      return None
+    stored, count = source.iterators, jax.process_count()
+    if len(stored) != count and len(set(stored)) != 1:
+      raise _errors.CheckpointError(
+        f'{source.path} has data positions for {len(stored)} processes, and '
+        f'this job has {count}. Restore without `iterator`, and set it from '
+        'the step; or save a position that is the same on every process.'
+      )
+    encoded = stored[jax.process_index() % len(stored)]
+    with _errors.parsing(source.path):
+      return _records.decode(base64.b64decode(encoded), source.path)
+
+  def _warn(self, source: _source.Source, plan: _plan.Plan) -> None:
+    if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:
+      warnings.warn(
+        f'{source.path} holds None, or nothing, where the target has '
+        f"{_few(unfilled)}. The target's own values are kept.",
+        stacklevel=6,
+      )
+    states = {
+      k: x for k, x in self.flat.nodes.items() if _serialization.is_state(x)
+    }
+    old, new = source.optimizer, _live.optimizer_name(states)
+    if plan.loads_slots and old and new and old != new:
+      warnings.warn(
+        f'The slots in {source.path} were made by {old}, and are being loaded '
+        f'into {new}. To start a new optimizer, pass params_only=True.',
+        stacklevel=6,
+      )
+
+
+def _describe(flat: _serialization.FlatTree) -> _plan.Target:
+  inference, averages, factor_rules = [], [], {}
+  for keys, node in flat.nodes.items():
+    if type(node) is dict:
+      continue
+    prefix = f'{_serialization.path_of(keys)}/' if keys else ''
+    if isinstance(node, train_state.InferenceState):
+      inference.append(prefix)
+    elif isinstance(node, extras.Ema):
+      averages.append(f'{prefix}params')
+    elif isinstance(node, train_state.FlaxOptimTrainState):
+      whole = getattr(node._optimizer, 'optimizer_def', None)
+      for member in getattr(whole, 'sub_optimizers', [whole]):
+        settings = getattr(member, 'hyper_params', None)
+        rules = getattr(settings, 'factor_map', None)
+        if isinstance(rules, dict):
+          factor_rules.update(
+            {f'{prefix}target/{k}': v for k, v in rules.items()}
+          )
+  leaves = {p: _leaves.describe(p, entry) for p, entry in flat.entries.items()}
+  return _plan.Target(leaves, tuple(inference), tuple(averages), factor_rules)
+
+
+def _refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
+  count = max(len(plan.report.mismatched), len(plan.problems))
+  error = _errors.CheckpointError(
+    '\n'.join(
+      [
+        f'Cannot restore {source.path}: {count} difference{"s" * (count > 1)}.',
+        *[f'  {problem}' for problem in plan.problems],
+        *dict.fromkeys(filter(None, plan.advice)),
+      ]
+    )
+  )
+  error.report = plan.report
+  return error
+
+
+def _few(paths: Sequence[str]) -> str:
+  more = f' and {len(paths) - 8} more' if len(paths) > 8 else ''
+  return ', '.join(paths[:8]) + more
+
+
+def _check_real(
+  source: _source.Source,
+  flat: _serialization.FlatTree,
+  kept: Iterable[str],
+  grown: Sequence[str],
+) -> None:
+  paths = [*kept, *grown]
+  if abstract := [
+    p for p in paths if _targets.is_abstract(flat.entries[p].value)
+  ]:
+    raise _errors.CheckpointError(
+      f"Cannot restore {source.path}: it needs the target's own values of "
+      f'{_few(abstract)}, which are abstract or donated. Use '
+      '`restore_or_init`, which makes just those, or pass a real target.'
+      + (' Or give `resize` a `fill`.' if set(grown) & set(abstract) else '')
+    )
+
+
+def _check_result(source: _source.Source, state: Any, plan: _plan.Plan) -> None:
+  """Catches what the types in a target did, when they were put together."""
+  if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(state)):
+    leaves = jax.tree.leaves_with_path(state)
+    where = next(path for path, x in leaves if _targets.is_abstract(x))
+    raise _errors.CheckpointError(
+      f'Cannot restore {source.path}: `{jax.tree_util.keystr(where)}` is not '
+      'stored, and is abstract in the target. Use `restore_or_init`, or give '
+      'it a real value.'
+    )
+  if plan.adopted:
+    entries = _serialization.FlatTree(state).entries
+    for void, paths in plan.adopted.items():
+      if not all(path in entries for path in paths):
+        raise _errors.CheckpointError(
+          f'Cannot restore {source.path}: the type that holds `{void}` did not '
+          'take the stored values. Give the target a value there, which may be '
+          'abstract.'
+        )

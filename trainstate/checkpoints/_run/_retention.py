@@ -1,0 +1,63 @@
+"""Decides which steps of a run to keep."""
+
+from collections.abc import Mapping
+import dataclasses
+import math
+
+from trainstate.checkpoints._core import _errors
+
+PINNED = 'PINNED'
+
+Metrics = Mapping[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+  """The manager's arguments of the same names."""
+
+  keep: int | None
+  keep_every: int | None
+  keep_best: int | None
+  best_metric: str | None
+  best_mode: str
+  keep_unrated: bool = False
+
+  def __post_init__(self) -> None:
+    for name in ('keep', 'keep_every', 'keep_best'):
+      value = getattr(self, name)
+      if value is not None and (not isinstance(value, int) or value < 1):
+        raise _errors.CheckpointError(
+          f'`{name}` is {value!r}. Give a positive integer, or None.'
+        )
+    if self.best_mode not in ('min', 'max'):
+      raise _errors.CheckpointError(
+        f"The best metric's mode is {self.best_mode!r}. Give 'min' or 'max'."
+      )
+    if self.keep_best and self.best_metric is None:
+      raise _errors.CheckpointError(
+        '`keep_best` needs `best_metric`: the key, in the `metrics` that you '
+        'pass to `save`, to rank steps by.'
+      )
+
+  @property
+  def keeps_all(self) -> bool:
+    return not (self.keep or self.keep_every or self.keep_best)
+
+  def ranked(self, steps: Mapping[int, Metrics]) -> list[int]:
+    """The steps that have the metric, best first; of equals, the later."""
+    sign = 1 if self.best_mode == 'min' else -1
+    scores = {
+      n: m.get(self.best_metric or '', math.nan) for n, m in steps.items()
+    }
+    rated = [n for n, score in scores.items() if not math.isnan(score)]
+    return sorted(rated, key=lambda n: (sign * scores[n], -n))
+
+  def surplus(self, steps: Mapping[int, Metrics]) -> list[int]:
+    """The steps that no rule keeps. The latest is never among them."""
+    kept = set(sorted(steps)[-(self.keep or 1) :])
+    kept.update(self.ranked(steps)[: self.keep_best or 0])
+    if self.keep_every:
+      kept.update(n for n in steps if n % self.keep_every == 0)
+    if self.keep_unrated:
+      kept.update(n for n, m in steps.items() if self.best_metric not in m)
+    return sorted(steps.keys() - kept)

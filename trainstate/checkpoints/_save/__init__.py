@@ -1,0 +1,1 @@
+"""Copies a tree from the devices to storage."""

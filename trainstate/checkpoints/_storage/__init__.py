@@ -1,0 +1,1 @@
+"""Bytes on disks and in buckets, and agreement among hosts."""

@@ -1,0 +1,54 @@
+"""Reads one scalar's history out of TensorBoard's event files."""
+
+from collections.abc import Iterator
+import struct
+from typing import Any
+
+from etils import epath
+import numpy as np
+
+from trainstate.checkpoints._core import _errors
+
+# A record is its length, that length's checksum, the data and its checksum.
+_HEADER = struct.Struct('<QI')
+_FOOTER_BYTES = 4
+_DOUBLE = 2
+
+
+def scalars(folder: epath.Path, name: str) -> dict[int, float]:
+  """The value at each step, for a name of the form `<subfolder>/<tag>`."""
+  parts, found = name.split('/'), {}
+  for cut in range(len(parts)):
+    run, tag = folder.joinpath(*parts[:cut]), '/'.join(parts[cut:])
+    for file in sorted(run.glob('*tfevents*')):
+      for event in _events(file):
+        for value in event.summary.value:
+          if value.tag == tag:
+            found[event.step] = _number(value)
+  return found
+
+
+def _events(file: epath.Path) -> Iterator[Any]:
+  try:
+    from tensorboardX.proto import event_pb2
+  except ImportError:
+    raise _errors.CheckpointError(
+      f"Reading {file} needs `pip install 'trainstate[tensorboard]'`."
+    ) from None
+  data, start = file.read_bytes(), 0
+  while start + _HEADER.size <= len(data):
+    length, _ = _HEADER.unpack_from(data, start)
+    start += _HEADER.size
+    if start + length > len(data):  # The trainer is still writing it.
+      return
+    yield event_pb2.Event.FromString(data[start : start + length])
+    start += length + _FOOTER_BYTES
+
+
+def _number(value: Any) -> float:
+  if not value.HasField('tensor'):
+    return value.simple_value
+  tensor = value.tensor
+  dtype = np.float64 if tensor.dtype == _DOUBLE else np.float32
+  packed = np.frombuffer(tensor.tensor_content, dtype)
+  return float([*tensor.float_val, *tensor.double_val, *packed, np.nan][0])

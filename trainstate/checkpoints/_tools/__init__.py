@@ -1,0 +1,1 @@
+"""Converting, comparing and verifying checkpoints, and the log."""
