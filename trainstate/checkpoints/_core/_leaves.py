@@ -39,6 +39,8 @@ class Leaf:
     value: A Python leaf's value, a key's implementation, or the name of an
       empty container's type.
     weak: Whether JAX typed it weakly.
+    role: What it is to the state that holds it, if a state declared that.
+    owner: The path of the parameter to which a slot or an extra belongs.
   """
 
   keys: Keys
@@ -49,6 +51,8 @@ class Leaf:
   axes: tuple[Any, ...] | None = None
   value: Any = None
   weak: bool = False
+  role: str | None = None
+  owner: str | None = None
 
   @property
   def is_array(self) -> bool:

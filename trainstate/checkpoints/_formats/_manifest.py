@@ -86,10 +86,23 @@ def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:
       record['weak'] = True
   elif leaf.value is not None:
     record['type'] = leaf.value
+  if leaf.role is not None:
+    record['role'] = leaf.role
+  if leaf.owner is not None:
+    record['owner'] = leaf.owner
   return record
 
 
 def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
+  leaf = _decode_value(record, file)
+  if 'role' not in record:
+    return leaf
+  return dataclasses.replace(
+    leaf, role=record['role'], owner=record.get('owner')
+  )
+
+
+def _decode_value(record: dict[str, Any], file: Any) -> _leaves.Leaf:
   keys, containers = tuple(record['keys']), tuple(record['containers'])
   kind = record['kind']
   if kind == 'python':

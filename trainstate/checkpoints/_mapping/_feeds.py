@@ -12,6 +12,8 @@ from trainstate.checkpoints._core import _source
 
 # Gives a box of the target's own value.
 Initial = Callable[[_regions.Region], np.ndarray]
+# Stored paths, each with a region of its array.
+Needs = list[tuple[str, _regions.Region]]
 
 
 class Feed:
@@ -33,6 +35,10 @@ class Feed:
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
     return source.read(self.paths[0], region)
+
+  def needs(self, region: _regions.Region) -> Needs:
+    """The stored regions that `read` asks its source for."""
+    return [(self.paths[0], region)]
 
 
 def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
@@ -62,6 +68,11 @@ class Stacked(Feed):
       np.moveaxis(result, self._axis, 0)[i] = layer.read(source, box, initial)
     return result
 
+  def needs(self, region: _regions.Region) -> Needs:
+    inner = without(region, self._axis)
+    layers = self._layers[region[self._axis]]
+    return [need for layer in layers for need in layer.needs(inner)]
+
 
 class Layer(Feed):
   """One position along an axis."""
@@ -76,6 +87,10 @@ class Layer(Feed):
   ) -> np.ndarray:
     box = inserted(region, self._axis, slice(self._index, self._index + 1))
     return self._stack.read(source, box, initial).squeeze(self._axis)
+
+  def needs(self, region: _regions.Region) -> Needs:
+    position = slice(self._index, self._index + 1)
+    return self._stack.needs(inserted(region, self._axis, position))
 
 
 class Resized(Feed):
@@ -104,6 +119,10 @@ class Resized(Feed):
       result[_regions.within(old, region)] = data
     return result
 
+  def needs(self, region: _regions.Region) -> Needs:
+    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
+    return [] if 0 in _regions.extent(old) else self._inner.needs(old)
+
 
 class Cast(Feed):
   """The same numbers in another type."""
@@ -121,3 +140,6 @@ class Cast(Feed):
   ) -> np.ndarray:
     data = self._inner.read(source, region, initial)
     return _leaves.cast(self.paths[0], data, self.leaf.dtype)
+
+  def needs(self, region: _regions.Region) -> Needs:
+    return self._inner.needs(region)

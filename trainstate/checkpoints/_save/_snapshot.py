@@ -59,17 +59,13 @@ def take(
   if not isinstance(metadata or {}, Mapping):
     raise _errors.CheckpointError('`metadata` must be a dict.')
   flat = _serialization.FlatTree(tree)
-  states = {k: x for k, x in flat.nodes.items() if _serialization.is_state(x)}
-  axes = _logical_axes(states)
-  leaves, values = {}, {}
-  for path in _patterns.select(flat.entries, select):
-    entry = flat.entries[path]
-    leaf = _leaves.describe(path, entry)
-    if leaf.is_array:
-      values[path] = _concrete(path, entry.value, leaf)
-      if path in axes:
-        leaf = dataclasses.replace(leaf, axes=axes[path])
-    leaves[path] = leaf
+  states = _live.states(flat)
+  leaves = _live.leaves(flat, _patterns.select(flat.entries, select))
+  values = {
+    path: _concrete(path, flat.entries[path].value, leaf)
+    for path, leaf in leaves.items()
+    if leaf.is_array
+  }
 
   # Start every transfer before waiting for the first.
   parts = {path: _own_parts(value) for path, value in values.items()}
@@ -94,24 +90,6 @@ def take(
     _live.check_iterator(iterator)
     position = base64.b64encode(_records.encode(iterator.get_state())).decode()
   return Snapshot(leaves, pieces.__getitem__, shard_shapes, header, position)
-
-
-def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:
-  axes = {}
-  for keys, state in states.items():
-    if not (hasattr(state, 'params_axes') and hasattr(state, 'for_inference')):
-      continue
-    if state.params_axes is None and state.flax_mutables_axes is None:
-      continue
-    try:
-      specs = state.as_logical_axes()
-    except ValueError:  # The optimizer has no axes, but the parameters do.
-      specs = state.for_inference().as_logical_axes()
-    prefix = _serialization.path_of(keys) + '/' if keys else ''
-    for path, entry in _serialization.FlatTree(specs).entries.items():
-      if isinstance(entry.value, jax.sharding.PartitionSpec):
-        axes[prefix + path] = tuple(entry.value)
-  return axes
 
 
 def _concrete(path: str, value: Any, leaf: _leaves.Leaf) -> Any:

@@ -1,0 +1,137 @@
+"""The interface through which checkpoints do all of their I/O.
+
+Every method answers with the data, with "absent", or by raising an `OSError`.
+A failure is never reported as absence, so no caller can mistake one for the
+other.
+"""
+
+import abc
+from collections.abc import Iterable, Sequence
+import dataclasses
+from typing import Any, Final, Protocol
+
+from etils import epath
+import numpy as np
+
+#: Bytes to write: `bytes`, or a contiguous one-dimensional array of `uint8`.
+Data = bytes | np.ndarray
+
+#: The version of a file that does not exist.
+ABSENT: Final = ''
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Entry:
+  """What storage knows about a file or a folder.
+
+  Attributes:
+    is_folder: Whether it is a folder, or a link to one.
+    size: A file's length in bytes.
+    version: Changes whenever a file is written again. It is never empty.
+    modified: When a file was written, in seconds since the epoch.
+    is_link: Whether it is a symbolic link.
+  """
+
+  is_folder: bool
+  size: int = 0
+  version: str = 'folder'
+  modified: float = 0.0
+  is_link: bool = False
+
+
+class Lock(Protocol):
+  """Excludes other writers from a folder until it is released."""
+
+  def release(self) -> None: ...
+
+
+class Storage(abc.ABC):
+  """A file system or an object store. Its methods are safe from any thread."""
+
+  #: How many small requests are worth making at once.
+  concurrency = 1
+
+  @abc.abstractmethod
+  def stat(self, path: epath.Path) -> Entry | None:
+    """Describes a file or a folder; `None` if there is neither."""
+
+  @abc.abstractmethod
+  def list(self, folder: epath.Path) -> dict[str, Entry] | None:
+    """A folder's children by name; `None` if there is no such folder.
+
+    In an object store a folder exists if an object's name starts with it.
+    """
+
+  def is_file(self, path: epath.Path) -> bool:
+    """Whether there is a file, which may be cheaper to ask than `stat`."""
+    entry = self.stat(path)
+    return entry is not None and not entry.is_folder
+
+  @abc.abstractmethod
+  def read_into(
+    self, file: epath.Path, start: int, buffers: Sequence[np.ndarray]
+  ) -> bool | None:
+    """Fills `uint8` buffers, in turn, with a file's bytes from `start` on.
+
+    Returns:
+      True if they were filled, false if the file ends too early, and `None` if
+      there is no such file.
+    """
+
+  @abc.abstractmethod
+  def read(self, file: epath.Path) -> bytes | None:
+    """All of a small file; `None` if there is no such file."""
+
+  @abc.abstractmethod
+  def write(
+    self, file: epath.Path, parts: Iterable[Data], version: str | None = None
+  ) -> bool:
+    """Writes a file that appears complete and durable, or not at all.
+
+    Args:
+      file: The file, whose folder has to exist.
+      parts: The content. A list or a tuple is in memory already. Anything else
+        may be larger than memory, and is written as it is produced.
+      version: If given, write only if the file has this version now, which may
+        be `ABSENT`.
+
+    Returns:
+      False if the file had another version, and so was left as it was.
+    """
+
+  @abc.abstractmethod
+  def delete(self, file: epath.Path, version: str | None = None) -> bool:
+    """Deletes a file or a link, durably if `version` is given.
+
+    Returns:
+      False if the file has another version than the given one, and so was left.
+      True if it is gone, even if it was gone before.
+    """
+
+  @abc.abstractmethod
+  def delete_folder(self, folder: epath.Path) -> None:
+    """Deletes a folder, if there is one, with all in it. It follows no link."""
+
+  @abc.abstractmethod
+  def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
+    """The spec of a TensorStore `KvStore` over a folder, for reading zarr."""
+
+  # Object stores have none of the following, and need none.
+
+  def make_folder(self, folder: epath.Path) -> None:  # noqa: B027
+    """Makes a folder and its parents, durably, unless they exist."""
+
+  def delete_if_empty(self, folder: epath.Path) -> None:  # noqa: B027
+    """Deletes a folder that holds nothing."""
+
+  def resolve(self, path: epath.Path) -> epath.Path:
+    """The path with every symbolic link in it followed."""
+    return path
+
+  def lock(self, folder: epath.Path) -> Lock | None:
+    """Takes a lock that dies with this process; `None` if there are no locks.
+
+    Raises:
+      BlockingIOError: Another writer holds it.
+    """
+    return None
