@@ -5,6 +5,7 @@ import optax
 from trainstate.optimizers._base import Optimizer
 from trainstate.optimizers._base import OptimizerDef
 from trainstate.optimizers._base import OptimizerState
+from trainstate.optimizers._low_precision import low_precision
 from trainstate.optimizers._multi import MultiOptimizer
 from trainstate.optimizers._optax import OptaxWrapper
 from trainstate.optimizers._optax import chain
@@ -31,6 +32,7 @@ __all__ = [
   'lamb',
   'lars',
   'lion',
+  'low_precision',
   'noisy_sgd',
   'radam',
   'rmsprop',

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from trainstate import _trees
+from trainstate._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _factor_rules
+from trainstate.optimizers import _leaf_kinds
 
 
 class _AdafactorHyperParams(struct.PyTreeNode):
@@ -47,11 +49,25 @@ def is_slots(x: Any) -> bool:
 
 
 class Adafactor(_base.OptimizerDef):
-  """Adam-like steps from row and column means of the squared gradients."""
+  """The Adafactor optimizer, with T5X's options and slots.
+
+  It takes Adam-like steps, but keeps only the row and column means of a
+  matrix's squared gradients. Integer parameters stay as they are, and complex
+  ones are refused.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> from trainstate import adafactor
+    >>> params = {'w': jnp.ones((128, 256))}
+    >>> optimizer = adafactor.Adafactor(0.01).create(params)
+    >>> slots = optimizer.state.param_states['w']
+    >>> slots.v_row.shape, slots.v_col.shape
+    ((128,), (256,))
+  """
 
   def __init__(
     self,
-    learning_rate: Any = None,
+    learning_rate: jax.typing.ArrayLike | None = None,
     factored: bool = True,
     multiply_by_parameter_scale: bool | _factor_rules.HParamMap = True,
     beta1: float | None = None,
@@ -62,9 +78,10 @@ class Adafactor(_base.OptimizerDef):
     min_dim_size_to_factor: int = 128,
     epsilon1: float = 1e-30,
     epsilon2: float = 1e-3,
-    dtype_momentum: Any = jnp.float32,
-    factor_map: Any = None,
-    logical_factor_rules: Mapping[Any, Any] | None = None,
+    dtype_momentum: jax.typing.DTypeLike = jnp.float32,
+    factor_map: Mapping[str, Any] | _factor_rules.HParamMap | None = None,
+    logical_factor_rules: Mapping[Any, _factor_rules.FactorDim | str]
+    | None = None,
     weight_decay_rate_lr_exponent: float | None = None,
     global_norm_clip_threshold: float | None = None,
     max_parameter_scale: float | None = None,
@@ -93,6 +110,9 @@ class Adafactor(_base.OptimizerDef):
       global_norm_clip_threshold: The largest norm of all gradients together.
       max_parameter_scale: The largest parameter scale.
       skip_nan_updates: Keep the old value of each element that would be NaN.
+
+    Raises:
+      ValueError: If a string in `logical_factor_rules` names no `FactorDim`.
     """
     if logical_factor_rules is not None:
       logical_factor_rules = {
@@ -124,10 +144,17 @@ class Adafactor(_base.OptimizerDef):
 
   def _identity(self) -> Any:
     settings = vars(self.hyper_params)
-    return {**vars(self), 'hyper_params': settings}
+    return {**super()._identity(), 'hyper_params': settings}
 
-  def set_param_axes(self, param_logical_axes: Any) -> None:
-    """Derives `factor_map` from the axes, if there are logical rules."""
+  def set_param_axes(self, param_logical_axes: PyTree) -> None:
+    """Derives `factor_map` from the axes, if there are logical rules.
+
+    Args:
+      param_logical_axes: A `PartitionSpec` or `None` for each parameter.
+
+    Raises:
+      ValueError: If an axis has no rule in `logical_factor_rules`.
+    """
     rules = self.hyper_params.logical_factor_rules
     if rules is None:
       return
@@ -148,8 +175,27 @@ class Adafactor(_base.OptimizerDef):
       path, _trees.shape_of(param), rule, hp.min_dim_size_to_factor
     )
 
-  def init_param_state(self, param: Any, path: str) -> _AdafactorParamState:
-    """The slots of one parameter."""
+  def init_param_state(
+    self, param: jax.Array, path: str
+  ) -> _AdafactorParamState:
+    """Creates the slots of one parameter.
+
+    Args:
+      param: The parameter.
+      path: Its path, such as `encoder/mlp/wi/kernel`.
+
+    Returns:
+      Its slots, all zero.
+
+    Raises:
+      ValueError: If the parameter is complex, or no factor rule fits its shape.
+    """
+    if jnp.iscomplexobj(param):
+      raise ValueError(
+        f'`{path}` is complex, and Adafactor is defined for real numbers only. '
+        'Give it an optax optimizer in a `MultiOptimizer`, or keep its real '
+        'and imaginary parts as two parameters.'
+      )
     shape = _trees.shape_of(param)
     rows, columns, _ = self._factoring(param, path)
 
@@ -166,7 +212,15 @@ class Adafactor(_base.OptimizerDef):
       m=zeros(self.hyper_params.beta1 is not None, dtype=self.dtype_momentum),
     )
 
-  def init_state(self, params: Any) -> _base.OptimizerState:
+  def init_state(self, params: PyTree) -> _base.OptimizerState:
+    """Creates the state before the first step.
+
+    Args:
+      params: The parameters to train.
+
+    Returns:
+      The result of `init_param_state` for each parameter, at step 0.
+    """
     slots = _trees.map_with_names(
       lambda names, x: self.init_param_state(x, '/'.join(names)), params
     )
@@ -174,17 +228,34 @@ class Adafactor(_base.OptimizerDef):
 
   def apply_param_gradient(
     self,
-    step: Any,
+    step: jax.Array,
     hyper_params: _AdafactorHyperParams,
-    param: Any,
+    param: jax.Array,
     state: _AdafactorParamState,
-    grad: Any,
+    grad: jax.Array,
     path: str,
-  ) -> tuple[Any, _AdafactorParamState]:
-    """One parameter and its slots after one step."""
+  ) -> tuple[jax.Array, _AdafactorParamState]:
+    """Takes one step for one parameter.
+
+    Args:
+      step: The number of steps taken so far.
+      hyper_params: The result of `update_hyper_params`.
+      param: The parameter.
+      state: Its slots.
+      grad: Its gradient.
+      path: Its path.
+
+    Returns:
+      The parameter and its slots after the step.
+
+    Raises:
+      ValueError: If there is no learning rate.
+    """
     hp = hyper_params
     if hp.learning_rate is None:
       raise ValueError(_base.NO_RATE.format(name=self.name))
+    if _leaf_kinds.is_integer(param):
+      return param, state
     dims = self._factoring(param, path)
     old = jnp.asarray(param)
     age = jnp.maximum(step - hp.step_offset, 0).astype(jnp.float32) + 1
@@ -218,8 +289,28 @@ class Adafactor(_base.OptimizerDef):
     return new, new_state
 
   def apply_gradient(
-    self, hyper_params: Any, params: Any, state: Any, grads: Any
-  ) -> tuple[Any, _base.OptimizerState]:
+    self,
+    hyper_params: _AdafactorHyperParams,
+    params: PyTree,
+    state: _base.OptimizerState,
+    grads: PyTree,
+  ) -> tuple[PyTree, _base.OptimizerState]:
+    """Takes one step.
+
+    Args:
+      hyper_params: The result of `update_hyper_params`.
+      params: The parameters.
+      state: The state before the step.
+      grads: A gradient for each parameter.
+
+    Returns:
+      The parameters and the state after the step.
+
+    Raises:
+      ValueError: If there is no learning rate.
+    """
+    self._warn_if_narrow(params)
+    grads = _leaf_kinds.hide_integers(grads, params)
     limit = hyper_params.global_norm_clip_threshold
     if limit is not None:
       grads = optax.tree.cast(grads, jnp.float32)
@@ -233,7 +324,7 @@ class Adafactor(_base.OptimizerDef):
         hyper_params,
         x,
         old_slots[names],
-        flat_grads[names],
+        flat_grads.get(names),
         '/'.join(names),
       )
       for names, x in _trees.flatten(params).items()
@@ -245,9 +336,17 @@ class Adafactor(_base.OptimizerDef):
     return new_params, _base.OptimizerState(state.step + 1, new_slots)
 
   def derive_logical_axes(
-    self, optimizer_state: _base.Optimizer, param_logical_axes: Any
+    self, optimizer_state: _base.Optimizer, param_logical_axes: PyTree
   ) -> _base.Optimizer:
-    """Full slots follow their parameter; factored ones are replicated."""
+    """Gives full slots their parameter's axes. Factored ones are replicated.
+
+    Args:
+      optimizer_state: The optimizer, which may be abstract.
+      param_logical_axes: A `PartitionSpec` or `None` for each parameter.
+
+    Returns:
+      The optimizer with a logical `PartitionSpec` or `None` for each leaf.
+    """
     axes = _trees.flatten_specs(param_logical_axes)
     momentum = self.hyper_params.beta1 is not None
 

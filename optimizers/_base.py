@@ -1,16 +1,21 @@
 """The optimizer interface: a static definition and a pytree of arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 import dataclasses
 from typing import Any
+import warnings
 
 from flax import struct
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from trainstate import _serialization
 from trainstate import _trees
+from trainstate._types import PyTree
+from trainstate.optimizers import _explicit
+from trainstate.optimizers import _leaf_kinds
 
 NO_RATE = (
   '{name} has no learning rate. Give one when you build it, or at each step: '
@@ -19,10 +24,15 @@ NO_RATE = (
 
 
 class OptimizerState(struct.PyTreeNode):
-  """The step count, and the slots that the optimizer keeps."""
+  """The arrays that an optimizer keeps between steps.
+
+  Attributes:
+    step: The number of steps taken, as an int32 scalar.
+    param_states: The slots, such as Adam's two moments.
+  """
 
   step: Any
-  param_states: Any
+  param_states: PyTree
 
 
 class OptimizerDef:
@@ -33,7 +43,20 @@ class OptimizerDef:
   `set_param_axes(param_logical_axes)`, a state calls it before `create`.
 
   Defs compare by value, because jit compares them on every call.
+
+  Args:
+    hyper_params: The settings that `apply_gradient` is given. The fields of a
+      dataclass can be overridden at each step.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> from trainstate import optimizers
+    >>> optimizer = optimizers.sgd(0.5).create({'w': jnp.ones(2)})
+    >>> optimizer.apply_gradient({'w': jnp.ones(2)}).target['w'].tolist()
+    [0.5, 0.5]
   """
+
+  _warned: frozenset[str] = frozenset()
 
   def __init__(self, hyper_params: Any):
     self.hyper_params = hyper_params
@@ -43,18 +66,50 @@ class OptimizerDef:
     """What summaries and checkpoints call this optimizer."""
     return type(self).__name__
 
-  def init_state(self, params: Any) -> OptimizerState:
-    """The state before the first step."""
+  def init_state(self, params: PyTree) -> OptimizerState:
+    """Creates the state before the first step.
+
+    Args:
+      params: The parameters to train.
+
+    Returns:
+      The slots for `params`, at step 0.
+    """
     raise NotImplementedError
 
   def apply_gradient(
-    self, hyper_params: Any, params: Any, state: OptimizerState, grads: Any
-  ) -> tuple[Any, OptimizerState]:
-    """The parameters and the state after one step."""
+    self,
+    hyper_params: Any,
+    params: PyTree,
+    state: OptimizerState,
+    grads: PyTree,
+  ) -> tuple[PyTree, OptimizerState]:
+    """Takes one step.
+
+    Args:
+      hyper_params: The result of `update_hyper_params`.
+      params: The parameters.
+      state: The state before the step.
+      grads: A gradient for each parameter.
+
+    Returns:
+      The parameters and the state after the step.
+    """
     raise NotImplementedError
 
   def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
-    """Hyperparameters for one step. The key `hyper_params` swaps them all."""
+    """Gives the hyperparameters for one step.
+
+    Args:
+      **hyper_param_overrides: New values, by name. `hyper_params` replaces them
+        all, and a `learning_rate` of `None` changes nothing.
+
+    Returns:
+      The first argument for `apply_gradient`.
+
+    Raises:
+      ValueError: If the optimizer has no hyperparameter of a given name.
+    """
     overrides = hyper_param_overrides
     hyper_params = overrides.pop('hyper_params', self.hyper_params)
     if overrides.get('learning_rate') is None:
@@ -79,21 +134,49 @@ class OptimizerDef:
       )
     return dataclasses.replace(hyper_params, **overrides)  # type: ignore[type-var]
 
-  def create(self, target: Any) -> 'Optimizer':
-    """An optimizer for the parameters `target`, at step 0."""
-    return Optimizer(self, self.init_state(target), target)
+  def create(self, target: PyTree) -> 'Optimizer':
+    """Creates an optimizer at step 0.
 
-  def state_dict(self, target: Any, state: OptimizerState) -> dict[str, Any]:
-    """Plain nested dicts, under `target` and `state`."""
+    Args:
+      target: The parameters to train.
+
+    Returns:
+      The parameters with their slots. On a mesh with Explicit axes, each slot
+      is sharded like its parameter.
+    """
+    return Optimizer(self, _explicit.init(self.init_state, target), target)
+
+  def state_dict(self, target: PyTree, state: OptimizerState) -> dict[str, Any]:
+    """Converts parameters and state to plain nested dicts.
+
+    Args:
+      target: The parameters.
+      state: Their optimizer state.
+
+    Returns:
+      The same arrays, under the keys `target` and `state`.
+    """
     return _serialization.to_state_dict({'target': target, 'state': state})
 
   def restore_state(
     self,
-    opt_target: Any,
+    opt_target: PyTree,
     opt_state: OptimizerState,
     state_dict: Mapping[str, Any],
-  ) -> tuple[Any, OptimizerState]:
-    """The leaves of `state_dict` in the structure of the first two."""
+  ) -> tuple[PyTree, OptimizerState]:
+    """Undoes `state_dict`.
+
+    Args:
+      opt_target: Parameters with the structure to restore.
+      opt_state: A state with the structure to restore.
+      state_dict: The values.
+
+    Returns:
+      The parameters and the state, with the leaves of `state_dict`.
+
+    Raises:
+      ValueError: If the keys or the shapes differ.
+    """
     _serialization.check_keys('', ('target', 'state'), state_dict)
     restore = _serialization.from_state_dict
     return (
@@ -106,8 +189,31 @@ class OptimizerDef:
     own = getattr(self.hyper_params, 'learning_rate', None)
     return own if rate is None else rate
 
+  def _evaluation_params(self, params: PyTree, state: OptimizerState) -> PyTree:
+    """The weights to evaluate and to serve, in the dtypes of `params`."""
+    return params
+
+  def _update_applied(
+    self, old_state: OptimizerState, new_state: OptimizerState
+  ) -> bool | jax.Array:
+    """False for a step that only accumulated a gradient, or was skipped."""
+    return True
+
+  def _warn_once(self, message: str) -> None:
+    if message not in self._warned:
+      self._warned |= {message}
+      warnings.warn(message, stacklevel=3)
+
+  def _warn_if_narrow(self, params: PyTree) -> None:
+    for x in filter(_leaf_kinds.is_narrow, jax.tree.leaves(params)):
+      return self._warn_once(
+        f'Training {jnp.result_type(x)} parameters as they are rounds most '
+        'small updates away. Wrap the optimizer in `optimizers.low_precision`, '
+        'or keep the parameters in float32.'
+      )
+
   def _identity(self) -> Any:
-    return vars(self)
+    return {k: v for k, v in vars(self).items() if k != '_warned'}
 
   def __eq__(self, other: object) -> bool:
     return self is other or (
@@ -121,7 +227,7 @@ class OptimizerDef:
     return hash(type(self))
 
 
-def axes_method(optimizer_def: Any) -> Any:
+def axes_method(optimizer_def: Any) -> Callable[..., 'Optimizer']:
   """The def's `derive_logical_axes`, which is optional until it is needed."""
   if not hasattr(optimizer_def, 'derive_logical_axes'):
     raise ValueError(
@@ -158,34 +264,71 @@ def _same_leaf(a: Any, b: Any) -> bool:
 
 
 class Optimizer(struct.PyTreeNode):
-  """Parameters and their optimizer state, as one pytree."""
+  """Parameters and their optimizer state, as one pytree.
+
+  Attributes:
+    optimizer_def: The update rule, which is static.
+    state: Its `OptimizerState`.
+    target: The parameters.
+  """
 
   optimizer_def: OptimizerDef = struct.field(pytree_node=False)
   state: Any
-  target: Any
+  target: PyTree
 
   def apply_gradient(
-    self, grads: Any, **hyper_param_overrides: Any
+    self, grads: PyTree, **hyper_param_overrides: Any
   ) -> 'Optimizer':
-    """Takes one step, with hyperparameters changed for this step only."""
-    target, state = self.optimizer_def.apply_gradient(
-      self.optimizer_def.update_hyper_params(**hyper_param_overrides),
-      self.target,
-      self.state,
-      _trees.conform(grads, differentiated(self.target)),
+    """Takes one step.
+
+    Args:
+      grads: Gradients with the same paths as `target`.
+      **hyper_param_overrides: Hyperparameters for this step only, such as
+        `learning_rate`.
+
+    Returns:
+      The optimizer after the step.
+
+    Raises:
+      ValueError: If the gradients do not match the parameters, or there is no
+        learning rate.
+    """
+    rule = self.optimizer_def
+
+    def step(
+      target: PyTree, state: Any, grads: PyTree, **overrides: Any
+    ) -> Any:
+      hyper_params = rule.update_hyper_params(**overrides)
+      return rule.apply_gradient(hyper_params, target, state, grads)
+
+    grads = _trees.conform(grads, differentiated(self.target))
+    target, state = _explicit.update(
+      step, self.target, self.state, grads, hyper_param_overrides
     )
     return self.replace(target=target, state=state)
 
   def state_dict(self) -> dict[str, Any]:
+    """Returns the arrays in plain nested dicts, under `target` and `state`."""
     return self.optimizer_def.state_dict(self.target, self.state)
 
   def restore_state(self, state: Mapping[str, Any]) -> 'Optimizer':
+    """Undoes `state_dict`.
+
+    Args:
+      state: A state dict with the keys and shapes of this optimizer's.
+
+    Returns:
+      An optimizer like this one, with the leaves of `state`.
+
+    Raises:
+      ValueError: If the keys or the shapes differ.
+    """
     target, restored = self.optimizer_def.restore_state(
       self.target, self.state, state
     )
     return self.replace(target=target, state=restored)
 
 
-def differentiated(params: Any) -> Any:
+def differentiated(params: PyTree) -> PyTree:
   """The part of `params` that has gradients."""
   return params.fast if isinstance(params, optax.LookaheadParams) else params

@@ -13,14 +13,39 @@ import optax
 
 from trainstate import _serialization
 from trainstate import _trees
+from trainstate._types import PyTree
 from trainstate.optimizers import _base
+from trainstate.optimizers import _dataflow
+from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _optax_axes
+from trainstate.optimizers import _optax_states
 
 _RATE = 'learning_rate'
 
 
 class OptaxWrapper(_base.OptimizerDef):
-  """An optax transformation, which brings its own learning rate."""
+  """An optax transformation as an `OptimizerDef`.
+
+  The transformation brings its own learning rate. It never sees integer
+  parameters, which stay as they are and have no slots. For complex parameters
+  it expects what optax does: the conjugate of `jax.grad`'s result.
+
+  Args:
+    optax_optimizer: Any transformation, such as `optax.adam(1e-3)`.
+
+  Raises:
+    TypeError: If `optax_optimizer` is no optax transformation.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> import optax
+    >>> from trainstate import TrainState, optimizers
+    >>> tx = optax.chain(optax.clip(1.0), optax.sgd(0.5))
+    >>> variables = {'params': {'w': jnp.ones(2)}}
+    >>> state = TrainState.create(optimizers.OptaxWrapper(tx), variables)
+    >>> state.apply_gradient({'w': jnp.full(2, 9.0)}).params['w'].tolist()
+    [0.5, 0.5]
+  """
 
   def __init__(self, optax_optimizer: optax.GradientTransformation):
     if not hasattr(optax_optimizer, 'update'):
@@ -30,20 +55,40 @@ class OptaxWrapper(_base.OptimizerDef):
       )
     super().__init__(hyper_params=None)
     self.optax_optimizer = optax_optimizer
-    self._warned = False
 
   @property
   def name(self) -> str:
+    """What summaries and checkpoints call this optimizer."""
     return 'optax' if type(self) is OptaxWrapper else super().name
-
-  def _identity(self) -> Any:
-    return {k: v for k, v in vars(self).items() if k != '_warned'}
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
     return None
 
-  def init_state(self, params: Any) -> _base.OptimizerState:
-    slots = self._init(params)
+  def _evaluation_params(
+    self, params: PyTree, state: _base.OptimizerState
+  ) -> PyTree:
+    return _optax_states.evaluation_params(params, state.param_states)
+
+  def _update_applied(
+    self, old_state: _base.OptimizerState, new_state: _base.OptimizerState
+  ) -> bool | jax.Array:
+    return _optax_states.update_applied(
+      old_state.param_states, new_state.param_states
+    )
+
+  def init_state(self, params: PyTree) -> _base.OptimizerState:
+    """Creates the state before the first step.
+
+    Args:
+      params: The parameters to train.
+
+    Returns:
+      The transformation's state as `param_states`, at step 0.
+
+    Raises:
+      ValueError: If `optax.lookahead` is not given `optax.LookaheadParams`.
+    """
+    slots = _unshared(self._init(params), params)
     paired = isinstance(params, optax.LookaheadParams)
     if isinstance(slots, optax.LookaheadState) and not paired:
       raise ValueError(
@@ -57,29 +102,31 @@ class OptaxWrapper(_base.OptimizerDef):
     return False
 
   def _init(self, params: Any) -> Any:
-    return _in_either_container(self.optax_optimizer.init, params)
+    return _init(self.optax_optimizer, params)
 
   def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
-    """The step's rate and optax's extra arguments, as a dict."""
+    """Collects the arguments of one step.
+
+    Args:
+      **hyper_param_overrides: `learning_rate`, and optax's extra arguments.
+
+    Returns:
+      The same, as a dict.
+    """
     base = hyper_param_overrides.pop('hyper_params', None) or {}
     return {**base, **hyper_param_overrides}
 
   def _for_step(self, learning_rate: Any, params: Any) -> Any:
-    if learning_rate is not None and not self._warned:
-      self._warned = True
-      warnings.warn(
+    if learning_rate is not None:
+      self._warn_once(
         f'The `learning_rate` of this step is ignored: {self.name} was built '
         'with its own. To set it at each step, build the optimizer without '
-        'one, as in `optimizers.adamw()`.',
-        stacklevel=5,
+        'one, as in `optimizers.adamw()`.'
       )
     return self.optax_optimizer
 
-  def apply_gradient(
-    self, hyper_params: Any, params: Any, state: Any, grads: Any
-  ) -> tuple[Any, _base.OptimizerState]:
-    extra = dict(hyper_params or {})
-    tx = self._for_step(extra.pop(_RATE, None), params)
+  def _accepted(self, tx: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments to pass on. Warns of those that have no effect."""
     plain = type(tx) is optax.GradientTransformation
     # A line search hands any other arguments on to its function.
     closed = plain or (
@@ -91,26 +138,57 @@ class OptaxWrapper(_base.OptimizerDef):
         '`learning_rate` and `flax_mutables`; the factory takes the rest.',
         stacklevel=4,
       )
-    if plain:
-      extra = {}
+    return {} if plain else extra
 
-    def update(own: Any) -> Any:
+  def apply_gradient(
+    self, hyper_params: Any, params: PyTree, state: Any, grads: PyTree
+  ) -> tuple[PyTree, _base.OptimizerState]:
+    """Takes one step.
+
+    Args:
+      hyper_params: The result of `update_hyper_params`.
+      params: The parameters.
+      state: The `OptimizerState` before the step.
+      grads: A gradient for each parameter.
+
+    Returns:
+      The parameters and the state after the step.
+
+    Raises:
+      ValueError: If the optimizer has no learning rate.
+    """
+    extra = dict(hyper_params or {})
+    tx = self._for_step(extra.pop(_RATE, None), params)
+    extra = self._accepted(tx, extra)
+    self._warn_if_narrow(params)
+
+    def update(own: PyTree) -> Any:
       trained = _base.differentiated(own)
-      if 'grad' in extra:
-        extra['grad'] = _trees.conform(extra['grad'], trained)
       return tx.update(
-        _trees.conform(grads, trained), state.param_states, own, **extra
+        _leaf_kinds.hide_integers(grads, trained),
+        state.param_states,
+        _leaf_kinds.hide_integers(own, own),
+        **_without_integers(extra, trained),
       )
 
     updates, slots = _in_either_container(update, params)
-    updates = _trees.conform(updates, params)
+    floats = _leaf_kinds.hide_integers(params, params)
+    stepped = optax.apply_updates(floats, _trees.conform(updates, floats))
     new_state = state.replace(step=state.step + 1, param_states=slots)
-    return optax.apply_updates(params, updates), new_state
+    return _leaf_kinds.show_integers(stepped, params), new_state
 
   def derive_logical_axes(
-    self, optimizer: _base.Optimizer, param_logical_axes: Any
+    self, optimizer: _base.Optimizer, param_logical_axes: PyTree
   ) -> _base.Optimizer:
-    """The optimizer with a logical `PartitionSpec` or `None` for each leaf."""
+    """Gives each slot the axes of the parameter dimensions that it runs along.
+
+    Args:
+      optimizer: The optimizer, which may be abstract.
+      param_logical_axes: A `PartitionSpec` or `None` for each parameter.
+
+    Returns:
+      The optimizer with a logical `PartitionSpec` or `None` for each leaf.
+    """
     slots = _optax_axes.slot_axes(
       optimizer.state.param_states,
       optimizer.target,
@@ -121,12 +199,60 @@ class OptaxWrapper(_base.OptimizerDef):
       target=param_logical_axes, state=_base.OptimizerState(None, slots)
     )
 
-  def state_dict(self, target: Any, state: Any) -> dict[str, Any]:
-    """Leaves out the parts of the optax state that hold nothing."""
+  def state_dict(
+    self, target: PyTree, state: _base.OptimizerState
+  ) -> dict[str, Any]:
+    """Converts parameters and state to plain nested dicts.
+
+    Args:
+      target: The parameters.
+      state: Their optimizer state.
+
+    Returns:
+      The same arrays, under the keys `target` and `state`. The parts of the
+      optax state that hold nothing are left out.
+    """
     return {
       'target': _serialization.to_state_dict(target),
       'state': _serialization.to_state_dict(state, keep_empty=False),
     }
+
+
+def _init(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+  floats = _leaf_kinds.hide_integers(params, params)
+  return _in_either_container(tx.init, floats)
+
+
+def _unshared(slots: PyTree, params: PyTree) -> PyTree:
+  """Copies the slots that are another leaf's array, which jit cannot donate."""
+  seen = set(map(id, jax.tree.leaves(params)))
+
+  def own(x: Any) -> Any:
+    shared = isinstance(x, jax.Array) and id(x) in seen
+    seen.add(id(x))
+    return x.copy() if shared else x
+
+  return jax.tree.map(own, slots)
+
+
+def _without_integers(extra: dict[str, Any], params: PyTree) -> dict[str, Any]:
+  """Restates the arguments that speak of all parameters, as a line search's."""
+  if not _leaf_kinds.has_integers(params) and 'grad' not in extra:
+    return extra
+
+  def of_all(fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn)  # optax reads the signature.
+    def call(floats: PyTree, *args: Any, **kwargs: Any) -> Any:
+      return fn(_leaf_kinds.show_integers(floats, params), *args, **kwargs)
+
+    return call
+
+  result = dict(extra)
+  for name in extra.keys() & {'value_fn', 'obj_fn'}:
+    result[name] = of_all(extra[name])
+  if 'grad' in extra:
+    result['grad'] = _leaf_kinds.hide_integers(extra['grad'], params)
+  return result
 
 
 def _in_either_container(work: Callable[[Any], Any], params: Any) -> Any:
@@ -181,10 +307,11 @@ class _RatePerStep(_Built):
     return factory(*args, **kwargs, learning_rate=learning_rate)
 
   def init_state(self, params: Any) -> _base.OptimizerState:
+    floats = _leaf_kinds.hide_integers(params, params)
     # Whether the rate gets into the state does not depend on the leaves'
     # number, so the full tree is traced only when masks insist on it.
     try:
-      stores_rate = self._stores_rate(jax.tree.leaves(params)[:1])
+      stores_rate = self._stores_rate(jax.tree.leaves(floats)[:1])
     except (ValueError, TypeError, KeyError, AttributeError):
       stores_rate = self._stores_rate(params)
     if stores_rate:
@@ -198,15 +325,10 @@ class _RatePerStep(_Built):
     return rate
 
   def _stores_rate(self, params: Any) -> bool:
-    def init(rate: Any, params: Any) -> Any:
-      return _in_either_container(self._build(rate).init, params)
+    def init(rate: Any, params: PyTree) -> PyTree:
+      return _init(self._build(rate), params)
 
-    jaxpr = jax.make_jaxpr(init)(1.0, params).jaxpr
-    reached = {id(jaxpr.invars[0])}
-    for equation in jaxpr.eqns:
-      if reached.intersection(map(id, equation.invars)):
-        reached.update(map(id, equation.outvars))
-    return bool(reached.intersection(map(id, jaxpr.outvars)))
+    return bool(_dataflow.trace(init, 1.0, params).dependent)
 
   def _for_step(self, learning_rate: Any, params: Any) -> Any:
     if learning_rate is not None:
@@ -215,7 +337,9 @@ class _RatePerStep(_Built):
     if default is not inspect.Parameter.empty:
       tx = self._build(default)
       own, other = (
-        jax.tree.structure(jax.eval_shape(each.init, params))
+        jax.tree.structure(
+          jax.eval_shape(functools.partial(_init, each), params)
+        )
         for each in (self.optax_optimizer, tx)
       )
       if own == other:
@@ -224,12 +348,23 @@ class _RatePerStep(_Built):
 
 
 def wrap_optax_optimizer(
-  optax_optimizer: Callable[..., Any],
+  optax_optimizer: Callable[..., optax.GradientTransformation],
 ) -> Callable[..., OptaxWrapper]:
   """Turns an optax factory into a factory of `OptaxWrapper`s.
 
-  Called without a `learning_rate`, the new factory gives an optimizer that
-  takes its rate at each step.
+  Args:
+    optax_optimizer: A function such as `optax.adamw`.
+
+  Returns:
+    A function with the same arguments. Called without a `learning_rate`, it
+    gives an optimizer that takes its rate at each step.
+
+  Examples:
+    >>> import optax
+    >>> from trainstate import optimizers
+    >>> nadam = optimizers.wrap_optax_optimizer(optax.nadam)
+    >>> nadam(1e-3) == nadam(learning_rate=1e-3)
+    True
   """
   signature = inspect.signature(optax_optimizer)
   rate = signature.parameters.get(_RATE)
@@ -258,7 +393,17 @@ def wrap_optax_optimizer(
 def chain(
   transformations: Sequence[optax.GradientTransformation],
 ) -> OptaxWrapper:
-  """Applies a sequence of plain optax transformations, one after another."""
+  """Combines optax transformations into one optimizer.
+
+  Args:
+    transformations: Plain optax transformations, in the order to apply them.
+
+  Returns:
+    An optimizer that applies them one after another.
+
+  Raises:
+    TypeError: If an element is no optax transformation.
+  """
   for tx in transformations:
     if not hasattr(tx, 'update'):
       raise TypeError(

@@ -1,0 +1,106 @@
+"""Runs optimizers on meshes with Explicit axes.
+
+There a sharding is part of an array's type, and an operation whose result could
+be sharded in several ways is an error. Optimizers do not say which way, so they
+run with those axes made Auto, and the types of their results are stated here.
+"""
+
+from collections.abc import Callable, Mapping
+import functools
+from typing import Any
+
+import jax
+
+from trainstate._types import PyTree
+from trainstate.optimizers import _optax_axes
+
+P = jax.sharding.PartitionSpec
+
+
+def _spec(x: Any) -> P:
+  return jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else P()
+
+
+def _axes(*trees: PyTree) -> tuple[str, ...]:
+  """The Explicit axes of the mesh in force, if they split any of the arrays."""
+  axes = jax.sharding.get_abstract_mesh().explicit_axes
+  split = axes and any(any(_spec(x)) for x in jax.tree.leaves(trees))
+  return axes if split else ()
+
+
+def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
+  """`x`, such as a ZeRO-1 or offloaded slot, ready to combine with `other`."""
+  if jax.typeof(x).memory_space != jax.typeof(other).memory_space:
+    x = jax.device_put(x, jax.typeof(other).memory_space)
+  if _spec(x) != _spec(other):
+    x = jax.sharding.reshard(x, jax.typeof(other).sharding)
+  return x
+
+
+def init(init_state: Callable[[PyTree], Any], params: PyTree) -> Any:
+  """`init_state(params)`, with each slot sharded like its parameter."""
+  axes = _axes(params)
+  if not axes:
+    return init_state(params)
+
+  def slots_of(params: PyTree) -> PyTree:
+    return init_state(params).param_states
+
+  shapes = jax.tree.map(
+    lambda x: jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype),
+    params,
+  )
+  state = jax.eval_shape(init_state, shapes)
+  slots = _optax_axes.slot_axes(
+    state.param_states, shapes, jax.tree.map(_spec, params), slots_of
+  )
+  specs = jax.tree.map(
+    lambda _, spec: P() if spec is None else spec,
+    state,
+    jax.tree.map(lambda _: None, state).replace(param_states=slots),
+  )
+  # Under jit, no device ever holds more of a slot than its shard.
+  auto = jax.sharding.auto_axes(init_state, axes=axes, out_sharding=specs)
+  return jax.jit(auto)(params)
+
+
+def update(
+  step: Callable[..., tuple[PyTree, Any]],
+  params: PyTree,
+  state: Any,
+  grads: PyTree,
+  options: Mapping[str, Any],
+) -> tuple[PyTree, Any]:
+  """`step(params, state, grads, **options)`, sharded as its first two are."""
+  axes = _axes(params, state, grads)
+  if not axes:
+    return step(params, state, grads, **options)
+  specs = jax.tree.map(_spec, (params, state))
+  leaves, structure = jax.tree.flatten((params, state, grads, dict(options)))
+  arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+
+  def run(arrays: dict[int, jax.Array]) -> tuple[PyTree, Any]:
+    *trees, given = structure.unflatten(
+      arrays.get(i, x) for i, x in enumerate(leaves)
+    )
+    for name in given.keys() & {'value_fn', 'obj_fn', 'grad_fn'}:
+      given[name] = _explicit_again(given[name], axes, specs[0])
+    return step(*trees, **given)
+
+  return jax.sharding.auto_axes(run, axes=axes, out_sharding=specs)(arrays)
+
+
+def _explicit_again(
+  fn: Callable[..., Any], axes: tuple[str, ...], specs: PyTree
+) -> Callable[..., Any]:
+  """The user's function of the parameters, which was written for their mesh."""
+
+  @functools.wraps(fn)
+  def call(params: PyTree, *args: Any, **kwargs: Any) -> Any:
+    return jax.sharding.explicit_axes(
+      lambda params: fn(params, *args, **kwargs),
+      axes=axes,
+      in_sharding=(specs,),
+    )(params)
+
+  return call

@@ -1,0 +1,70 @@
+"""Tells the kinds of parameter apart, and hides integers from optimizers."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from trainstate import _trees
+from trainstate._types import PyTree
+
+
+def _dtype(x: Any) -> Any:
+  return x.dtype if hasattr(x, 'dtype') else jnp.result_type(x)
+
+
+def is_float(x: Any) -> bool:
+  """Whether `x` holds real floating-point numbers."""
+  return jnp.issubdtype(_dtype(x), jnp.floating)
+
+
+def is_narrow(x: Any) -> bool:
+  """Whether `x` holds floats of fewer than 32 bits."""
+  return is_float(x) and _dtype(x).itemsize < 4
+
+
+def is_integer(x: Any) -> bool:
+  """Whether `x` has no gradient: integers, booleans, keys and `float0`."""
+  return not jnp.issubdtype(_dtype(x), jnp.inexact)
+
+
+def has_integers(tree: PyTree) -> bool:
+  return any(map(is_integer, jax.tree.leaves(tree)))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Hidden:
+  """An empty subtree. It has a shape, for masks that take it for a leaf."""
+
+  shape: tuple[int, ...]
+  dtype: Any
+
+  @property
+  def ndim(self) -> int:
+    return len(self.shape)
+
+  @property
+  def size(self) -> int:
+    return math.prod(self.shape)
+
+
+def hide_integers(tree: PyTree, params: PyTree) -> PyTree:
+  """`tree` in the containers of `params`, without the integers' leaves."""
+  tree = _trees.conform(tree, params)
+  if not has_integers(params):
+    return tree
+  return jax.tree.map(
+    lambda p, x: _Hidden(jnp.shape(p), _dtype(p)) if is_integer(p) else x,
+    params,
+    tree,
+  )
+
+
+def show_integers(tree: PyTree, params: PyTree) -> PyTree:
+  """Undoes `hide_integers`, with the integers of `params`."""
+  if not has_integers(params):
+    return tree
+  return _trees.map_with_names(_trees.flatten(tree).get, params)

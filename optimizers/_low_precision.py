@@ -1,0 +1,377 @@
+"""Any optimizer with narrow parameters and slots, computing in float32."""
+
+from collections.abc import Callable, Mapping
+import copy
+from typing import Any, Literal
+
+from flax import struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate._types import PyTree
+from trainstate.optimizers import _base
+from trainstate.optimizers import _dataflow
+from trainstate.optimizers import _leaf_kinds
+from trainstate.optimizers import _multi
+from trainstate.optimizers import _optax_states
+from trainstate.optimizers import _rounding
+
+#: The key, among the slots of a state dict, of the float32 parameters.
+MASTER = 'master_weights'
+
+# The optax states that do not survive rounding: a name, and the reason.
+_REFUSED: dict[type, tuple[str, str]] = {
+  optax.ScaleByLBFGSState: (
+    'lbfgs',
+    'it estimates curvature from the differences of successive parameters and '
+    'gradients, which rounding swamps',
+  ),
+}
+
+
+def low_precision(
+  optimizer: _base.OptimizerDef,
+  *,
+  slots: Literal['bfloat16', 'int8'] | None = None,
+  master_weights: bool = False,
+) -> _base.OptimizerDef:
+  """Makes an optimizer train bfloat16 parameters, and keep narrow slots.
+
+  The update is computed in float32 and written back by stochastic rounding, so
+  that small updates count on average. The noise depends only on the step, the
+  leaf's path and the element's global index: every mesh rounds alike, and a
+  resumed run repeats an unbroken one. Parameters keep their dtypes.
+
+  Args:
+    optimizer: Any optimizer, such as `optimizers.adamw(1e-3)`.
+    slots: How float slots of over 4,096 elements are stored: as `'bfloat16'`,
+      as `'int8'` with a scale for each row, or by default in float32. A second
+      copy of the weights, as schedule-free optimizers keep, is never narrower
+      than the weights.
+    master_weights: Keep a float32 copy of each narrow parameter among the
+      slots. The parameter is then that copy, rounded to nearest.
+
+  Returns:
+    An optimizer with the name and the hyperparameters of `optimizer`. Creating
+    a state with it raises `ValueError` if `optimizer` cannot bear the rounding.
+
+  Raises:
+    TypeError: If `optimizer` is no `OptimizerDef`.
+    ValueError: If `slots` or `master_weights` has none of the values above.
+
+  Examples:
+    >>> import jax
+    >>> import jax.numpy as jnp
+    >>> from trainstate import TrainState, optimizers
+    >>> adamw = optimizers.adamw(1e-4)
+    >>> optimizer = optimizers.low_precision(adamw, slots='int8')
+    >>> params = {'w': jnp.ones((512, 1024), jnp.bfloat16)}
+    >>> state = TrainState.create(optimizer, {'params': params})
+    >>> round(sum(x.nbytes for x in jax.tree.leaves(state)) / params['w'].size)
+    4
+    >>> state = state.apply_gradient(params)
+    >>> round(float(state.params['w'].mean(dtype=jnp.float32)), 4)
+    0.9999
+  """
+  if not isinstance(optimizer, _base.OptimizerDef):
+    raise TypeError(
+      f'Expected an optimizer def, got a {type(optimizer).__name__}. Call the '
+      'factory, as in `optimizers.adamw(1e-3)`, or wrap an optax '
+      'transformation in `optimizers.OptaxWrapper`.'
+    )
+  if slots not in (None, 'bfloat16', 'int8'):
+    raise ValueError(f"`slots` is {slots!r}. Give None, 'bfloat16' or 'int8'.")
+  if not isinstance(master_weights, bool):
+    raise ValueError(
+      f'`master_weights` is {master_weights!r}. Give True or False.'
+    )
+  if any(isinstance(x, LowPrecision) for x in _within(optimizer)):
+    raise ValueError(
+      f'{optimizer.name} is in `low_precision` already. Wrap either a whole '
+      '`MultiOptimizer` or its members, and each only once.'
+    )
+  return LowPrecision(optimizer, slots, master_weights)
+
+
+class WithMaster(struct.PyTreeNode):
+  """An optimizer's slots, and float32 copies of the narrow parameters."""
+
+  slots: PyTree
+  master_weights: PyTree
+
+  def _split_for_checkpoint(self) -> _serialization.Node:
+    """Stores the copies beside the slots, whose paths so stay as they are."""
+    node = _serialization.split(self.slots)
+    if node is None or MASTER in node.children:
+      return _serialization.Node(vars(self), lambda new: WithMaster(**new))
+    return _serialization.Node(
+      {**node.children, MASTER: self.master_weights},
+      lambda new: WithMaster(
+        node.rebuild({key: new[key] for key in node.children}), new[MASTER]
+      ),
+    )
+
+
+class LowPrecision(_base.OptimizerDef):
+  """The result of `low_precision`, which describes it."""
+
+  def __init__(
+    self, inner: _base.OptimizerDef, slots: str | None, master_weights: bool
+  ):
+    self.inner, self.slots, self.master_weights = inner, slots, master_weights
+
+  @property
+  def hyper_params(self) -> Any:  # type: ignore[override]
+    return self.inner.hyper_params
+
+  @property
+  def name(self) -> str:
+    # A checkpoint moves between precisions, but not between optimizers.
+    return self.inner.name
+
+  @property
+  def set_param_axes(self) -> Callable[[PyTree], None]:
+    return self.inner.set_param_axes  # type: ignore[attr-defined]
+
+  def __copy__(self) -> 'LowPrecision':
+    return LowPrecision(copy.copy(self.inner), self.slots, self.master_weights)
+
+  def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
+    return self.inner.update_hyper_params(**hyper_param_overrides)
+
+  def state_dict(
+    self, target: PyTree, state: _base.OptimizerState
+  ) -> dict[str, Any]:
+    return self.inner.state_dict(target, state)
+
+  def restore_state(
+    self,
+    opt_target: PyTree,
+    opt_state: _base.OptimizerState,
+    state_dict: Mapping[str, Any],
+  ) -> tuple[PyTree, _base.OptimizerState]:
+    return self.inner.restore_state(opt_target, opt_state, state_dict)
+
+  def _applied_rate(self, rate: Any, step: Any) -> Any:
+    return self.inner._applied_rate(rate, step)
+
+  def _update_applied(
+    self, old_state: _base.OptimizerState, new_state: _base.OptimizerState
+  ) -> bool | jax.Array:
+    return self.inner._update_applied(
+      _split(old_state)[0], _split(new_state)[0]
+    )
+
+  def _evaluation_params(
+    self, params: PyTree, state: _base.OptimizerState
+  ) -> PyTree:
+    # This reads only copies of the weights, which are never stored as int8.
+    return self.inner._evaluation_params(params, _split(state)[0])
+
+  def init_state(self, params: PyTree) -> _base.OptimizerState:
+    wide = _wide(params, {})
+    state = self.inner.init_state(wide)
+    trained = _trained(self.inner, params)
+    narrow = {n for n, x in trained.items() if _leaf_kinds.is_narrow(x)}
+    if self.slots or narrow:
+      _check_supported(state.param_states)
+    slots = self._narrowed(state.param_states, wide, trained)
+    if self.master_weights and narrow:
+      masters = _trees.map_with_names(
+        lambda n, x: x.copy() if n in narrow else optax.MaskedNode(), wide
+      )
+      slots = WithMaster(slots, masters)
+    return state.replace(param_states=slots)
+
+  def _narrowed(
+    self, slots: PyTree, wide: PyTree, trained: Mapping[_trees.Names, Any]
+  ) -> PyTree:
+    """Fresh slots as they are stored, which each step then keeps to."""
+    if self.slots is None:
+      return slots
+    copies = self._trace(wide).dependent
+
+    def narrowed(names: _trees.Names, x: Any) -> Any:
+      if not _leaf_kinds.is_float(x) or jnp.size(x) <= _rounding.SMALL:
+        return x
+      if names in copies:
+        owner = next(_trees.mirrored(names, trained), None)
+        exact = owner and jnp.result_type(trained[names[owner]]) == jnp.bfloat16
+        return (
+          x.astype(jnp.bfloat16) if exact and not self.master_weights else x
+        )
+      if self.slots == 'bfloat16':
+        return x.astype(jnp.bfloat16)
+      return _rounding.to_int8(x.astype(jnp.float32))
+
+    return _trees.map_with_names(narrowed, slots)
+
+  def _trace(self, wide: PyTree) -> _dataflow.Trace:
+    """The inner optimizer's slots, and which of them copy the weights."""
+    return _dataflow.trace(
+      lambda params: self.inner.init_state(params).param_states, wide
+    )
+
+  def apply_gradient(
+    self,
+    hyper_params: Any,
+    params: PyTree,
+    state: _base.OptimizerState,
+    grads: PyTree,
+  ) -> tuple[PyTree, _base.OptimizerState]:
+    stored, masters = _split(state)
+    wide, slots = _wide(params, masters), stored.param_states
+    if self.slots:
+      slots = _wide_slots(slots, self._trace(wide).result)
+    stepped, new_state = self.inner.apply_gradient(
+      hyper_params, wide, stored.replace(param_states=slots), _wide(grads, {})
+    )
+    before, after = _trees.flatten(wide), _trees.flatten(stepped)
+
+    def new_param(names: _trees.Names, x: Any) -> Any:
+      if after[names] is before[names]:  # Frozen.
+        return x
+      if names in masters:
+        return after[names].astype(x.dtype)
+      return _rounded(after[names], x, state.step, ('target', *names))
+
+    slots = new_state.param_states
+    if self.slots:
+      forms = _trees.flatten(stored.param_states, is_leaf=_is_int8)
+      slots = _trees.map_with_names(
+        lambda names, x: _rounded(x, forms[names], state.step, names), slots
+      )
+    if masters:
+      like = state.param_states.master_weights
+      slots = WithMaster(slots, _trees.map_with_names(after.get, like))
+    new_params = _trees.map_with_names(new_param, params)
+    return new_params, new_state.replace(param_states=slots)
+
+  def derive_logical_axes(
+    self, optimizer: _base.Optimizer, param_logical_axes: PyTree
+  ) -> _base.Optimizer:
+    stored, masters = _split(optimizer.state)
+    wide = jax.eval_shape(lambda x: _wide(x, {}), optimizer.target)
+    slots = jax.tree.map(
+      lambda x: x.int8_codes if _is_int8(x) else x,
+      stored.param_states,
+      is_leaf=_is_int8,
+    )
+    inner = _base.Optimizer(
+      self.inner, stored.replace(param_states=slots), wide
+    )
+    axes = _base.axes_method(self.inner)(inner, param_logical_axes).state
+    table = _trees.flatten_specs(axes.param_states)
+
+    def of_slot(path: Any, x: Any) -> Any:
+      found = _trees.find_prefix(table, _trees.names_of(path))
+      spec = None if found is None else table[found]
+      return _int8_axes(x, spec) if _is_int8(x) else spec
+
+    specs = jax.tree.map_with_path(
+      of_slot, stored.param_states, is_leaf=_is_int8
+    )
+    if masters:
+      of_params = _trees.flatten_specs(param_logical_axes)
+      like = optimizer.state.param_states.master_weights
+      specs = WithMaster(
+        specs, _trees.map_with_names(lambda names, _: of_params[names], like)
+      )
+    return optimizer.replace(
+      target=param_logical_axes, state=axes.replace(param_states=specs)
+    )
+
+
+def _within(optimizer: _base.OptimizerDef) -> list[_base.OptimizerDef]:
+  """The optimizer, and all its members."""
+  members = getattr(optimizer, 'sub_optimizers', ())
+  return [optimizer, *(x for member in members for x in _within(member))]
+
+
+def _trained(
+  optimizer: _base.OptimizerDef, params: PyTree
+) -> dict[_trees.Names, Any]:
+  """The parameters that are not frozen."""
+  leaves = _trees.flatten(params)
+  if not isinstance(optimizer, _multi.MultiOptimizer):
+    return leaves
+  return {n: leaves[n] for _, paths in optimizer._assign(params) for n in paths}
+
+
+def _check_supported(slots: PyTree) -> None:
+  for state in _optax_states.find(slots, *_REFUSED):
+    name, reason = _REFUSED[type(state)]
+    raise ValueError(
+      f'`low_precision` does not support {name}: {reason}. Train it with '
+      'float32 parameters and slots, or choose another optimizer.'
+    )
+
+
+def _is_int8(x: Any) -> bool:
+  return isinstance(x, _rounding.Int8)
+
+
+def _int8_axes(slot: _rounding.Int8, spec: Any) -> _rounding.Int8:
+  if spec is None:
+    return _rounding.Int8(None, None)
+  row = _rounding.row_axis(slot.int8_codes.shape)
+  names = [None if dim == row else name for dim, name in enumerate(spec)]
+  return _rounding.Int8(spec, jax.sharding.PartitionSpec(*names))
+
+
+def _split(
+  state: _base.OptimizerState,
+) -> tuple[_base.OptimizerState, dict[_trees.Names, Any]]:
+  """The inner optimizer's state as it is stored, and the master weights."""
+  slots = state.param_states
+  if not isinstance(slots, WithMaster):
+    return state, {}
+  masters = _trees.flatten(slots.master_weights)
+  return state.replace(param_states=slots.slots), masters
+
+
+def _wide(tree: PyTree, masters: Mapping[_trees.Names, Any]) -> PyTree:
+  """`tree` with its narrow floats in float32, or taken from `masters`."""
+
+  def widened(names: _trees.Names, x: Any) -> Any:
+    if not _leaf_kinds.is_narrow(x):
+      return x
+    wide = jnp.asarray(x, jnp.float32)
+    if names not in masters:
+      return wide
+    # A parameter that is not its master's rounding was set from outside, as by
+    # `replace_params`, and wins. Bits, since XLA may skip a float's rounding.
+    master = masters[names]
+    bits = jnp.dtype(f'uint{8 * x.dtype.itemsize}')
+    return jnp.where(
+      master.astype(x.dtype).view(bits) == x.view(bits), master, wide
+    )
+
+  return _trees.map_with_names(widened, tree)
+
+
+def _wide_slots(slots: PyTree, like: PyTree) -> PyTree:
+  """Stored slots in the dtypes that the inner optimizer gave them."""
+  dtypes = {names: x.dtype for names, x in _trees.flatten(like).items()}
+
+  def widened(path: Any, x: Any) -> Any:
+    dtype = dtypes.get(_trees.names_of(path), jnp.float32)
+    if _is_int8(x):
+      return _rounding.from_int8(x.int8_codes, x.int8_scales).astype(dtype)
+    return x.astype(dtype) if _leaf_kinds.is_narrow(x) else x
+
+  return jax.tree.map_with_path(widened, slots, is_leaf=_is_int8)
+
+
+def _rounded(x: Any, like: Any, step: jax.Array, names: _trees.Names) -> Any:
+  """`x` in the form of `like`."""
+  if not (_is_int8(like) or _leaf_kinds.is_narrow(like)):
+    return x
+  x = jnp.asarray(x, jnp.float32)
+  bits = _rounding.noise(step, '/'.join(names), x.shape)
+  if _is_int8(like):
+    return _rounding.to_int8(x, bits)
+  return _rounding.to_float(x, like.dtype, bits)

@@ -1,0 +1,78 @@
+"""What the states of particular optax transformations mean."""
+
+from collections.abc import Callable
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from trainstate import _trees
+from trainstate._types import PyTree
+from trainstate.optimizers import _explicit
+
+Flag = bool | jax.Array
+
+# The transformations that hold some steps back, and how their states before and
+# after a step show that it was let through.
+_GATES: dict[type, Callable[[Any, Any], Flag]] = {
+  optax.MultiStepsState: lambda old, new: (
+    new.gradient_step != old.gradient_step
+  ),
+  optax.ApplyEvery: lambda _, new: new.count == 0,
+  optax.ApplyIfFiniteState: lambda _, new: new.last_finite,
+  optax.contrib.SAMState: lambda _, new: new.steps_since_sync == 0,
+}
+
+
+def find(slots: PyTree, *kinds: type) -> list[Any]:
+  """The outermost states of these types in `slots`."""
+  nodes = jax.tree.leaves(slots, is_leaf=lambda x: isinstance(x, kinds))
+  return [node for node in nodes if isinstance(node, kinds)]
+
+
+def update_applied(old: PyTree, new: PyTree) -> Flag:
+  """Whether the step between two optax states updated the parameters."""
+  flags = []
+  kinds = (*_GATES, optax.PartitionState)
+  for before, after in zip(find(old, *kinds), find(new, *kinds)):
+    if isinstance(after, optax.PartitionState):
+      # A part without any slots is taken to be frozen.
+      parts = [
+        update_applied(before.inner_states[label], part)
+        for label, part in after.inner_states.items()
+        if jax.tree.leaves(part)
+      ]
+      flags.append(functools.reduce(operator.or_, parts or [True]))
+    else:
+      flags.append(_GATES[type(after)](before, after))
+      flags.append(update_applied(tuple(before), tuple(after)))
+  return functools.reduce(operator.and_, flags, True)
+
+
+def evaluation_params(params: PyTree, slots: PyTree) -> PyTree:
+  """`params`, with the average x for those that train schedule-free.
+
+  Such parameters are y = b1 x + (1 - b1) z, and z is a slot (Defazio et al.,
+  2024, arXiv:2405.15682).
+  """
+  states = find(slots, optax.contrib.ScheduleFreeState)
+  if not states:
+    return params
+  leaves = _trees.flatten(params)
+  for state in states:
+    for names, z in _trees.flatten(state.z).items():
+      y = leaves.get(names)
+      if y is None or jnp.shape(y) != jnp.shape(z):
+        raise ValueError(
+          'Cannot find the evaluation weights: the schedule-free slot '
+          f'`{"/".join(("z", *names))}` matches no parameter. Put '
+          '`schedule_free` outside the transformation that rearranges them.'
+        )
+      wide = jnp.promote_types(jnp.result_type(y), jnp.float32)
+      b1 = jnp.asarray(state.b1, wide)
+      z = _explicit.placed_like(z, y)
+      leaves[names] = ((y - (1 - b1) * z) / b1).astype(jnp.result_type(y))
+  return _trees.map_with_names(lambda names, _: leaves[names], params)

@@ -1,0 +1,109 @@
+"""Stochastic rounding of float32 to narrower floats, and to scaled int8."""
+
+from typing import Any
+import zlib
+
+from flax import struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+#: Slots of up to so many elements are never narrowed.
+SMALL = 4096
+LEVELS = 127
+
+_SHORT_ROW = 32
+_U32 = np.uint32
+
+
+def noise(step: jax.Array, path: str, shape: tuple[int, ...]) -> jax.Array:
+  """32 random bits for each element: a hash of step, path and global index.
+
+  Unlike `jax.random`, this depends on no flag, and it is a few operations that
+  fuse with the update.
+  """
+  name = _U32(zlib.crc32(path.encode()))
+  offset = _mix(_mix(jnp.asarray(step).astype(_U32)) ^ name)
+  index, stride = offset, 1
+  for dim in reversed(range(len(shape))):
+    index += jax.lax.broadcasted_iota(_U32, shape, dim) * _U32(stride % 2**32)
+    stride *= shape[dim]
+  # With the offset alone, all leaves and steps would shift one sequence.
+  return _mix(index, _mix(offset + name))
+
+
+def _mix(x: jax.Array, key: jax.Array | int = 0) -> jax.Array:
+  """The finaliser of MurmurHash3, with a key between its two rounds."""
+  x = (x ^ (x >> 16)) * _U32(0x85EBCA6B)
+  x = (x ^ (x >> 13) ^ key) * _U32(0xC2B2AE35)
+  return x ^ (x >> 16)
+
+
+def _uniform(bits: jax.Array) -> jax.Array:
+  """Floats in [0, 1)."""
+  return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def to_float(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
+  """One of the two `dtype` neighbours of each float32, with mean `x`."""
+  info, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
+  dropped = _U32((1 << (wide.nmant - info.nmant)) - 1)
+  raw = jax.lax.bitcast_convert_type(x, _U32) + (bits & dropped)
+  rounded = jax.lax.bitcast_convert_type(raw & ~dropped, jnp.float32)
+  if info.minexp > wide.minexp:  # Its subnormals are evenly spaced.
+    gap = float(info.smallest_subnormal)
+    low = jnp.floor(x / gap)
+    tiny = (low + (_uniform(bits) < x / gap - low)) * gap
+    rounded = jnp.where(abs(x) < float(info.tiny), tiny, rounded)
+  return jnp.where(abs(x) < float(info.max), rounded, x).astype(dtype)
+
+
+class Int8(struct.PyTreeNode):
+  """A float array in 8 bits: `sign(code) * scale * (code / 127) ** 4`.
+
+  The fourth power spreads the codes over eight decades. Second moments need
+  that: with evenly spaced codes the small ones vanish, and training diverges.
+
+  Attributes:
+    int8_codes: A code for each element.
+    int8_scales: Each row's largest magnitude, with size 1 along `row_axis`.
+  """
+
+  int8_codes: Any
+  int8_scales: Any
+
+
+def row_axis(shape: tuple[int, ...]) -> int:
+  """The axis along which elements share a scale: the last that is not short."""
+  long = [dim for dim, size in enumerate(shape) if size >= _SHORT_ROW]
+  return long[-1] if long else shape.index(max(shape))
+
+
+def _level(code: Any) -> Any:
+  square = code * code
+  return square * square * np.float32(LEVELS**-4.0)
+
+
+def from_int8(codes: Any, scales: Any) -> Any:
+  """The float32 values, for NumPy and JAX arrays alike."""
+  x = codes.astype(np.float32)
+  return (x * abs(x)) * (x * x) * np.float32(LEVELS**-4.0) * scales
+
+
+def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
+  """Picks one of the two codes around each element, by `uniform` in [0, 1).
+
+  Only zero gets the code 0, since optimizers divide by their second moments.
+  """
+  ratio = abs(x) / xp.where(scales > 0, scales, 1)
+  low = xp.floor(xp.sqrt(xp.sqrt(ratio)) * LEVELS)
+  below, above = _level(low), _level(low + 1)
+  code = low + (uniform * (above - below) < ratio - below)
+  return (xp.sign(x) * xp.clip(code, 1, LEVELS)).astype(np.int8)
+
+
+def to_int8(x: jax.Array, bits: jax.Array | None = None) -> Int8:
+  """Rounds to nearest or, given `bits`, stochastically with the mean `x`."""
+  scales = abs(x).max(row_axis(x.shape), keepdims=True)
+  uniform = 0.5 if bits is None else _uniform(bits)
+  return Int8(int8_codes(x, scales, uniform), scales)
