@@ -121,6 +121,6 @@ class FormatOneTest(support.TestCase):
   def test_a_newer_version_is_refused(self):
     shutil.copytree(support.DATA / 'format_1/checkpoint_7', self.tmp / 'c')
     file = self.tmp / 'c/manifest.json'
-    file.write_text(json.dumps({**json.loads(file.read_text()), 'version': 2}))
-    with self.assertSays('format version 2', 'Upgrade trainstate'):
+    file.write_text(json.dumps({**json.loads(file.read_text()), 'version': 3}))
+    with self.assertSays('format version 3', 'Upgrade trainstate'):
       checkpoints.load(self.tmp / 'c')

@@ -11,6 +11,7 @@ from trainstate.checkpoints._restore._read import load
 from trainstate.checkpoints._restore._restore import Restored
 from trainstate.checkpoints._restore._restore import restore
 from trainstate.checkpoints._restore._resume import restore_or_init
+from trainstate.checkpoints._run._follow import follow
 from trainstate.checkpoints._run._manager import CheckpointManager
 from trainstate.checkpoints._save._write import save
 from trainstate.checkpoints._t5x._checkpointers import Checkpointer
@@ -44,6 +45,7 @@ __all__ = [
   'SaveStateTransformationFn',
   'all_steps',
   'find_checkpoint',
+  'follow',
   'get_checkpoint_dir',
   'get_step_from_checkpoint_dir',
   'inspect',

@@ -6,6 +6,8 @@ from etils import epath
 
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._tools import _compare
@@ -19,8 +21,8 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
 def verify(args: argparse.Namespace) -> int:
   """Read a step, or every step of a run, and report any damage."""
   root = _files.absolute(args.path)
-  steps = list(_read.steps_of(root).values())
-  unfinished = _detect.list_unfinished(_detect.run_folder(root))
+  steps = list(_steps.finished(root).values())
+  unfinished = _steps.find(root).unfinished()
   for folder in unfinished.values():
     _output.say(f'{folder}: unfinished, and never restored from.')
   if unfinished and not steps:
@@ -33,8 +35,9 @@ def _is_whole(path: epath.Path) -> bool:
   try:
     source = _detect.open_one(path)
   except _errors.CheckpointError as error:
-    if not isinstance(error, _errors.DamagedError) and not _detect.was_ours(
-      path
+    if (
+      not isinstance(error, _errors.DamagedError)
+      and not step_folder.StepFolder(path).data
     ):
       raise
     _output.say(f'{path}: DAMAGED\n  {error}')

@@ -16,59 +16,60 @@ class CheckpointError(ValueError):
 
 
 class DamagedError(CheckpointError):
-  """The stored bytes are wrong or gone, so that an older step may stand in."""
+  """Stored bytes were found to be wrong or gone, so an older step may stand in.
+
+  A failure of the storage is never this: it says nothing about the bytes.
+  """
+
+
+class ChangedError(CheckpointError):
+  """A checkpoint was pruned or replaced while it was being read."""
 
 
 class NothingThereError(CheckpointError):
   """The path holds no weights of any kind, so a run may start there."""
 
 
-# TensorStore raises ValueError for everything, and starts it with a status.
-_DAMAGE = (
-  'DATA_LOSS',
-  'FAILED_PRECONDITION',
-  'INVALID_ARGUMENT',
-  'NOT_FOUND',
-  'OUT_OF_RANGE',
+#: What code raises when it meets data of a form that it does not expect.
+MALFORMED = (
+  ArithmeticError,
+  AttributeError,
+  LookupError,
+  RecursionError,
+  TypeError,
+  ValueError,
 )
 
 
-def _reason(error: Exception) -> str:
+def reason(error: BaseException) -> str:
+  """An error's text, without the debugging details that TensorStore adds."""
   text = str(error).split(' [source locations=')[0].split(' [tensorstore_')[0]
-  plain = isinstance(error, ValueError | OSError) and text
-  return text if plain else f'{type(error).__name__}: {text}'
+  if isinstance(error, ValueError | OSError) and text:
+    return text
+  return f'{type(error).__name__}: {text}'.removesuffix(': ')
 
 
 @contextlib.contextmanager
-def translated(action: str, subject: Any) -> Iterator[None]:
+def translated(action: str, subject: object) -> Iterator[None]:
   """Turns whatever a library or the system raises into a `CheckpointError`."""
   try:
     yield
   except (CheckpointError, Warning):
     raise
   except Exception as error:
-    reason = _reason(error)
-    gone = isinstance(error, FileNotFoundError) or reason.startswith(_DAMAGE)
-    kind = DamagedError if gone and action == 'read' else CheckpointError
-    raise kind(f'Cannot {action} {subject}: {reason}') from error
+    message = f'Cannot {action} {subject}: {reason(error)}'
+    raise CheckpointError(message) from error
 
 
 @contextlib.contextmanager
-def parsing(file: Any) -> Iterator[None]:
+def parsing(file: object) -> Iterator[None]:
   """Reports a file whose content is not as its format prescribes."""
   try:
     yield
   except CheckpointError:
     raise
-  except (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    RecursionError,
-    TypeError,
-    ValueError,
-  ) as error:
+  except MALFORMED as error:
     raise DamagedError(
-      f'{file} is damaged ({_reason(error)}). Use another step, or copy the '
+      f'{file} is damaged ({reason(error)}). Use another step, or copy the '
       'checkpoint again.'
     ) from error

@@ -38,7 +38,15 @@ class CheckpointInfo:
 
 
 class Source:
-  """An open checkpoint. Formats fill in `entries` and write `_read`."""
+  """An open checkpoint. Formats fill in `entries` and write `_read`.
+
+  Attributes:
+    iterators: Each process's encoded data position, or its positions by name.
+    identity: A checksum that covers all of it, if the format has one.
+    watched: The version, when it was opened, of each file whose replacement
+      would make this another checkpoint.
+    concurrency: How many small reads are worth making at once.
+  """
 
   format = ''
 
@@ -49,7 +57,10 @@ class Source:
     self.metadata: dict[str, Any] = {}
     self.metrics: dict[str, float] = {}
     self.optimizer: str | None = None
-    self.iterators: list[str] = []
+    self.iterators: list[str | dict[str, str]] = []
+    self.identity: str | None = None
+    self.watched: dict[epath.Path, str] = {}
+    self.concurrency = 1
 
   def add(self, leaf: _leaves.Leaf) -> str:
     path = _serialization.path_of(leaf.keys)
@@ -79,7 +90,7 @@ class Source:
   def read(
     self, path: str, region: _regions.Region | None = None
   ) -> np.ndarray:
-    """A value's data, or a box of it. The result may be read-only."""
+    """A value's data, or a region of it. The result may be read-only."""
     leaf = self.entries[path]
     if leaf.kind == 'python':
       return np.asarray(leaf.value)
@@ -91,6 +102,10 @@ class Source:
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     raise NotImplementedError
+
+  def cost(self, path: str, region: _regions.Region) -> int:
+    """How many bytes `read` takes from storage for a region."""
+    return _regions.size(region) * self.entries[path].data_dtype.itemsize
 
   def check(self, path: str) -> None:
     """Reads a leaf and keeps nothing."""

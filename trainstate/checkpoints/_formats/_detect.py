@@ -1,146 +1,128 @@
-"""Finds checkpoints, tells their format, and opens them."""
+"""Tells a checkpoint's format, and opens it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 import functools
 import re
+from typing import NamedTuple
 
 from etils import epath
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _manifest
+from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import msgpack
-from trainstate.checkpoints._formats import native
 from trainstate.checkpoints._formats import orbax
 from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
-#: The subfolder of a step in which format 1 keeps its arrays.
-DATA = re.compile(r'data-[0-9a-f]{12}')
 _STEP = re.compile(r'checkpoint_([0-9]+)')
 
-_Opener = Callable[[], _source.Source]
+
+class _Found(NamedTuple):
+  """A checkpoint: the file that describes it, and how to open it."""
+
+  index: epath.Path
+  entry: _base.Entry
+  open: Callable[[], _source.Source]
 
 
-def is_ours(folder: epath.Path) -> bool:
-  return (folder / _manifest.FILE).exists()
-
-
-def was_ours(folder: epath.Path) -> bool:
-  """Whether a save of ours has at least begun in this folder."""
-  children = folder.iterdir() if folder.is_dir() else ()
-  return is_ours(folder) or any(DATA.fullmatch(x.name) for x in children)
-
-
-def _file_opener(file: epath.Path) -> _Opener:
-  if file.name == _manifest.FILE:
-    return functools.partial(native.NativeSource, file.parent)
-
-  def open_file() -> _source.Source:
-    with file.open('rb') as stream:
-      start: bytes = stream.read(64)  # type: ignore[assignment]
-    unsupported.check_file(file, start)
-    if safetensors.looks_like(file, start):
-      return safetensors.SafetensorsSource(file)
-    return msgpack.MsgpackSource(file)
-
-  return open_file
-
-
-def _opener(path: epath.Path) -> _Opener | None:
-  """How to open `path`, if it is one checkpoint and not a run or nothing."""
-  if not path.is_dir():
-    return _file_opener(path) if path.exists() else None
-  if is_ours(path):
-    return functools.partial(native.NativeSource, path)
-  if DATA.fullmatch(path.name) and not is_ours(path.parent):
-    return None  # The remains of a save that did not finish.
-  if _files.is_file(path / 'checkpoint'):
-    return _contained(path / 'checkpoint', path)
-  if (path / '_METADATA').exists():
-    return functools.partial(orbax.OrbaxSource, path)
-  names = sorted(child.name for child in path.iterdir())
-  items = [name for name in names if _is_orbax_item(path / name)]
-  items = [name for name in ('state', 'default') if name in items][:1] or items
-  for suffix in (safetensors.INDEX_SUFFIX, '.safetensors', '.msgpack'):
-    items = items or [name for name in names if name.endswith(suffix)]
-  return _contained(path / items[0], path) if len(items) == 1 else None
-
-
-def _contained(child: epath.Path, folder: epath.Path) -> _Opener:
-  def open_child() -> _source.Source:
-    _files.check_link(child, folder)
-    opener = _opener(child)
-    assert opener is not None
-    source = opener()
-    if child.name == 'checkpoint' or child.is_dir():
-      source.path = folder
-    return source
-
-  return open_child
-
-
-def _is_orbax_item(path: epath.Path) -> bool:
-  name = path.name
-  if 'tmp' in name or DATA.fullmatch(name) or _step_number(name) is not None:
-    return False
-  return (path / '_METADATA').exists() or _files.is_file(path / 'checkpoint')
-
-
-def is_checkpoint(path: epath.Path) -> bool:
-  return _opener(path) is not None
-
-
-def _step_number(name: str) -> int | None:
+def step_number(name: str) -> int | None:
+  """The step that a child of a run is named after, if any."""
   if match := _STEP.fullmatch(name):
     return int(match[1])
   # Orbax's own manager names a step by its bare number.
   return int(name) if name.isascii() and name.isdigit() else None
 
 
-def _numbered(run: epath.Path) -> list[tuple[int, epath.Path]]:
-  children = run.iterdir() if run.is_dir() else ()
-  found = [(_step_number(child.name), child) for child in children]
-  return sorted((step, child) for step, child in found if step is not None)
+def _open_file(file: epath.Path) -> _source.Source:
+  with file.open('rb') as stream:
+    start: bytes = stream.read(64)  # type: ignore[assignment]
+  unsupported.check_file(file, start)
+  if safetensors.looks_like(file, start):
+    return safetensors.SafetensorsSource(file)
+  return msgpack.MsgpackSource(file)
 
 
-def list_steps(run: epath.Path) -> dict[int, epath.Path]:
-  """The finished steps of a run, in order."""
-  steps = {}
-  for step, child in _numbered(run):
-    try:
-      if (child.is_dir() or not child.name.isdigit()) and is_checkpoint(child):
-        steps[step] = child
-    except FileNotFoundError:  # A writer pruned it just now.
-      continue
-  return steps
+def _find(path: epath.Path, entry: _base.Entry | None) -> _Found | None:
+  """The checkpoint at `path`, if it is one and not a run or nothing."""
+  if entry is None:
+    return None
+  if not entry.is_folder and path.name != manifest.FILE:
+    return _Found(path, entry, functools.partial(_open_file, path))
+  folder = step_folder.StepFolder(path if entry.is_folder else path.parent)
+  path, names = folder.path, folder.entries
+  if folder.is_ours:
+    return _Found(path / manifest.FILE, names[manifest.FILE], folder.open)
+  if step_folder.DATA.fullmatch(path.name) and not _files.is_file(
+    path.parent / manifest.FILE
+  ):
+    return None  # The remains of a save that did not finish.
+  if 'checkpoint' in names and not names['checkpoint'].is_folder:
+    return _contained(path / 'checkpoint', names['checkpoint'])
+  if '_METADATA' in names:
+    opener = functools.partial(orbax.OrbaxSource, path)
+    return _Found(path / '_METADATA', names['_METADATA'], opener)
+  items = [x for x in names if names[x].is_folder and _is_orbax_item(path / x)]
+  items = [name for name in ('state', 'default') if name in items][:1] or items
+  for suffix in (safetensors.INDEX_SUFFIX, '.safetensors', '.msgpack'):
+    items = items or [name for name in names if name.endswith(suffix)]
+  return (
+    _contained(path / items[0], names[items[0]]) if len(items) == 1 else None
+  )
 
 
-def list_unfinished(run: epath.Path) -> dict[int, epath.Path]:
-  """The step folders of a run that hold no checkpoint."""
-  finished = list_steps(run)
-  return {
-    step: child
-    for step, child in _numbered(run)
-    if step not in finished and _STEP.fullmatch(child.name)
-  }
+def _contained(child: epath.Path, entry: _base.Entry) -> _Found | None:
+  found = _find(child, entry)
+  if found is None:
+    return None
+
+  def open_child() -> _source.Source:
+    _files.check_link(child, child.parent)
+    source = found.open()
+    if child.name == 'checkpoint' or entry.is_folder:
+      source.path = child.parent
+    return source
+
+  return found._replace(open=open_child)
 
 
-def run_folder(path: epath.Path) -> epath.Path:
-  """`path`, or the run inside it if it is a trainer's working folder."""
-  inner = path / 'checkpoints'
-  return inner if not _numbered(path) and _numbered(inner) else path
+def _is_orbax_item(path: epath.Path) -> bool:
+  name = path.name
+  if (
+    'tmp' in name
+    or step_folder.DATA.fullmatch(name)
+    or step_number(name) is not None
+  ):
+    return False
+  return _files.is_file(path / '_METADATA') or _files.is_file(
+    path / 'checkpoint'
+  )
+
+
+def is_checkpoint(path: epath.Path, entry: _base.Entry | None) -> bool:
+  return _find(path, entry) is not None
 
 
 def open_one(path: epath.Path) -> _source.Source:
   """Opens a step folder or a file."""
   with _errors.translated('read', path):
-    opener = _opener(path)
-    if opener is None:
-      raise unsupported.explain(path, list_unfinished(path))
-    source = opener()
-  step = _step_number(source.path.name)
+    found = _find(path, _files.stat(path))
+    if found is None:
+      raise unsupported.explain(path)
+    watched = {found.index: found.entry.version}
+    try:
+      source = found.open()
+    except Exception:
+      _confirm(path, watched)
+      raise
+  source.watched.update(watched)
+  source.concurrency = _storage.of(path).concurrency
+  step = step_number(source.path.name)
   if step is not None and (
     source.step is None or _STEP.match(source.path.name)
   ):
@@ -148,13 +130,33 @@ def open_one(path: epath.Path) -> _source.Source:
   return source
 
 
+def confirm(source: _source.Source) -> None:
+  """Raises `ChangedError` if what was opened is no longer what lies there.
+
+  What was read before this returns is all of one version. Damage that was found
+  before it returns is real, and not the trace of a step being pruned.
+  """
+  with _errors.translated('read', source.path):
+    _confirm(source.path, source.watched)
+
+
+def _confirm(path: epath.Path, watched: Mapping[epath.Path, str]) -> None:
+  entries = _threads.map(_files.stat, watched, _storage.of(path).concurrency)
+  for entry, version in zip(entries, watched.values()):
+    if entry is None or entry.version != version:
+      how = 'pruned' if entry is None else 'replaced'
+      raise _errors.ChangedError(
+        f'{path} was {how} while it was being read. Read it again, or another '
+        'step.'
+      )
+
+
 def is_damaged(path: epath.Path) -> bool:
   """Reads all of a checkpoint to find out."""
   try:
     source = open_one(path)
-    for name, leaf in source.entries.items():
-      if leaf.is_array:
-        source.check(name)
+    arrays = [name for name, leaf in source.entries.items() if leaf.is_array]
+    _threads.map(source.check, arrays, min(source.concurrency, 8))
   except _errors.DamagedError:
     return True
   return False

@@ -20,11 +20,10 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
-from trainstate.checkpoints._formats import _manifest
 from trainstate.checkpoints._formats import zarr
-from trainstate.checkpoints._storage import _files
 
 CHUNK_BYTES = 4 << 20
 # Small enough that one file is being synced while the next is written.
@@ -75,7 +74,9 @@ class Writer:
   def __init__(self, folder: epath.Path, process: int, max_pending_bytes: int):
     self._spec = {
       'driver': 'ocdbt',
-      'base': zarr.kvstore_spec(folder / f'ocdbt.process_{process}'),
+      'base': _storage.of(folder).tensorstore_spec(
+        folder / f'ocdbt.process_{process}'
+      ),
       'config': {
         'max_inline_value_bytes': 1024,
         'max_decoded_node_bytes': 100_000_000,
@@ -99,7 +100,7 @@ class Writer:
     chunks: tuple[int, ...],
     box: _regions.Region,
     data: np.ndarray,
-  ) -> dict[int, str]:
+  ) -> None:
     """Starts to write a box of an array, and gives its chunks' checksums."""
     dtype, code = _zarr_dtype(data.dtype)
     metadata = {
@@ -115,13 +116,10 @@ class Writer:
     }
     if not any(s.start for s in box):
       self._track(self._store.write(f'{name}/.zarray', json.dumps(metadata)), 0)
-    checksums, array = {}, None
-    for cell, chunk in zarr.chunks_in(box, chunks):
+    array = None
+    for cell, chunk in _regions.chunks_in(box, chunks):
       part = np.asarray(data[_regions.within(chunk, box)], order='C')
       raw = _leaves.as_bytes(part)
-      checksums[zarr.chunk_number(cell, shape, chunks)] = _manifest.checksum(
-        raw
-      )
       if raw.size <= 1 << 16 or 'int' in code or code.startswith('float'):
         # Copied as it is. The zarr driver may normalise the padding bits of
         # types narrower than a byte, which would change the checksum.
@@ -139,7 +137,6 @@ class Writer:
         part.view(dtype), can_reference_source_data_indefinitely=True
       )
       self._track(write.commit, raw.size)
-    return checksums
 
   def _track(self, future: Any, size: int) -> None:
     future.force()
@@ -197,7 +194,6 @@ def describe(
   """Writes Orbax's description of a tree with arrays at these keys."""
   tree = traverse_util.unflatten_dict({keys: _Written() for keys in arrays})
   _handler(process).save(folder, args=orbax().args.PyTreeSave(tree))
-  _files.sync(folder / '_METADATA')
 
 
 def merge(folder: epath.Path) -> None:
@@ -211,4 +207,3 @@ def merge(folder: epath.Path) -> None:
       enable_validation=False,
     )
   )
-  _files.sync(folder)

@@ -3,6 +3,7 @@
 The safetensors package maps a whole local file, and has no NumPy path for fp8.
 """
 
+import itertools
 import json
 from typing import Any
 
@@ -120,3 +121,37 @@ class SafetensorsSource(_source.Source):
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     file, span = self._places[path]
     return flat_file.read(file, [span], self.entries[path], region)
+
+
+def write(source: _source.Source, file: epath.Path) -> None:
+  """Writes the values as one file, holding one of them at a time."""
+  codes = {dtype: code for code, dtype in DTYPES.items()}
+  leaves = flat_file.arrays(
+    source, 'safetensors', lambda x: x.data_dtype in codes
+  )
+  header: dict[str, Any] = {
+    '__metadata__': {
+      key: value if isinstance(value, str) else json.dumps(value)
+      for key, value in source.metadata.items()
+    }
+  }
+  # Widest first, so that every array is aligned.
+  paths = sorted(leaves, key=lambda path: -leaves[path].data_dtype.itemsize)
+  end = 0
+  for path in paths:
+    leaf = leaves[path]
+    start, end = (
+      end,
+      end + (leaf.nbytes if leaf.is_array else leaf.dtype.itemsize),
+    )
+    header[path] = {
+      'dtype': codes[leaf.data_dtype],
+      'shape': leaf.data_shape,
+      'data_offsets': [start, end],
+    }
+  text = json.dumps(header, separators=(',', ':')).encode()
+  text += b' ' * (-len(text) % 8)
+  data = (_leaves.as_bytes(source.read(path)) for path in paths)
+  flat_file.write(
+    file, itertools.chain([len(text).to_bytes(8, 'little') + text], data)
+  )

@@ -1,11 +1,11 @@
 """Names what a path holds when that is not a checkpoint that we read."""
 
-from collections.abc import Mapping
 import re
 
 from etils import epath
 
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._storage import _files
 
 _TENSORFLOW = (
   'a TensorFlow checkpoint, which trainstate does not read. Convert it with '
@@ -36,17 +36,15 @@ _PICKLE_FILE = re.compile(r'.*\.(bin|pt|pth|pkl|pickle|ckpt)')
 
 
 def is_tensorflow(path: epath.Path) -> bool:
-  if (
-    _files_named(path, _TENSORFLOW_FILE)
-    or path.with_name(f'{path.name}.index').exists()
+  if _files_named(path, _TENSORFLOW_FILE) or _files.is_file(
+    path.parent / f'{path.name}.index'
   ):
     return True
   return bool(_TENSORFLOW_FILE.fullmatch(path.name))
 
 
 def _files_named(folder: epath.Path, pattern: re.Pattern[str]) -> list[str]:
-  children = folder.iterdir() if folder.is_dir() else ()
-  return sorted(x.name for x in children if pattern.fullmatch(x.name))
+  return sorted(filter(pattern.fullmatch, _files.children(folder)))
 
 
 def check_file(file: epath.Path, start: bytes) -> None:
@@ -62,13 +60,11 @@ def check_file(file: epath.Path, start: bytes) -> None:
       raise _errors.CheckpointError(f'{file} is {what}.')
 
 
-def explain(
-  path: epath.Path, unfinished: Mapping[int, epath.Path]
-) -> _errors.CheckpointError:
+def explain(path: epath.Path) -> _errors.CheckpointError:
   """The error for a path at which no checkpoint was found."""
   if is_tensorflow(path):
     return _errors.CheckpointError(f'{path} is {_TENSORFLOW}.')
-  if not path.exists():
+  if _files.stat(path) is None:
     return _errors.NothingThereError(f'{path} does not exist. Check the path.')
   names = _files_named(path, re.compile(r'[^.].*'))
   if not names:
@@ -81,14 +77,14 @@ def explain(
     )
   shown = ', '.join(names[:8]) + (', ...' if len(names) > 8 else '')
   if any(name.endswith(('.safetensors', '.msgpack')) for name in names) or any(
-    (path / name / '_METADATA').exists()
+    _files.is_file(path / name / '_METADATA')
     for name in names
     if 'tmp' not in name and not name.startswith('data-')
   ):
     return _errors.CheckpointError(
       f'{path} holds several checkpoints ({shown}). Name one of them.'
     )
-  if unfinished or any(name.startswith('data-') for name in names):
+  if any(re.match('data-|checkpoint_[0-9]+$', name) for name in names):
     return _errors.NothingThereError(
       f'{path} holds only unfinished saves ({shown}): there is no '
       'manifest.json. Use another checkpoint.'

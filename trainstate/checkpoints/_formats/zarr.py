@@ -1,15 +1,17 @@
 """Zarr arrays, in which T5X, Orbax and format 1 all keep their data."""
 
 from collections.abc import Iterator, Sequence
+import contextlib
 import json
 import math
-import os
+import re
 from typing import Any
 
 from etils import epath
 import numpy as np
 import tensorstore as ts
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
@@ -17,18 +19,42 @@ from trainstate.checkpoints._storage import _files
 
 MAX_CHUNK_BYTES = 32 << 30
 
+_DAMAGE = (
+  'DATA_LOSS',
+  'FAILED_PRECONDITION',
+  'INVALID_ARGUMENT',
+  'NOT_FOUND',
+  'OUT_OF_RANGE',
+)
+_OUTSIDE_ERROR = re.compile(
+  r'OS error|os_error_code|CURL error|curl_code|HTTP response code: (?!404|416)'
+)
 
-def kvstore_spec(folder: epath.Path) -> dict[str, str]:
-  if _files.is_local(folder):
-    return {'driver': 'file', 'path': f'{os.fspath(folder)}/'}
-  scheme, _, rest = os.fspath(folder).partition('://')
-  bucket, _, path = rest.partition('/')
-  driver = 'gcs' if scheme == 'gs' else scheme
-  return {'driver': driver, 'bucket': bucket, 'path': f'{path}/'}
+
+@contextlib.contextmanager
+def damage_told_apart(subject: object) -> Iterator[None]:
+  """Raises `DamagedError` where TensorStore found bad bytes, not a bad disk.
+
+  It raises ValueError for everything, and starts the text with a status. The
+  same status may stand for either, but it quotes the system's or the server's
+  error if there was one.
+  """
+  try:
+    yield
+  except _errors.CheckpointError:
+    raise
+  except ValueError as error:
+    text = str(error)
+    if not text.startswith(_DAMAGE) or _OUTSIDE_ERROR.search(text):
+      raise OSError(_errors.reason(error)) from error
+    raise _errors.DamagedError(
+      f'{subject} is damaged ({_errors.reason(error)}). Use another step, or '
+      'copy the checkpoint again.'
+    ) from error
 
 
 def open_store(folder: epath.Path, *, ocdbt: bool) -> Any:
-  spec: Any = kvstore_spec(folder)
+  spec: Any = _storage.of(folder).tensorstore_spec(folder)
   if ocdbt:
     spec = {'driver': 'ocdbt', 'base': spec, 'cache_pool': 'cache_pool#index'}
   # The cache holds the database's index, which every read goes through.
@@ -38,30 +64,6 @@ def open_store(folder: epath.Path, *, ocdbt: bool) -> Any:
 
 def chunk_key(name: str, cell: Sequence[int], separator: str = '.') -> str:
   return f'{name}/{separator.join(map(str, cell)) or 0}'
-
-
-def chunks_in(
-  region: _regions.Region, chunks: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], _regions.Region]]:
-  """The grid position and the box of each chunk that `region` touches."""
-  spans = [range(s.start // n, -(-s.stop // n)) for s, n in zip(region, chunks)]
-  # Not `itertools.product`, which would first list the spans of a false header.
-  for number in range(math.prod(map(len, spans))):
-    backwards = []
-    for span in reversed(spans):
-      number, position = divmod(number, len(span))
-      backwards.append(span[position])
-    cell = tuple(reversed(backwards))
-    yield cell, tuple([slice(i * n, (i + 1) * n) for i, n in zip(cell, chunks)])
-
-
-def chunk_number(
-  cell: Sequence[int], shape: Sequence[int], chunks: Sequence[int]
-) -> int:
-  number = 0
-  for i, size, n in zip(cell, shape, chunks):
-    number = number * (size // n) + i
-  return number
 
 
 class Arrays:
@@ -79,7 +81,7 @@ class Arrays:
     """
     self._folder = folder
     self._zarr3, self._sparse = zarr3, sparse
-    self._ocdbt = (folder / 'manifest.ocdbt').exists()
+    self._ocdbt = _files.is_file(folder / 'manifest.ocdbt')
     if self._ocdbt:
       _files.check_links(folder, folder)
     self._store = open_store(folder, ocdbt=self._ocdbt)
@@ -115,14 +117,21 @@ class Arrays:
 
   def describe(self, names: Sequence[str]) -> list[tuple[Any, np.dtype]]:
     """The shape and the dtype of each array."""
-    pending = [self._header(self._checked(name)) for name in names]
-    headers = [self._parse(*each) for each in pending]
+    with damage_told_apart(self._folder):
+      pending = [self._header(self._checked(name)) for name in names]
+      headers = [self._parse(*each) for each in pending]
     return [(header['shape'], header['dtype']) for header in headers]
 
   def read(
     self, name: str, leaf: _leaves.Leaf, region: _regions.Region
   ) -> np.ndarray:
-    """A box of an array that has to agree with `leaf`."""
+    """A region of an array that has to agree with `leaf`."""
+    with damage_told_apart(self._folder):
+      return self._read(name, leaf, region)
+
+  def _read(
+    self, name: str, leaf: _leaves.Leaf, region: _regions.Region
+  ) -> np.ndarray:
     name = self._checked(name)
     key, future = self._header(name)
     header = self._parse(key, future)
@@ -149,7 +158,7 @@ class Arrays:
     """Finds a missing chunk before memory is set aside for the array."""
     listing = (self._store / f'{name}/').list().result()
     present = {f'{name}/{key.decode()}' for key in listing}
-    for cell, _ in chunks_in(region, header['chunks']):
+    for cell, _ in _regions.chunks_in(region, header['chunks']):
       if self._zarr3:
         key = '/'.join([name, 'c', *map(str, cell)])
       else:

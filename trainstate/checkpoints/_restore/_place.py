@@ -1,10 +1,9 @@
 """Reads planned arrays, each process its own part, and puts them on devices."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping, Sequence
-import concurrent.futures
+from collections.abc import Callable, Generator, Mapping, Sequence
+import contextlib
 import functools
-import math
 from typing import Any
 
 import jax
@@ -15,8 +14,12 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._mapping import _feeds
+from trainstate.checkpoints._restore import _exchange
+from trainstate.checkpoints._restore import _shared_reads
 from trainstate.checkpoints._restore import _targets
+from trainstate.checkpoints._storage import _hosts
 
 _AHEAD_BYTES = 128 << 20
 _THREAD_BYTES = 1 << 20
@@ -24,7 +27,13 @@ _THREADS = 8
 
 
 class Job:
-  """One value to read, and the form that it should take."""
+  """One value to read, and the form that it should take.
+
+  Attributes:
+    feed: Gives the value's data.
+    regions: The regions of it that this process reads.
+    exchange: How the devices trade what their hosts have read, if they do.
+  """
 
   def __init__(self, feed: _feeds.Feed, leaf: _leaves.Leaf, like: Any):
     self.feed, self._leaf, self._like = feed, leaf, like
@@ -32,17 +41,29 @@ class Job:
       _targets.sharding_of(like) if leaf.kind in ('array', 'key') else None
     )
     self._shape = feed.leaf.data_shape
-    self._boxes: dict[Any, _regions.Region] = {}
-    self._regions = [_regions.entire(self._shape)]
+    self._by_device: dict[Any, _regions.Region] = {}
+    self.regions = [_regions.entire(self._shape)]
+    self.exchange: _exchange.Exchange | None = None
     if self._sharding is not None:
-      self._boxes, self._regions = _local_parts(
+      self._by_device, self.regions = _local_parts(
         self._sharding, leaf.shape, self._shape
       )
-    count = sum(math.prod(_regions.extent(box)) for box in self._regions)
-    self.nbytes = count * feed.leaf.data_dtype.itemsize
+
+  @property
+  def nbytes(self) -> int:
+    count = sum(map(_regions.size, self.regions))
+    return count * self.feed.leaf.data_dtype.itemsize
+
+  def share_reading(self, source: _source.Source) -> None:
+    """Reads only this host's share, if the hosts then read less together."""
+    if self._leaf.kind == 'array' and not self.feed.needs_initial:
+      self.exchange = _exchange.choose(self.feed, self._sharding, source)
+    if self.exchange is not None:
+      self._by_device = self.exchange.local_regions()
+      self.regions = _exchange.joined(self._by_device.values())
 
   def read(self, source: _source.Source) -> list[np.ndarray]:
-    return [self.feed.read(source, box, self._initial) for box in self._regions]
+    return [self.feed.read(source, x, self._initial) for x in self.regions]
 
   def _initial(self, region: _regions.Region) -> np.ndarray:
     like = self._like
@@ -50,9 +71,9 @@ class Job:
       return like[region]
     result = np.empty(_regions.extent(region), like.dtype)
     for shard in like.addressable_shards:
-      box = _regions.bounded(shard.index, like.shape)
-      if 0 not in _regions.extent(common := _regions.overlap(box, region)):
-        part = np.asarray(shard.data)[_regions.within(common, box)]
+      held = _regions.bounded(shard.index, like.shape)
+      if 0 not in _regions.extent(common := _regions.overlap(held, region)):
+        part = np.asarray(shard.data)[_regions.within(common, held)]
         result[_regions.within(common, region)] = part
     return result
 
@@ -71,26 +92,50 @@ class Job:
           '`jax_enable_x64`. Turn that on, or give the target a NumPy array.'
         )
       return owned(arrays[0])
+    if self.exchange is not None:
+      return self._assemble(arrays, self.exchange.padded)
     if self._sharding is None:
       result = _put(arrays[0], None)
     else:
-      result = self._assemble(arrays)
+      result = self._assemble(arrays, lambda part: part)
     if kind == 'key':
       return jax.random.wrap_key_data(result, dtype=self._leaf.dtype)
     return _weakly_typed(result) if stored.weak else result
 
-  def _assemble(self, arrays: list[np.ndarray]) -> jax.Array:
+  def after_exchange(self, shares: jax.Array) -> jax.Array:
+    """The value, from what `finish` gave on every process."""
+    assert self.exchange is not None
     sharding: Any = self._sharding
-    shards = []
-    if len(sharding.device_set) == 1 and self._boxes:
+    shards = [
+      jax.device_put(x.data, _on_device(x.device, sharding.memory_kind))
+      for x in self.exchange.run(shares).addressable_shards
+    ]
+    result = jax.make_array_from_single_device_arrays(
+      self._shape, sharding, shards
+    )
+    return _weakly_typed(result) if self.feed.leaf.weak else result
+
+  def _assemble(
+    self, arrays: list[np.ndarray], as_shard: Callable[[np.ndarray], np.ndarray]
+  ) -> jax.Array:
+    sharding: Any = self.exchange.sharding if self.exchange else self._sharding
+    if len(sharding.device_set) == 1 and self._by_device:
       return _put(arrays[0], sharding)
-    for device, box in self._boxes.items():
-      i = self._regions.index(box) if len(arrays) > 1 else 0
-      part = arrays[i][_regions.within(box, self._regions[i])]
-      where = _on_device(device, sharding.memory_kind)
-      shards.append(_put(part, where))
+    shards = []
+    for device, region in self._by_device.items():
+      if 0 in _regions.extent(region):
+        part = np.empty(_regions.extent(region), self.feed.leaf.data_dtype)
+      else:
+        i = self.regions.index(region) if len(arrays) > 1 else 0
+        part = arrays[i][_regions.within(region, self.regions[i])]
+      shards.append(
+        _put(as_shard(part), _on_device(device, sharding.memory_kind))
+      )
     return jax.make_array_from_single_device_arrays(
-      self._shape, sharding, shards, dtype=self.feed.leaf.data_dtype
+      self.exchange.shape if self.exchange else self._shape,
+      sharding,
+      shards,
+      dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
     )
 
 
@@ -105,19 +150,10 @@ def _on_device(device: Any, memory_kind: str | None) -> Any:
 def _local_parts(
   sharding: Any, shape: tuple[int, ...], data_shape: tuple[int, ...]
 ) -> tuple[dict[Any, _regions.Region], list[_regions.Region]]:
-  """Each local device's box, and the boxes to read: one, if they form one."""
+  """Each local device's region, and the regions to read."""
   indices = sharding.addressable_devices_indices_map(shape)
-  boxes = {
-    d: _regions.bounded(index, data_shape) for d, index in indices.items()
-  }
-  distinct = list({repr(box): box for box in boxes.values()}.values())
-  hull = tuple(
-    slice(min(s.start for s in sides), max(s.stop for s in sides))
-    for sides in zip(*distinct)
-  )
-  volumes = [math.prod(_regions.extent(box)) for box in (hull, *distinct)]
-  solid = distinct and volumes[0] == sum(volumes[1:])
-  return boxes, [hull] if solid else distinct
+  regions = {d: _regions.bounded(x, data_shape) for d, x in indices.items()}
+  return regions, _exchange.joined(regions.values())
 
 
 def _weakly_typed(array: Any) -> jax.Array:
@@ -153,44 +189,64 @@ def owned(array: np.ndarray) -> np.ndarray:
 
 
 def read_ahead(
-  reads: Sequence[tuple[int, Callable[[], Any]]],
-) -> Iterator[Any]:
+  source: _source.Source, reads: Sequence[tuple[int, Callable[[], Any]]]
+) -> Generator[Any, None, None]:
   """Yields the results of `(bytes, read)` pairs, reading a little ahead."""
-  pending: collections.deque[tuple[int, Any]] = collections.deque()
-  held = 0
-  with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-    for size, read in reads:
-      while pending and held + size > _AHEAD_BYTES:
-        held -= pending[0][0]
-        yield pending.popleft()[1]()
-      # A thread costs more than a small read does.
-      pending.append(
-        (size, pool.submit(read).result if size >= _THREAD_BYTES else read)
-      )
-      held += size
-    while pending:
-      yield pending.popleft()[1]()
+  remote = source.concurrency > 1
+  return _threads.ahead(
+    reads,
+    workers=max(_THREADS, source.concurrency),
+    max_bytes=_AHEAD_BYTES * (4 if remote else 1),
+    # On a disk, a thread costs more than a small read does.
+    min_bytes=0 if remote else _THREAD_BYTES,
+  )
 
 
-def run(source: _source.Source, jobs: Mapping[str, Job]) -> dict[str, Any]:
-  """The values, by path."""
-  # Large ones first, while there is room for their host copies. Small ones stay
-  # in the order in which they were packed.
+def run(
+  source: _source.Source, jobs: Mapping[str, Job], group: _hosts.Group
+) -> dict[str, Any]:
+  """The values, by path. Every process of the group has to call this."""
+
+  def read_all() -> dict[str, Any]:
+    for job in jobs.values() if group.size > 1 else ():
+      job.share_reading(source)
+    return _read_all(source, jobs)
+
+  # All hosts know that all have read before any enters a collective.
+  values = group.each(read_all)
+  for path, job in jobs.items():
+    if job.exchange is not None:
+      values[path] = jax.block_until_ready(job.after_exchange(values[path]))
+  return values
+
+
+def _read_all(
+  source: _source.Source, jobs: Mapping[str, Job]
+) -> dict[str, Any]:
+  # Large ones first, while there is room for their host copies. Those from one
+  # stored array stay together, and small ones in the order of their packs.
   position = {path: i for i, path in enumerate(source.entries)}
+  sizes = {path: job.nbytes for path, job in jobs.items()}
+  totals = collections.Counter[str]()
+  for path, job in jobs.items():
+    totals[job.feed.paths[0]] += sizes[path]
 
   def order(path: str) -> tuple[int, int]:
-    job = jobs[path]
-    return -(job.nbytes // _THREAD_BYTES), position[job.feed.paths[0]]
+    first = jobs[path].feed.paths[0]
+    return -(totals[first] // _THREAD_BYTES), position[first]
 
   paths = sorted(jobs, key=order)
-  reads = [
-    (jobs[p].nbytes, functools.partial(jobs[p].read, source)) for p in paths
-  ]
-  results, values, moving = read_ahead(reads), {}, None
-  for path in paths:
-    values[path] = value = jobs[path].finish(next(results))
-    if jobs[path].nbytes >= _THREAD_BYTES and not _trees.is_key(value):
-      # A transfer holds on to its host copy, so only two run at a time.
-      jax.block_until_ready(moving)
-      moving = value
+  shared = _shared_reads.SharedReads(
+    source,
+    [(job.feed, region) for job in jobs.values() for region in job.regions],
+  )
+  reads = [(sizes[p], functools.partial(jobs[p].read, shared)) for p in paths]
+  values, moving = {}, None
+  with contextlib.closing(read_ahead(source, reads)) as results:
+    for path in paths:
+      values[path] = value = jobs[path].finish(next(results))
+      if sizes[path] >= _THREAD_BYTES and not _trees.is_key(value):
+        # A transfer holds on to its host copy, so only two run at a time.
+        jax.block_until_ready(moving)
+        moving = value
   return values

@@ -1,56 +1,60 @@
 """Picks the checkpoint that a path means, and reads it without a target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 import functools
 import operator
 from typing import Any, TypeVar
 import warnings
 
 from etils import epath
+import xxhash
 
+from trainstate import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._restore import _place
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
 
+#: The identities of the checkpoints that this process has found damaged.
+found_damaged: set[str] = set()
 
-def steps_of(path: epath.Path) -> dict[int, epath.Path]:
-  """The steps of a run; none if `path` is itself one checkpoint."""
-  with _errors.translated('list', path):
-    if not path.is_dir() or _detect.is_ours(path):
-      return {}
-    return _detect.list_steps(_detect.run_folder(path))
+_SAMPLE = 256
 
 
-def _pick(path: epath.Path, step: int | None, failed: list[str]) -> str | None:
-  """The step to try next, or `None` if `path` is not a run."""
-  steps = steps_of(path)
-  if not steps:
+def _pick(
+  root: epath.Path, step: int | None, failed: Container[str]
+) -> str | None:
+  """Where below `root` the step to try next lies, or `None` if it is no run."""
+
+  def newest(run: _steps.Run) -> str | None:
+    for number, folder in run.newest_first():
+      name = (
+        folder.name if run.path == root else f'{run.path.name}/{folder.name}'
+      )
+      if step in (None, number) and name not in failed:
+        for later in run.unfinished(number).values() if step is None else ():
+          warnings.warn(
+            f'Passing over {later}, which is unfinished: it is being written, '
+            'or a save or a copy was cut off.',
+            stacklevel=2,
+          )
+        return name
     return None
-  if step is not None:
-    if step not in steps:
-      raise _errors.CheckpointError(
-        f'{path} has no finished step {step}. It has {list(steps)}.'
-      )
-    return str(steps[step])
-  untried = [n for n, folder in steps.items() if str(folder) not in failed]
-  if not untried:
-    return ''
-  unfinished = _detect.list_unfinished(steps[untried[-1]].parent)
-  for newer, folder in unfinished.items():
-    if newer > untried[-1] and not failed:
-      warnings.warn(
-        f'Passing over {folder}, which is unfinished: it is being written, or '
-        'a save or a copy was cut off.',
-        stacklevel=2,
-      )
-  return str(steps[untried[-1]])
+
+  name = _steps.settled(root, newest)
+  if name is None and step is not None and (steps := _steps.finished(root)):
+    raise _errors.CheckpointError(
+      f'{root} has no finished step {step}. It has {list(steps)}.'
+    )
+  return name
 
 
 def with_checkpoint(
@@ -59,40 +63,107 @@ def with_checkpoint(
   use: Callable[[_source.Source], T],
   group: _hosts.Group | None = None,
 ) -> T:
-  """Calls `use` on the checkpoint; in a run, on the newest that is whole."""
-  root, hosts = _files.absolute(path), group or _hosts.Group(collective=False)
-  step = None if step is None else operator.index(step)
-  failed: list[str] = []
-  reasons: list[str] = []
-  while True:
-    chosen = hosts.lead(lambda: _pick(root, step, failed))
-    if chosen == '':
-      raise _errors.DamagedError(
-        f'Every step in {root} is damaged. Restore the folder from a copy or, '
-        'to start from scratch, move it away.\n  ' + '\n  '.join(reasons)
-      )
-    folder = epath.Path(chosen or root)
-    try:
-      source = hosts.each(functools.partial(_detect.open_one, folder))
-      if step is not None and source.step != step:
-        raise _errors.CheckpointError(
-          f'{folder} is one checkpoint, of step {source.step}, and not step '
-          f'{step}. Leave out `step`, or give the run folder.'
+  """Calls `use` on the checkpoint; in a run, on the newest that is intact.
+
+  If a writer prunes or replaces it meanwhile, the result is dropped, and `use`
+  is called again on what is there then.
+  """
+  with group or _hosts.Group('', joint=False) as hosts:
+    root = _files.absolute(path)
+    step = None if step is None else operator.index(step)
+    hosts.operation = (
+      f'a restore of step {step}' if step is not None else 'a restore'
+    )
+    failed: dict[str, str] = {}
+    changes: list[Exception] = []
+    while len(changes) < _steps.MAX_ATTEMPTS:
+      name = hosts.lead(lambda: _pick(root, step, failed))
+      if name is None and failed:
+        raise _errors.DamagedError(
+          f'Every step in {root} is damaged. Restore the folder from a copy '
+          'or, to start from scratch, move it away.\n  '
+          + '\n  '.join(failed.values())
         )
-      return use(source)
-    except (_errors.DamagedError, _errors.NothingThereError) as error:
-      if chosen is None:
-        raise
-      if step is not None:
-        raise _errors.DamagedError(str(error)) from error
-      failed.append(chosen)
-      reasons.append(str(error))
-      if folder.exists():  # Otherwise a writer has pruned it meanwhile.
+      folder = root if name is None else root / name
+      try:
+        return _attempt(folder, step, use, hosts)
+      except _errors.DamagedError as error:
+        if name is None or step is not None:
+          raise
+        failed[name] = str(error)
         warnings.warn(
           f'Passing over the DAMAGED checkpoint {folder} for an earlier step. '
           f'{error}',
           stacklevel=3,
         )
+      except (_errors.ChangedError, _errors.NothingThereError) as error:
+        gone = isinstance(error, _errors.NothingThereError)
+        if gone and name is None and not changes:
+          raise
+        # What was there a moment ago is no reason to start afresh.
+        if step is not None or (gone and name is None):
+          raise _errors.ChangedError(
+            f'{folder} was pruned or replaced while it was being read. Use '
+            'another step.'
+          ) from error
+        changes.append(error)
+    raise _steps.overtaken(root) from changes[-1]
+
+
+def _attempt(
+  folder: epath.Path,
+  step: int | None,
+  use: Callable[[_source.Source], T],
+  hosts: _hosts.Group,
+) -> T:
+  source = hosts.each(functools.partial(_detect.open_one, folder))
+  confirm = functools.partial(_detect.confirm, source)
+  try:
+    _check_same(source, hosts)
+    if step is not None and source.step != step:
+      raise _errors.CheckpointError(
+        f'{folder} is one checkpoint, of step {source.step}, and not step '
+        f'{step}. Leave out `step`, or give the run folder.'
+      )
+    result = use(source)
+  except _errors.DamagedError:
+    hosts.each(confirm)
+    if source.identity is not None:
+      found_damaged.add(source.identity)
+    raise
+  if source.identity is None:  # Otherwise checksums have vouched for each read.
+    hosts.each(confirm)
+  return result
+
+
+def _check_same(source: _source.Source, hosts: _hosts.Group) -> None:
+  """Raises unless all processes have opened the same checkpoint."""
+  if hosts.size == 1:
+    return
+
+  def first_other(values: list[str]) -> int:
+    return next((i for i, x in enumerate(values) if x != values[0]), 0)
+
+  other = hosts.run(lambda: source.identity or str(source.watched), first_other)
+  if other:  # Copies on each host's own disk are other files, but will do.
+    other = hosts.run(lambda: source.identity or _sample(source), first_other)
+  if other:
+    raise _errors.CheckpointError(
+      f'Processes 0 and {other} have opened different checkpoints; this one '
+      f'has {source.path}. All have to restore the same checkpoints, in the '
+      'same order, from a folder that they share.'
+    )
+
+
+def _sample(source: _source.Source) -> str:
+  """A digest of the description, and of the first values of every array."""
+  digest = xxhash.xxh3_64(repr((source.step, source.entries)).encode())
+  for path, leaf in source.entries.items():
+    if leaf.nbytes:
+      *outer, last = leaf.data_shape or (1,)
+      corner = _regions.entire([*[1] * len(outer), min(last, _SAMPLE)])
+      digest.update(source.read(path, corner[: len(leaf.data_shape)]).tobytes())
+  return digest.hexdigest()
 
 
 def open_source(
@@ -109,6 +180,12 @@ def inspect(
   Args:
     path: A run folder, a step folder or a file, in any format that we read.
     step: The step of a run; by default the latest.
+
+  Returns:
+    Its format, step and metadata, and the shape and dtype of each leaf.
+
+  Raises:
+    CheckpointError: There is no such checkpoint, or it cannot be read.
   """
   return open_source(path, step).info()
 
@@ -118,15 +195,29 @@ def load(
   *,
   step: int | None = None,
   select: _patterns.Patterns | None = None,
-) -> Any:
+) -> _types.PyTree:
   """Reads a checkpoint as nested dicts of NumPy arrays, with string keys.
 
   A PRNG key comes back as its integers.
 
   Args:
     path: A run folder, a step folder or a file, in any format that we read.
-    step: The step of a run; by default the latest that is whole.
+    step: The step of a run; by default the latest that is intact.
     select: Regexes for the paths to read; by default all.
+
+  Returns:
+    The stored tree, on the host.
+
+  Raises:
+    CheckpointError: There is no such checkpoint, it is damaged or cannot be
+      read, or a pattern matches nothing.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> checkpoints.save('step', {'target': {'w': np.ones(2)}, 'count': 3})
+    >>> checkpoints.load('step', select='target/.*')
+    {'target': {'w': array([1., 1.])}}
   """
   return with_checkpoint(path, step, lambda source: state_dict(source, select))
 
@@ -136,11 +227,12 @@ def state_dict(source: _source.Source, select: Any = None) -> Any:
     p: source.entries[p] for p in _patterns.select(source.entries, select)
   }
   arrays = _place.read_ahead(
+    source,
     [
       (leaf.nbytes, functools.partial(source.read, path))
       for path, leaf in leaves.items()
       if leaf.is_array
-    ]
+    ],
   )
 
   def value(leaf: _leaves.Leaf) -> Any:

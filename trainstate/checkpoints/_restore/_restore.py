@@ -1,15 +1,17 @@
 """Restores a checkpoint into a target: plan, then read what is planned."""
 
-import base64
 from collections.abc import Callable, Iterable, Sequence
 import dataclasses
+import time
 from typing import Any, Generic, TypeVar
 import warnings
 
+from absl import logging
 from etils import epath
 import jax
 
 from trainstate import _serialization
+from trainstate import _summary
 from trainstate import extras
 from trainstate import train_state
 from trainstate.checkpoints._core import _errors
@@ -17,7 +19,7 @@ from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _records
+from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _report
@@ -68,7 +70,7 @@ def restore(
   allow_missing: _patterns.Patterns = (),
   allow_unused: _patterns.Patterns = (),
   cast: bool = False,
-  iterator: Any = None,
+  iterator: iterators.Iterators | None = None,
 ) -> Restored[T]:
   r"""Reads a checkpoint into the structure, types and shardings of `target`.
 
@@ -79,7 +81,7 @@ def restore(
   Args:
     path: A run folder, a step folder or a file, in any format that we read.
     target: A state or any other tree. Leaves that get loaded may be abstract.
-    step: The step of a run; by default the latest that is whole.
+    step: The step of a run; by default the latest that is intact.
     params_only: Read the parameters and the mutable collections, which outside
       our states means `batch_stats`. All else stays the target's.
     assignment_map: `(pattern, source)` pairs, such as `('target/new/(.*)',
@@ -89,12 +91,24 @@ def restore(
     allow_missing: Paths that keep the target's value if they are not stored.
     allow_unused: Stored paths that the target need not have.
     cast: Convert between float types.
-    iterator: A data iterator to set to the position saved with the step.
+    iterator: A data iterator, or a dict of them, to set to the position that
+      was saved with the step.
   """
-  rules = _rules.Rules(
-    params_only, assignment_map, transforms, allow_missing, allow_unused, cast
-  )
-  return Restorer(target, rules, iterator).from_path(path, step)
+  with _hosts.Group('a restore', joint=spans_hosts(target)) as group:
+    rules = _rules.Rules(
+      params_only, assignment_map, transforms, allow_missing, allow_unused, cast
+    )
+    return Restorer(target, rules, iterator, group=group).from_path(path, step)
+
+
+def spans_hosts(target: Any) -> bool:
+  """Whether other processes hold part of a target, and so restore it too."""
+  if jax.process_count() == 1:
+    return False
+  with _errors.translated('restore into', 'this target'):
+    entries = _serialization.FlatTree(target).entries.values()
+    shardings = {_targets.sharding_of(entry.value) for entry in entries}
+  return not all(x is None or x.is_fully_addressable for x in shardings)
 
 
 class Restorer:
@@ -106,9 +120,9 @@ class Restorer:
     rules: _rules.Rules,
     iterator: Any = None,
     materialize: Materialize | None = None,
+    group: _hosts.Group | None = None,
   ):
-    if iterator is not None:
-      _live.check_iterator(iterator)
+    iterators.named(iterator)
     self._rules, self._iterator = rules, iterator
     self._materialize = materialize
     with _errors.translated('restore into', 'this target'):
@@ -118,18 +132,17 @@ class Restorer:
         _targets.sharding_of(entry.value)
         for entry in self.flat.entries.values()
       } - {None}
-    # A process may also restore by itself, onto its own devices.
-    shared = not all(s.is_fully_addressable for s in self._shardings)
-    self.group = _hosts.Group(collective=shared)
+    self.group = group or _hosts.Group('a restore', joint=spans_hosts(target))
 
   def from_path(self, path: epath.PathLike, step: int | None) -> Restored:
     return _read.with_checkpoint(path, step, self.from_source, self.group)
 
   def from_source(self, source: _source.Source) -> Restored:
+    began = time.monotonic()
     plan = _plan.Plan(source.entries, self._target, self._rules)
     if plan.problems:
       raise _refusal(source, plan)
-    position = self._position(source)
+    set_iterators = iterators.prepare(source, self._iterator)
     flat = self.flat
     if self._materialize is not None:
       replaced = {p for p, feed in plan.feeds.items() if not feed.needs_initial}
@@ -137,12 +150,19 @@ class Restorer:
     grown = [path for path, feed in plan.feeds.items() if feed.needs_initial]
     _check_real(source, flat, plan.report.kept, grown)
     with _errors.translated('restore', source.path):
-      values = self.group.each(lambda: self._read(source, plan, flat))
+      values = self._read(source, plan, flat)
       state = flat.rebuild(values)
       _check_result(source, state, plan)
-      if self._iterator is not None:
-        self._iterator.set_state(position)
+      set_iterators()
     self._warn(source, plan)
+    read = {path for feed in plan.feeds.values() for path in feed.paths}
+    read.update(*plan.adopted.values())
+    logging.info(
+      'Restored %s: %s in %.2f s, for all of which the caller was blocked.',
+      source.path,
+      _summary.format_bytes(sum(source.entries[path].nbytes for path in read)),
+      time.monotonic() - began,
+    )
     return Restored(
       state, source.metadata, source.step, plan.report, source.path
     )
@@ -159,7 +179,7 @@ class Restorer:
       )
       for path, feed in plan.feeds.items()
     }
-    values = _place.run(source, jobs)
+    values = _place.run(source, jobs, self.group)
     for void, paths in plan.adopted.items():
       leaves = {path: source.entries[path] for path in paths}
       jobs = {
@@ -167,7 +187,7 @@ class Restorer:
         for path, leaf in leaves.items()
         if leaf.is_value
       }
-      found = _place.run(source, jobs)
+      found = _place.run(source, jobs, self.group)
       items = [
         (leaf, found[path] if leaf.is_value else _leaves.void_value(leaf))
         for path, leaf in leaves.items()
@@ -184,20 +204,6 @@ class Restorer:
     mesh = max(meshes, key=lambda mesh: mesh.size)
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-  def _position(self, source: _source.Source) -> Any:
-    if self._iterator is None:
-      return None
-    stored, count = source.iterators, jax.process_count()
-    if len(stored) != count and len(set(stored)) != 1:
-      raise _errors.CheckpointError(
-        f'{source.path} has data positions for {len(stored)} processes, and '
-        f'this job has {count}. Restore without `iterator`, and set it from '
-        'the step; or save a position that is the same on every process.'
-      )
-    encoded = stored[jax.process_index() % len(stored)]
-    with _errors.parsing(source.path):
-      return _records.decode(base64.b64decode(encoded), source.path)
 
   def _warn(self, source: _source.Source, plan: _plan.Plan) -> None:
     if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:

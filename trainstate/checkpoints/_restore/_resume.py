@@ -13,7 +13,7 @@ from trainstate import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _restore
@@ -56,7 +56,7 @@ def restore_or_init(
   except _errors.NothingThereError as error:
     if required or step is not None:
       raise
-    if _detect.list_unfinished(_detect.run_folder(_files.absolute(path))):
+    if _steps.find(_files.absolute(path)).numbered:
       warnings.warn(f'Starting from scratch: {error}', stacklevel=2)
   values = [
     p for p, x in restorer.flat.entries.items() if hasattr(x.value, 'shape')

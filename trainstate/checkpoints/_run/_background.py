@@ -2,40 +2,21 @@
 
 import atexit
 from collections.abc import Callable
-import concurrent.futures.thread  # noqa: F401 - see `_finish_all`.
+import ctypes
 import os
 import sys
-import threading
+
+from trainstate.checkpoints._core import _threads
 
 _unreported: set['Task'] = set()
 
-#: These releases refuse to start a thread once the main thread has ended.
-NO_THREADS_AT_EXIT = (3, 12) <= sys.version_info < (3, 12, 3)
 
-
-class Task:
-  """Runs `work` on a thread of its own."""
+class Task(_threads.Future[None]):
+  """Runs `work` on a thread that Python waits for before it exits."""
 
   def __init__(self, work: Callable[[], None]):
-    self._work: Callable[[], None] | None = work
-    self._done = threading.Event()
-    self.error: BaseException | None = None
-    threading.Thread(target=self._run, name='trainstate-save').start()
+    super().__init__(work, daemon=False)
     _unreported.add(self)
-
-  def _run(self) -> None:
-    try:
-      assert self._work is not None
-      self._work()
-    except BaseException as error:
-      self.error = error
-    finally:
-      self._work = None  # It holds a copy of the state.
-      self._done.set()
-
-  def join(self) -> None:
-    # If Ctrl-C cut off a `Thread.join`, the thread would count as ended.
-    self._done.wait()
 
   def report(self) -> None:
     """Waits, and raises the failure if this is the first time."""
@@ -46,21 +27,20 @@ class Task:
       raise error
 
 
-def _finish_all() -> None:
-  # Orbax needs `concurrent.futures`, which closes in a hook of this same kind,
-  # before `atexit` runs. Those hooks run last to first, so ours is ahead of it.
-  for task in list(_unreported):
-    task.join()
-
-
 def _fail_if_any_did() -> None:
-  if errors := [task.error for task in _unreported if task.error]:
-    sys.stdout.flush()
-    for error in errors:
-      print(f'A background save failed. {error}', file=sys.stderr, flush=True)
-    os._exit(1)  # Nothing else changes the status from inside `atexit`.
+  tasks = list(_unreported)
+  for task in tasks:
+    task.join()
+    if task.error is not None:
+      print(
+        f'A background save failed. {task.error}', file=sys.stderr, flush=True
+      )
+  if any(task.error for task in tasks):
+    # An exit handler cannot change the status, and `os._exit` would skip the
+    # other handlers. So the C library is told to end with `_exit(1)`.
+    libc = ctypes.CDLL(None)
+    libc['__cxa_atexit'](libc['_exit'], ctypes.c_void_p(1), None)
 
 
-threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 atexit.register(_fail_if_any_did)
 os.register_at_fork(after_in_child=_unreported.clear)

@@ -1,25 +1,33 @@
 """Saves the steps of a run in the background, and keeps the chosen ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
 import operator
+import signal
 import threading
+import time
 from typing import Any, Self, TypeVar
 import warnings
 
 from etils import epath
 
+from trainstate import _types
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._formats import _store
+from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._run import _background
-from trainstate.checkpoints._run import _preemption
 from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._run import _run_folder
+from trainstate.checkpoints._run import _schedule
+from trainstate.checkpoints._run import _signals
 from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
+from trainstate.partitioning import _replicas
 
 T = TypeVar('T')
 
@@ -29,7 +37,21 @@ class CheckpointManager:
 
   From its first save until it is closed, a manager is the folder's only writer.
   Any number may read. In a job with several processes, all of them make the
-  same calls.
+  same calls. Its methods may be called from any thread.
+
+  With no rule for keeping steps, all are kept. Otherwise those stay that any
+  rule names, the latest, those with a `PINNED` file, links, and those that
+  another library wrote.
+
+  Examples:
+    >>> from trainstate import checkpoints
+    >>> with checkpoints.CheckpointManager('run', keep=2, every_steps=10) as m:
+    ...   for step in range(1, 41):
+    ...     saved = m.maybe_save(step, {'count': step})
+    ...     if m.preempted:
+    ...       break
+    >>> m.all_steps()
+    [30, 40]
   """
 
   def __init__(
@@ -41,92 +63,155 @@ class CheckpointManager:
     keep_best: int | None = None,
     best_metric: str | None = None,
     best_mode: str = 'min',
+    every_steps: int | None = None,
+    every_seconds: float | None = None,
+    signals: Sequence[int] = (),
+    max_host_bytes: int | None = None,
+    check_replicas: bool = False,
   ):
-    """Sets which steps to keep: with no rule, all of them.
-
-    Otherwise those that any rule names, the latest, those with a `PINNED` file,
-    and those that another library wrote.
+    """Sets when to save, and which steps to keep.
 
     Args:
-      directory: The run's folder. It is made at the first save.
+      directory: The run's folder, on a disk or in a bucket. It is made at the
+        first save.
       keep: Keep this many of the highest steps.
       keep_every: Keep the steps that are multiples of this.
       keep_best: Keep this many of the best steps. NaN is never best.
       best_metric: The key in `save`'s `metrics` by which steps are ranked.
       best_mode: Whether the `min` or the `max` is best.
+      every_steps: `maybe_save` saves on each multiple of this or, if the steps
+        jump over one, on the first step after it.
+      every_seconds: `maybe_save` saves this long after the last save.
+      signals: Signals that mean a preemption, beside SIGTERM and Ctrl-C.
+      max_host_bytes: Bounds a save's copy of the state in each host's memory.
+        `save` then blocks while the rest is written.
+      check_replicas: Refuse to save a state whose replicas differ.
+
+    Raises:
+      CheckpointError: An argument is out of its range.
     """
     self._policy = _retention.Policy(
       keep, keep_every, keep_best, best_metric, best_mode
     )
+    _retention.check_count('every_steps', every_steps)
+    _retention.check_count('max_host_bytes', max_host_bytes)
     self._run = _run_folder.RunFolder(_files.absolute(directory))
+    self._max_host_bytes, self._check_replicas = max_host_bytes, check_replicas
+    self._lock = threading.RLock()
     self._task: _background.Task | None = None
-    self._watcher: _preemption.Watcher | None = None
-    self._rated = False
+    self._rated = self._preempted = False
+    self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
   def directory(self) -> epath.Path:
+    """The run's folder."""
     return self._run.path
 
+  @property
+  def preempted(self) -> bool:
+    """Whether a signal has come, and the step for it is durably saved."""
+    return self._preempted
+
+  @contextlib.contextmanager
+  def _jointly(self, action: str, operation: str) -> Iterator[_hosts.Group]:
+    with (
+      self._lock,
+      _errors.translated(action, self.directory),
+      _hosts.Group(operation) as group,
+    ):
+      yield group
+
   def claim(self) -> None:
-    """Becomes the writer now, so that a refusal need not wait for a save."""
-    self._settle()
-    with _errors.translated('write to', self.directory):
-      _hosts.Group().lead(self._run.claim)
+    """Becomes the writer now, so that a refusal need not wait for a save.
+
+    Raises:
+      CheckpointError: Another writer holds the lock, or the folder is unusable.
+    """
+    with self._jointly('write to', '`claim`') as group:
+      self._settle()
+      group.lead(lambda: bool(self._run.claim()))
 
   def save(
     self,
     step: int,
-    tree: Any,
+    tree: _types.PyTree,
     *,
     metadata: Mapping[str, Any] | None = None,
     metrics: Mapping[str, Any] | None = None,
-    iterator: Any = None,
+    iterator: iterators.Iterators | None = None,
+    select: _patterns.Patterns | None = None,
   ) -> None:
     """Starts a save, and returns once `tree` may be donated or changed.
 
-    It first waits for the last save. If that one failed, this raises its error
-    and saves nothing.
-
     Args:
-      step: Higher than every whole step so far.
+      step: Higher than every intact step so far.
       tree: A state, a pytree, or anything registered with `flax.serialization`.
       metadata: JSON to keep beside the arrays.
       metrics: Numbers by which `keep_best` and `best_step` rank steps.
-      iterator: A data iterator with `get_state`, to save in the same commit.
+      iterator: A data iterator with `get_state`, or a dict of them, to save in
+        the same commit.
+      select: Regexes for the paths to save; by default all.
+
+    Raises:
+      CheckpointError: The last save failed, which this first waits for; the
+        step is taken; or the tree cannot be stored. Nothing is saved then.
     """
-    self.wait()
-    step = _as_step(step)
-    folder = self.directory / f'checkpoint_{step}'
-    group = _hosts.Group()
-    with _errors.translated('save', folder):
-      _store.orbax()  # Here, since nothing can be imported while Python exits.
-      snapshot = group.each(
-        lambda: _snapshot.take(
-          tree, step=step, metadata=metadata, metrics=metrics, iterator=iterator
+    began = time.monotonic()
+    with self._lock:
+      with self._jointly('save to', '`manager.save`') as group:
+        self.wait()
+        step = _as_step(step)
+        group.operation = f'`manager.save` of step {step}'
+        admitted = []
+        group.lead(lambda: admitted.append(self._run.admit(step)))
+        if self._check_replicas:
+          _replicas.check_replicas(tree)
+        snapshot = _snapshot.LiveSnapshot(
+          tree,
+          step=step,
+          metadata=metadata,
+          metrics=metrics,
+          select=select,
+          iterator=iterator,
+          max_host_bytes=self._max_host_bytes,
         )
+        self._check_metrics(metrics)
+      self._start(
+        step, snapshot, group, lambda _: self._run.draft(admitted[0]), began
       )
-      group.lead(lambda: self._run.admit(step))
-    self._check_metrics(metrics)
-    # Orbax's part needs threads, so some Pythons must not exit before it ends.
-    described = threading.Event()
-    notify = described.set if _background.NO_THREADS_AT_EXIT else None
+      self._schedule.saved()
+      if (
+        not threading.main_thread().is_alive()
+      ):  # Nothing may wait for it later.
+        self.wait()
+
+  def _start(
+    self,
+    step: int,
+    snapshot: _snapshot.LiveSnapshot,
+    group: _hosts.Group,
+    prepare: _write.Prepare,
+    began: float,
+  ) -> None:
+    folder = self.directory / _steps.folder_name(step)
+    started = time.monotonic()
 
     def work() -> None:
-      try:
-        with _errors.translated('save', folder):
-          _write.commit(
-            folder, snapshot, group, overwrite=True, on_described=notify
-          )
-      finally:
-        described.set()
-      with _errors.translated(
-        f'prune, after saving step {step},', self.directory
-      ):
-        group.lead(self._prune)
+      with group:
+        with _errors.translated('save', folder), contextlib.closing(snapshot):
+          _write.commit(folder, snapshot, group, prepare)
+        self._run.committed()
+        _write.log(
+          folder, snapshot, began, max(started, snapshot.freed_at) - began
+        )
+        if not self._policy.keeps_all:
+          with _errors.translated(
+            f'prune, after saving step {step},', self.directory
+          ):
+            group.lead(lambda: self._run.prune(self._policy, step))
 
-    self._task = _background.Task(work)
-    if notify:
-      described.wait()
+    with snapshot.lent():
+      self._task = _background.Task(work)
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric
@@ -139,85 +224,185 @@ class CheckpointManager:
           stacklevel=3,
         )
 
-  def _ratings(self) -> dict[int, dict[str, float]]:
-    return self._run.own_steps()
+  def maybe_save(self, step: int, tree: _types.PyTree, **options: Any) -> bool:
+    """Saves if a save is due by steps, by time, or for a preemption.
 
-  def _prune(self) -> None:
-    if not self._policy.keeps_all:
-      self._run.prune(self._policy.surplus(self._ratings()))
-
-  def save_if_preempted(self, step: int, tree: Any, **options: Any) -> bool:
-    """Call this after every step, and leave the loop when it returns true.
-
-    From the first call until the manager is closed, SIGTERM and Ctrl-C do not
-    end the process. Once any process has had either, all agree on a step, save
-    it, and wait until it is on the disk.
+    Call it after every step, and leave the loop once `preempted` is true. All
+    hosts pick the same step. SIGTERM, Ctrl-C and `signals` do not end the
+    process until the manager is closed; a second Ctrl-C does.
 
     Args:
-      step: The step, which has to rise by one from call to call.
+      step: The step, which may rise by any amount from call to call.
       tree: As for `save`.
       **options: As for `save`.
+
+    Returns:
+      Whether it saved. A step that is saved already is not saved again.
+
+    Raises:
+      CheckpointError: As for `save`.
     """
+    return self._save_if(self._schedule.is_due, step, tree, options)
+
+  def save_if_preempted(
+    self, step: int, tree: _types.PyTree, **options: Any
+  ) -> bool:
+    """Like `maybe_save`, but only for a preemption.
+
+    Args:
+      step: The step, which may rise by any amount from call to call.
+      tree: As for `save`.
+      **options: As for `save`.
+
+    Returns:
+      `preempted`: whether the step is durably saved, and the loop should end.
+
+    Raises:
+      CheckpointError: As for `save`.
+    """
+    self._save_if(lambda _: False, step, tree, options)
+    return self._preempted
+
+  def _save_if(
+    self,
+    is_due: Callable[[int], bool],
+    step: int,
+    tree: Any,
+    options: Mapping[str, Any],
+  ) -> bool:
+    # A misspelt option must not wait for the preemption to be found.
+    if unknown := options.keys() - _SAVE_OPTIONS:
+      raise TypeError(
+        f'`save` has no option {min(unknown)!r}, only {sorted(_SAVE_OPTIONS)}.'
+      )
     step = _as_step(step)
-    self._watcher = self._watcher or _preemption.Watcher()
-    if not self._watcher.reached(step):
-      return False
-    self.wait()
-    if not _hosts.Group().lead(lambda: self._run.holds(step)):
-      self.save(step, tree, **options)
-      self.wait()
-    return True
+    with self._lock:
+      self._preempted = False
+      self._schedule.tick()
+      if not (is_due(step) or self._schedule.preempted):
+        return False
+      with self._jointly('save to', f'`maybe_save` of step {step}') as group:
+        self.wait()
+        is_new = not group.lead(lambda: self._run.holds(step))
+      if is_new:
+        self.save(step, tree, **options)
+      if self._schedule.preempted:
+        self.wait()
+        self._preempted = True
+        _signals.answered()
+      return is_new
 
   def wait(self) -> None:
-    """Waits until the last save is on the disk, or raises its error."""
-    if self._task is not None:
-      self._task.report()
+    """Waits until the last save is durable.
+
+    Raises:
+      CheckpointError: It failed. Each failure is raised once.
+    """
+    with self._lock:
+      if self._task is not None:
+        self._task.report()
 
   def _settle(self) -> None:
-    if self._task is not None:
-      self._task.join()
+    with self._lock:
+      if self._task is not None:
+        self._task.join()
 
   def restore(self, target: T, **options: Any) -> _restore.Restored[T]:
-    """`checkpoints.restore` for this run, once the last save has ended."""
-    self._settle()
-    return _restore.restore(self.directory, target, **options)
+    """Restores a step of this run, once the last save has ended.
+
+    All processes have to call it, and all get the same step.
+
+    Args:
+      target: As for `checkpoints.restore`.
+      **options: As for `checkpoints.restore`.
+
+    Returns:
+      The state, with its step, metadata and report.
+
+    Raises:
+      CheckpointError: As for `checkpoints.restore`.
+    """
+    with self._lock, _hosts.Group('a restore') as group:
+      self._settle()
+      step, iterator = options.pop('step', None), options.pop('iterator', None)
+      restorer = _restore.Restorer(
+        target, _rules.Rules(**options), iterator, group=group
+      )
+      return restorer.from_path(self.directory, step)
 
   def all_steps(self) -> list[int]:
-    """The finished steps, in order, once the last save has ended."""
+    """Returns the finished steps, in order, once the last save has ended."""
     self._settle()
-    with _errors.translated('list', self.directory):
-      return list(_detect.list_steps(self.directory))
+    return list(_steps.settled(self.directory, _steps.Run.steps, _steps.Run))
 
   def latest_step(self) -> int | None:
-    """The last of `all_steps`, or `None`."""
-    return max(self.all_steps(), default=None)
+    """Returns the last of `all_steps`, or `None`."""
+    self._settle()
+    return _steps.latest(self.directory, _steps.Run)
 
   def best_step(self) -> int | None:
-    """The step with the best `best_metric`, or `None` if none has it."""
-    self._settle()
-    with _errors.translated('list', self.directory):
-      return next(iter(self._policy.ranked(self._ratings())), None)
+    """Returns the step with the best `best_metric`, if any step has one."""
+    with self._lock, _errors.translated('list', self.directory):
+      self._settle()
+      return self._run.best(self._policy)
 
   def rewind(self, step: int) -> None:
-    """Deletes every step after `step`, so that the run can go on from there."""
-    self.wait()
-    with _errors.translated('rewind', self.directory):
-      _hosts.Group().lead(lambda: self._run.rewind(operator.index(step)))
+    """Deletes every later step, so that the run can go on from `step`.
+
+    Args:
+      step: The last step to keep.
+
+    Raises:
+      CheckpointError: A later step is pinned, a link, or another library's.
+        Then none is deleted.
+    """
+    with self._jointly('rewind', '`rewind`') as group:
+      self.wait()
+      step = operator.index(step)
+      group.operation = f'`rewind` to step {step}'
+      group.lead(lambda: self._run.rewind(step))
 
   def close(self) -> None:
-    """Waits for the last save, and lets another writer have the folder."""
-    self._settle()
-    self._run.release()
-    if self._watcher is not None:
-      self._watcher.close()
-      self._watcher = None
-    self.wait()
+    """Waits for the last save, and lets another writer have the folder.
+
+    A signal that no save has answered then takes its usual effect.
+
+    Raises:
+      CheckpointError: The last save failed.
+    """
+    with self._lock:
+      try:
+        self._settle()
+        self._run.release()
+      except BaseException:  # Ctrl-C. The claim lasts as long as the save does.
+        self._release_later()
+        raise
+      finally:
+        missed = self._schedule.close()
+      self.wait()
+    for number in missed:
+      signal.raise_signal(number)
+
+  def _release_later(self) -> None:
+    last = self._task
+
+    def release() -> None:
+      try:
+        if last is not None:
+          last.report()
+      finally:
+        self._run.release()
+
+    self._task = _background.Task(release)
 
   def __enter__(self) -> Self:
     return self
 
   def __exit__(self, *exc_info: object) -> None:
     self.close()
+
+
+_SAVE_OPTIONS = frozenset(CheckpointManager.save.__kwdefaults__ or ())
 
 
 def _as_step(step: Any) -> int:

@@ -6,9 +6,15 @@ import math
 
 from trainstate.checkpoints._core import _errors
 
-PINNED = 'PINNED'
-
 Metrics = Mapping[str, float]
+
+
+def check_count(name: str, value: object) -> None:
+  """Raises unless an argument is a positive integer or `None`."""
+  if value is not None and (not isinstance(value, int) or value < 1):
+    raise _errors.CheckpointError(
+      f'`{name}` is {value!r}. Give a positive integer, or None.'
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +30,7 @@ class Policy:
 
   def __post_init__(self) -> None:
     for name in ('keep', 'keep_every', 'keep_best'):
-      value = getattr(self, name)
-      if value is not None and (not isinstance(value, int) or value < 1):
-        raise _errors.CheckpointError(
-          f'`{name}` is {value!r}. Give a positive integer, or None.'
-        )
+      check_count(name, getattr(self, name))
     if self.best_mode not in ('min', 'max'):
       raise _errors.CheckpointError(
         f"The best metric's mode is {self.best_mode!r}. Give 'min' or 'max'."
@@ -52,10 +54,14 @@ class Policy:
     rated = [n for n, score in scores.items() if not math.isnan(score)]
     return sorted(rated, key=lambda n: (sign * scores[n], -n))
 
+  def counted(self, steps: Mapping[int, Metrics]) -> set[int]:
+    """The steps that take up the places of `keep` and `keep_best`."""
+    latest = sorted(steps)[-(self.keep or 1) :]
+    return {*latest, *self.ranked(steps)[: self.keep_best or 0]}
+
   def surplus(self, steps: Mapping[int, Metrics]) -> list[int]:
     """The steps that no rule keeps. The latest is never among them."""
-    kept = set(sorted(steps)[-(self.keep or 1) :])
-    kept.update(self.ranked(steps)[: self.keep_best or 0])
+    kept = self.counted(steps)
     if self.keep_every:
       kept.update(n for n in steps if n % self.keep_every == 0)
     if self.keep_unrated:

@@ -1,101 +1,258 @@
 """A run's folder, as its one writer sees it."""
 
-import contextlib
+from collections.abc import Callable, Iterable, Mapping
+import time
+from typing import NamedTuple, TypeVar
 
+from absl import logging
 from etils import epath
 
+from trainstate import _summary
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._formats import _manifest
+from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._save import _write
+from trainstate.checkpoints._storage import _claim
 from trainstate.checkpoints._storage import _files
+
+T = TypeVar('T')
+U = TypeVar('U')
+Ratings = dict[int, dict[str, float]]
+
+
+class _Summary(NamedTuple):
+  """What retention needs to know of a manifest that we could read."""
+
+  version: str
+  identity: str
+  metrics: dict[str, float]
+  nbytes: int
 
 
 class RunFolder:
-  """Admits, prunes and removes steps. Only the first process uses it."""
+  """Admits, prunes and removes steps. Only the first process writes with it.
+
+  Attributes:
+    path: The folder.
+    rate: May add to the metrics by which steps are ranked.
+  """
 
   def __init__(self, path: epath.Path):
     self.path = path
-    self._lock: _files.Lock | None = None
-    self._damaged: set[int] = set()
-    self._metrics: dict[int, dict[str, float]] = {}
+    self.rate: Callable[[Ratings], Ratings] = lambda ratings: ratings
+    self._claim: _claim.Claim | None = None
+    self._swept = False
+    self._damaged: set[epath.Path] = set()
+    self._summaries: dict[epath.Path, _Summary] = {}
 
-  def claim(self) -> None:
-    """Becomes the writer, and clears away what a killed one left."""
-    if self._lock is not None:
-      return
-    if _files.is_file(self.path) or _detect.is_ours(self.path):
-      raise _errors.CheckpointError(
-        f'{self.path} is a file or a single checkpoint. Give the manager the '
-        'folder in which the steps should lie.'
-      )
-    _files.make_folder(self.path)
-    self._lock = _files.Lock(self.path)
-    for folder in _detect.list_unfinished(self.path).values():
-      # It is in use if it is locked, and harmless if it cannot be removed.
-      with contextlib.suppress(_errors.CheckpointError, OSError):
-        _write.remove(folder, if_unfinished=True)
+  def _map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    return _threads.map(function, items, _storage.of(self.path).concurrency)
+
+  def claim(self) -> _claim.Claim:
+    """Becomes the writer. It deletes nothing."""
+    if self._claim is None:
+      entry = _files.stat(self.path)
+      if entry and (not entry.is_folder or _steps.Run(self.path).is_checkpoint):
+        raise _errors.CheckpointError(
+          f'{self.path} is a file or a single checkpoint. Give the manager the '
+          'folder in which the steps should lie.'
+        )
+      self._summaries.clear()
+      self._claim = _claim.Claim(self.path)
+    return self._claim
 
   def release(self) -> None:
-    if self._lock is not None:
-      self._lock.release()
-    self._lock = None
+    claim, self._claim, self._swept = self._claim, None, False
     self._damaged.clear()
-    self._metrics.clear()
+    if claim is not None:
+      claim.release()
 
-  def admit(self, step: int) -> None:
-    """Raises if a whole step stands at `step` or after it."""
+  def admit(self, step: int) -> step_folder.StepFolder:
+    """The folder for a step. It raises if an intact one is there or later."""
     self.claim()
-    for other, folder in _detect.list_steps(self.path).items():
-      if other < step or other in self._damaged:
-        continue
-      if not _detect.is_damaged(folder):
+    run, folder = _steps.Run(self.path), self.path / _steps.folder_name(step)
+    found = step_folder.StepFolder(folder, {})
+    if folder.name in run.entries:
+      found = step_folder.StepFolder(folder)  # Only this version is replaced.
+    self._damaged.discard(folder)
+    for other, path in run.steps(step).items():
+      if path not in self._damaged and not _detect.is_damaged(path):
         which = 'already exists' if other == step else f'is later than {step}'
         raise _errors.CheckpointError(
-          f'Cannot save step {step}: {folder} {which}. To go back, first call '
+          f'Cannot save step {step}: {path} {which}. To go back, first call '
           '`manager.rewind(step)`, which deletes the steps after that one; or '
           'use another folder.'
         )
-      self._damaged.add(other)
-    self._damaged.discard(step)
-    self._metrics.pop(step, None)
+      self._damaged.add(path)
+    if folder.name in run.entries:
+      _write.check_destination(folder, overwrite=True)
+      if found.data and (found.is_pinned or run.entries[folder.name].is_link):
+        raise _errors.CheckpointError(
+          f'Cannot save step {step}: {folder} is damaged or unfinished, but it '
+          'is pinned or a link, so it is not replaced. Move it away yourself.'
+        )
+    self._damaged.discard(folder)
+    self._summaries.pop(folder, None)
+    return found
+
+  def draft(self, folder: step_folder.StepFolder) -> step_folder.Draft:
+    """Prepares a save, after making room of what killed writers left behind."""
+    claim = self.claim()
+    if not self._swept:
+      folders = _steps.Run(self.path).own_folders().values()
+      self._map(lambda path: step_folder.StepFolder(path).sweep(claim), folders)
+    self._swept = False  # Until this save is known to have left nothing.
+    return step_folder.Draft(folder, claim)
+
+  def committed(self) -> None:
+    self._swept = True
 
   def holds(self, step: int) -> bool:
-    """Whether this step is here and whole."""
-    folder = _detect.list_steps(self.path).get(step)
-    return folder is not None and not _detect.is_damaged(folder)
+    """Whether this step is here and complete. It reads no arrays."""
+    run = _steps.Run(self.path)
+    path = run.steps(step).get(step)
+    if path is None or path in self._damaged:
+      return False
+    folder = step_folder.StepFolder(path)
+    return not folder.is_ours or self._is_complete(folder)
 
-  def own_steps(self) -> dict[int, dict[str, float]]:
-    """The metrics of each step that we wrote and can still read."""
-    known, steps = self._metrics if self._lock else {}, {}
-    for step, folder in _detect.list_steps(self.path).items():
-      if step not in known and _detect.is_ours(folder):
-        with contextlib.suppress(_errors.CheckpointError, FileNotFoundError):
-          metrics = _manifest.read(folder)['metrics']
-          known[step] = {name: float(x) for name, x in metrics.items()}
-      if step in known and step not in self._damaged:
-        steps[step] = known[step]
-    return steps
+  def _summary(self, folder: step_folder.StepFolder) -> _Summary | None:
+    """`None` unless the folder holds a step of ours that we can interpret."""
+    known = self._summaries.pop(folder.path, None)
+    if known is None or known.version != folder.version:
+      try:
+        if not folder.is_ours:
+          return None
+        content = folder.manifest
+        with manifest.interpreting(folder.path):
+          nbytes = content.get('files', {}).get('bytes') or folder.open().nbytes
+          known = _Summary(
+            folder.version,
+            content['checksum'],
+            manifest.metrics(content),
+            nbytes,
+          )
+      except _errors.CheckpointError:
+        return None
+    self._summaries[folder.path] = known
+    return known
 
-  def prune(self, surplus: list[int]) -> None:
-    folders = _detect.list_steps(self.path)
-    for step in surplus:
-      if not (folders[step] / _retention.PINNED).exists():
-        _write.remove(folders[step])
-        self._metrics.pop(step, None)
+  def _is_complete(self, folder: step_folder.StepFolder) -> bool:
+    summary = self._summary(folder)
+    if summary is None or summary.identity in _read.found_damaged:
+      return False
+    try:
+      return folder.path not in self._damaged and not folder.is_hollow()
+    except _errors.CheckpointError:
+      return False
+
+  def _ratings(self, folders: Mapping[int, epath.Path]) -> Ratings:
+    """The metrics of each of these steps that we wrote and can still read."""
+    if self._claim is None:  # Others may have been writing.
+      self._summaries.clear()
+    unknown = [path for path in folders.values() if path not in self._summaries]
+    self._map(lambda path: self._summary(step_folder.StepFolder(path)), unknown)
+    known = {n: self._summaries.get(path) for n, path in folders.items()}
+    return self.rate({n: x.metrics for n, x in known.items() if x is not None})
+
+  def _without_hollow(
+    self,
+    ratings: Ratings,
+    folders: Mapping[int, epath.Path],
+    counted: Callable[[Ratings], Iterable[int]],
+  ) -> Ratings:
+    """Drops incomplete steps, until all that `counted` picks are complete."""
+    ratings, checked = dict(ratings), set[int]()
+    while steps := sorted(set(counted(ratings)) - checked):
+      found = self._map(
+        lambda n: self._is_complete(step_folder.StepFolder(folders[n])), steps
+      )
+      checked.update(steps)
+      for step, is_complete in zip(steps, found):
+        if not is_complete:
+          del ratings[step]
+    return ratings
+
+  def best(self, policy: _retention.Policy) -> int | None:
+    """The complete step with the best metric."""
+    folders = dict(_steps.Run(self.path).numbered)
+    ratings = self._without_hollow(
+      self._ratings(folders), folders, lambda steps: policy.ranked(steps)[:1]
+    )
+    return next(iter(policy.ranked(ratings)), None)
+
+  def prune(self, policy: _retention.Policy, latest: int) -> None:
+    """Deletes what `policy` does not keep, below the step just committed."""
+    claim, own = self.claim(), _steps.Run(self.path).own_folders()
+    folders = {step: path for step, path in own.items() if step <= latest}
+    ratings = self._ratings(folders)
+    unfinished = [step for step in folders if step not in ratings]
+    if not unfinished and not policy.surplus(ratings):
+      return
+    complete = self._without_hollow(ratings, folders, policy.counted)
+    if latest not in complete:
+      return
+    # An incomplete step goes only when it would have gone anyway.
+    surplus = policy.surplus(complete)
+    surplus += [
+      step for step in policy.surplus(ratings) if step not in complete
+    ]
+
+    def now() -> float:
+      entry = _files.stat(folders[latest] / manifest.FILE)
+      return entry.modified if entry else 0.0
+
+    self._map(lambda step: self._prune_one(folders[step], now), surplus)
+    for step in unfinished:
+      unwanted = not policy.keep_best and step in policy.surplus(
+        {**complete, step: {}}
+      )
+      step_folder.StepFolder(folders[step]).sweep(claim, unmarked=unwanted)
+
+  def _prune_one(self, path: epath.Path, now: Callable[[], float]) -> None:
+    began, summary = time.monotonic(), self._summaries.get(path)
+    folder = step_folder.StepFolder(path)
+    if summary is None or summary.version != folder.version:
+      self._summaries.pop(path, None)
+    elif not (folder.is_pinned or folder.is_leased(now)):
+      del self._summaries[path]
+      if folder.remove(self.claim()):
+        logging.info(
+          'Pruned %s: %s in %.2f s, in the background.',
+          path,
+          _summary.format_bytes(summary.nbytes),
+          time.monotonic() - began,
+        )
 
   def rewind(self, step: int) -> None:
-    self.claim()
-    steps = _detect.list_steps(self.path)
-    later = [n for n in steps if n > step]
-    for n in later:
+    """Deletes the steps after `step`, or none if any of them has to stay."""
+    claim, run = self.claim(), _steps.Run(self.path)
+    later = [path for n, path in run.numbered if n > step]
+    finished = self._map(run.is_finished, later)
+    later = [path for path, found in zip(later, finished) if found]
+    folders = self._map(step_folder.StepFolder, later)
+    for folder in folders:
       if (
-        not _detect.is_ours(steps[n]) or (steps[n] / _retention.PINNED).exists()
+        run.entries[folder.path.name].is_link
+        or folder.is_pinned
+        or not folder.is_ours
       ):
         raise _errors.CheckpointError(
-          f'Cannot rewind to step {step}: {steps[n]} is pinned, or another '
-          'library wrote it. Move it away yourself.'
+          f'Cannot rewind to step {step}: {folder.path} is pinned or a link, '
+          'or another library wrote it. Move it away yourself.'
         )
-    self.prune(later[::-1])
-    self._damaged -= set(later)
+    self._swept = False
+    for folder in reversed(folders):
+      self._summaries.pop(folder.path, None)
+      self._damaged.discard(folder.path)
+      if not folder.remove(claim):
+        raise _errors.CheckpointError(
+          f'Cannot rewind to step {step}: another writer has just replaced '
+          f'{folder.path}. Stop one of the two jobs.'
+        )

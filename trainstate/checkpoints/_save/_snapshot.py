@@ -1,10 +1,11 @@
 """Takes the values out of a live tree, so that training can go on."""
 
-import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 import contextlib
-import dataclasses
-import math
+import functools
+import json
+import threading
+import time
 from typing import Any
 
 import jax
@@ -17,146 +18,213 @@ from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._core import _regions
-from trainstate.checkpoints._formats import _records
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._formats.native import layout as layout_lib
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._save import _arrays
+from trainstate.checkpoints._save import _header
 
-# Boxes of an array, each with its data.
-Pieces = list[tuple[_regions.Region, np.ndarray]]
-
-SMALL_BYTES = 256 << 10
+# Slices of device arrays take device memory until they are transferred.
+_TRANSFER_BYTES = 256 << 20
 
 
-@dataclasses.dataclass
 class Snapshot:
   """All that one process contributes to a checkpoint.
 
   Attributes:
     leaves: Every entry, by path.
-    pieces: Gives the boxes of an array that this process has.
-    shard_shapes: The shape of those boxes, for the arrays that come in shards.
-      Of any other, every process has the whole.
     header: The step, metadata, metrics and optimizer name.
     iterator: This process's data position, encoded.
+    max_pending_bytes: How much fetched data may be waiting to be written.
   """
 
-  leaves: dict[str, _leaves.Leaf]
-  pieces: Callable[[str], Pieces]
-  shard_shapes: dict[str, tuple[int, ...]]
-  header: dict[str, Any]
-  iterator: str | None = None
+  max_pending_bytes = 1 << 30
+
+  def __init__(
+    self, leaves: Mapping[str, _leaves.Leaf], header: dict[str, Any]
+  ):
+    manifest.check_readable(leaves.values())
+    self.leaves, self.header = leaves, header
+    self.iterator: str | dict[str, str] | None = None
+
+  @functools.cached_property
+  def layout(self) -> layout_lib.Layout:
+    return layout_lib.Layout(self.leaves, {})
+
+  def fetch(self, name: str) -> list[np.ndarray]:
+    """The data of one of the layout's files. They are asked for in order."""
+    raise NotImplementedError
+
+  def fingerprints(self) -> dict[str, str]:
+    """A digest of each thing that has to be the same on every process."""
+    return {}
 
 
-@_trees.collector_paused()
-def take(
-  tree: Any,
-  *,
-  step: int | None = None,
-  metadata: Mapping[str, Any] | None = None,
-  metrics: Mapping[str, Any] | None = None,
-  select: _patterns.Patterns | None = None,
-  iterator: Any = None,
-) -> Snapshot:
-  """Once this returns, the tree may be donated or changed."""
-  if not isinstance(metadata or {}, Mapping):
-    raise _errors.CheckpointError('`metadata` must be a dict.')
-  flat = _serialization.FlatTree(tree)
-  states = _live.states(flat)
-  leaves = _live.leaves(flat, _patterns.select(flat.entries, select))
-  values = {
-    path: _concrete(path, flat.entries[path].value, leaf)
-    for path, leaf in leaves.items()
-    if leaf.is_array
-  }
+class SourceSnapshot(Snapshot):
+  """Another checkpoint, read a leaf at a time as it is written."""
 
-  # Start every transfer before waiting for the first.
-  parts = {path: _own_parts(value) for path, value in values.items()}
-  pieces: dict[str, Pieces] = {}
-  shard_shapes = {}
-  for path, value in values.items():
-    # On CPU these are views, and XLA never reuses a buffer that has one.
-    pieces[path] = [(box, np.asarray(data)) for box, data in parts[path][0]]
-    if parts[path][1]:
-      shard_shapes[path] = value.sharding.shard_shape(value.shape)
-  if step is None and () in states and 'state/step' in values:
-    with contextlib.suppress(TypeError, ValueError):
-      step = int(values['state/step'])
-  header = {
-    'step': step,
-    'optimizer': _live.optimizer_name(states),
-    'metadata': _as_json(metadata or {}, 'metadata'),
-    'metrics': encode_metrics(metrics or {}),
-  }
-  position = None
-  if iterator is not None:
-    _live.check_iterator(iterator)
-    position = base64.b64encode(_records.encode(iterator.get_state())).decode()
-  return Snapshot(leaves, pieces.__getitem__, shard_shapes, header, position)
+  max_pending_bytes = 32 << 20
 
-
-def _concrete(path: str, value: Any, leaf: _leaves.Leaf) -> Any:
-  if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
-    raise _errors.CheckpointError(
-      f'`{path}` is abstract and has no data. Save a real state, outside jit.'
+  def __init__(
+    self, source: _source.Source, finished: Callable[[], None] = lambda: None
+  ):
+    """`finished` is called after the last read, and may stop the commit."""
+    header = _header.make(
+      source.step, source.optimizer, source.metadata, source.metrics
     )
-  if not isinstance(value, jax.Array):
-    return np.array(value, leaf.dtype, order='C')
-  if value.is_deleted():
-    raise _errors.CheckpointError(
-      f'`{path}` was donated or deleted. Save the state that the step '
-      'returned, not the one that it was given.'
+    super().__init__(source.entries, {**header, 'iterators': source.iterators})
+    self._read, self._finished = functools.lru_cache(1)(source.read), finished
+
+  def fetch(self, name: str) -> list[np.ndarray]:
+    pieces = self.layout.files[name].pieces
+    arrays = [self._read(path)[(*region, ...)] for path, _, region in pieces]
+    if name == next(reversed(self.layout.files)):
+      self._finished()
+    return arrays
+
+
+class LiveSnapshot(Snapshot):
+  """A tree that may be donated or changed once its `lent` block has ended."""
+
+  @_trees.collector_paused()
+  def __init__(
+    self,
+    tree: Any,
+    *,
+    step: int | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    select: _patterns.Patterns | None = None,
+    iterator: iterators.Iterators | None = None,
+    max_host_bytes: int | None = None,
+  ):
+    flat = _serialization.FlatTree(tree)
+    leaves = _live.leaves(flat, _patterns.select(flat.entries, select))
+    states = _live.states(flat)
+    if step is None and () in states and 'state/step' in leaves:
+      with contextlib.suppress(TypeError, ValueError):
+        step = int(flat.entries['state/step'].value)
+    optimizer = _live.optimizer_name(states)
+    super().__init__(leaves, _header.make(step, optimizer, metadata, metrics))
+    self.iterator = iterators.encode(iterator)
+    self._hosts, self._limit = jax.process_count(), max_host_bytes
+    self._arrays = {
+      path: _arrays.LiveArray(path, flat.entries[path].value, leaf, self._hosts)
+      for path, leaf in leaves.items()
+      if leaf.is_array
+    }
+    self._shards = {p: x.shards for p, x in self._arrays.items() if x.shards}
+    self._digests = {
+      path: manifest.checksum(
+        _leaves.as_bytes(array.read(_regions.entire(leaves[path].data_shape))())
+      )
+      for path, array in self._arrays.items()
+      if self._hosts > 1 and array.nbytes and not array.is_global
+    }
+    self._copies: dict[tuple[str, int], np.ndarray] = {}
+    # The last file whose data is still in the live tree, if there is any.
+    self._last_live: str | None = None
+    self._free, self._withdrawn = threading.Event(), False
+    self.freed_at = 0.0
+    if self._limit is None or self._limit >= sum(
+      x.nbytes for x in self._arrays.values()
+    ):
+      self._copy_all()
+    else:
+      self._copy_the_end(self._limit)
+    if self._last_live is None:
+      self._free.set()
+
+  @functools.cached_property
+  def layout(self) -> layout_lib.Layout:
+    return layout_lib.Layout(
+      self.leaves,
+      self._shards,
+      hosts=self._hosts,
+      host=jax.process_index(),
+      max_file_bytes=self._limit and max(self._limit // 8, 64 << 10),
     )
-  return jax.random.key_data(value) if leaf.kind == 'key' else value
 
+  def _copy_all(self) -> None:
+    shared = {
+      path
+      for path, array in self._arrays.items()
+      if array.is_shared
+      and not layout_lib.is_small(self.leaves[path], self._hosts)
+    }
+    own = [array for path, array in self._arrays.items() if path not in shared]
+    for array in own:
+      array.start_copy()
+    for array in own:
+      array.finish_copy()
+    if shared:
+      files = self.layout.files.values()
+      self._copy([x for file in files for x in file.pieces if x.path in shared])
+      self._arrays = {p: x for p, x in self._arrays.items() if p not in shared}
 
-def _own_parts(value: Any) -> tuple[list[tuple[_regions.Region, Any]], bool]:
-  """The boxes that this process copies, and whether they are shards."""
-  everything = _regions.entire(value.shape)
-  if isinstance(value, np.ndarray):
-    return [(everything, value)], False
-  whole = value.is_fully_addressable and (
-    value.is_fully_replicated or value.nbytes <= SMALL_BYTES
-  )
-  if whole or (value.is_fully_replicated and value.nbytes <= SMALL_BYTES):
-    value.copy_to_host_async()
-    return [(everything, value)], False
-  shards = [s for s in value.addressable_shards if s.replica_id == 0]
-  parts = [(_regions.bounded(s.index, value.shape), s.data) for s in shards]
-  for _, data in parts:
-    data.copy_to_host_async()
-  return parts, True
+  def _copy_the_end(self, limit: int) -> None:
+    """Copies the last files. The caller waits while the others are written."""
+    files = self.layout.files
+    self.max_pending_bytes = room = limit // 4
+    if sum(file.nbytes for file in files.values()) <= limit:
+      room = limit
+    pieces = []
+    for name, file in reversed(files.items()):
+      if (room := room - file.nbytes) < 0:
+        self._last_live = name
+        break
+      pieces += file.pieces
+    self._copy(pieces)
+    if self._last_live is None:
+      self._arrays = {}
 
+  def _copy(self, pieces: list[layout_lib.Piece]) -> None:
+    started, size = {}, 0
+    for i, (path, number, region) in enumerate(pieces, 1):
+      started[path, number] = self._arrays[path].read(region)
+      size += _regions.size(region) * self.leaves[path].data_dtype.itemsize
+      if size >= _TRANSFER_BYTES or i == len(pieces):
+        self._copies.update({key: finish() for key, finish in started.items()})
+        started, size = {}, 0
 
-def _as_json(value: Any, path: str, depth: int = 0) -> Any:
-  """A deep copy in JSON's types."""
-  if isinstance(value, np.ndarray | np.generic | jax.Array):
-    value = np.asarray(value).tolist()
-  if value is None or isinstance(value, bool | int | float | str):
-    return value
-  if depth < _serialization.MAX_DEPTH:
-    if isinstance(value, list | tuple):
-      return [
-        _as_json(x, f'{path}/{i}', depth + 1) for i, x in enumerate(value)
-      ]
-    if isinstance(value, Mapping) and all(isinstance(k, str) for k in value):
-      return {
-        k: _as_json(x, f'{path}/{k}', depth + 1) for k, x in value.items()
-      }
-  raise _errors.CheckpointError(
-    f'`{path:.200}`, a {type(value).__name__}, is not JSON. Use numbers, '
-    f'strings, lists and dicts with string keys, at most '
-    f'{_serialization.MAX_DEPTH} deep.'
-  )
+  def fetch(self, name: str) -> list[np.ndarray]:
+    pieces = self.layout.files[name].pieces
+    self._copy([x for x in pieces if x[:2] not in self._copies])
+    if self._withdrawn:
+      raise _errors.CheckpointError(
+        'The save was interrupted before the state was copied. Save it again.'
+      )
+    if name == self._last_live:
+      self._arrays, self.freed_at = {}, time.monotonic()
+      self._free.set()
+    return [self._copies.pop(piece[:2]) for piece in pieces]
 
+  @contextlib.contextmanager
+  def lent(self) -> Iterator[None]:
+    """Waits, at the block's end, until the tree is no longer needed.
 
-def encode_metrics(metrics: Mapping[str, Any]) -> dict[str, float | str]:
-  return {str(name): _as_metric(name, x) for name, x in metrics.items()}
+    If Ctrl-C cuts that short the save fails, since the tree may then change.
+    """
+    try:
+      yield
+      self._free.wait()
+    finally:
+      self._withdrawn = not self._free.is_set()
 
+  def close(self) -> None:
+    """Drops the data, and ends the wait in `lent` if the save has failed."""
+    self._arrays, self._copies = {}, {}
+    self._free.set()
 
-def _as_metric(name: str, value: Any) -> float | str:
-  try:
-    number = float(value)
-  except (TypeError, ValueError):
-    raise _errors.CheckpointError(
-      f'The metric {name!r} is {value!r:.80}. Metrics are single numbers; put '
-      'anything else in `metadata`.'
-    ) from None
-  return number if math.isfinite(number) else repr(number)
+  def fingerprints(self) -> dict[str, str]:
+    names = self.iterator and (
+      isinstance(self.iterator, str) or sorted(self.iterator)
+    )
+    result = {'max_host_bytes': str(self._limit), 'iterator': str(names)}
+    for path, leaf in self.leaves.items():
+      known = [manifest.encode_leaf(leaf), self._digests.get(path)]
+      if shards := self._shards.get(path):
+        known += [shards.shape, manifest.checksum(shards.holders.tobytes())]  # type: ignore[list-item]
+      result[f'/{path}'] = manifest.checksum(json.dumps(known).encode())
+    return result

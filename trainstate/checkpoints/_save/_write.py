@@ -1,231 +1,233 @@
-"""Commits a snapshot as a step folder, and takes such folders away again."""
+"""Commits a snapshot as a step folder, with all hosts."""
 
 from collections.abc import Callable, Mapping
 import contextlib
 import json
-import math
 import secrets
+import time
 from typing import Any
 
+from absl import logging
 from etils import epath
-import numpy as np
 
+from trainstate import _summary
+from trainstate import _types
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
-from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._formats import _manifest
-from trainstate.checkpoints._formats import _store
-from trainstate.checkpoints._save import _layout
+from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._formats.native import writer
 from trainstate.checkpoints._save import _snapshot
+from trainstate.checkpoints._storage import _claim
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
+
+#: How long a network file system may take to show one host's files to another.
+VISIBLE_SECONDS = 20.0
+
+# Called on the first host. What it puts on the stack lasts to the save's end.
+Prepare = Callable[[contextlib.ExitStack], step_folder.Draft]
 
 
 def save(
   path: epath.PathLike,
-  tree: Any,
+  tree: _types.PyTree,
   *,
   metadata: Mapping[str, Any] | None = None,
   select: _patterns.Patterns | None = None,
   overwrite: bool = False,
 ) -> None:
-  """Writes one checkpoint, and returns once it is on the disk.
+  """Writes one checkpoint, and returns once it is durable.
 
   In a job with several processes, every one of them has to call this.
 
   Args:
-    path: The folder to make.
+    path: The folder to make, on a disk or in a bucket.
     tree: A state, a pytree, or anything registered with `flax.serialization`.
     metadata: JSON to keep beside the arrays.
     select: Regexes for the paths to save; by default all.
     overwrite: Replace a checkpoint at `path`, which stays readable until the
-      new one is whole.
+      new one is complete.
+
+  Raises:
+    CheckpointError: The tree cannot be stored, `path` is taken, the storage
+      failed, or the processes disagree.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> checkpoints.save('weights', {'w': np.ones(2)})
+    >>> checkpoints.load('weights')
+    {'w': array([1., 1.])}
   """
-  folder = _files.absolute(path)
-  with _errors.translated('save', folder):
-    snapshot = _snapshot.take(tree, metadata=metadata, select=select)
-    commit(folder, snapshot, _hosts.Group(), overwrite=overwrite)
+  began = time.monotonic()
+  with _errors.translated('save', path), _hosts.Group('`save`') as group:
+    folder = _files.absolute(path)
+    snapshot = _snapshot.LiveSnapshot(tree, metadata=metadata, select=select)
+    group.operation = f'`save` of step {snapshot.header["step"]}'
+    commit(folder, snapshot, group, alone(folder, overwrite))
+  log(folder, snapshot, began, time.monotonic() - began)
+
+
+def log(
+  folder: epath.Path, snapshot: _snapshot.Snapshot, began: float, blocked: float
+) -> None:
+  logging.info(
+    'Saved %s: %s in %.2f s, of which the caller was blocked for %.2f s.',
+    folder,
+    _summary.format_bytes(sum(x.nbytes for x in snapshot.leaves.values())),
+    time.monotonic() - began,
+    blocked,
+  )
+
+
+def alone(folder: epath.Path, overwrite: bool) -> Prepare:
+  """Prepares to save into a folder that no manager has claimed."""
+
+  def prepare(stack: contextlib.ExitStack) -> step_folder.Draft:
+    check_destination(folder, overwrite)
+    stack.callback(_storage.of(folder).delete_if_empty, folder)
+    claim = stack.enter_context(_claim.Claim(folder))
+    found = check_destination(folder, overwrite)
+    del found.entries[_claim.FILE]
+    found.sweep(claim)
+    return step_folder.Draft(found, claim)
+
+  return prepare
+
+
+def check_destination(
+  folder: epath.Path, overwrite: bool
+) -> step_folder.StepFolder:
+  """Lists a folder, and raises if a save there would harm what it holds."""
+  entry, run = _files.stat(folder), _steps.Run(folder)
+  problem = way_out = ''
+  if run.is_checkpoint:
+    if not overwrite:
+      problem = 'already holds a checkpoint'
+      way_out = ', or pass overwrite=True'
+  elif (entry and not entry.is_folder) or run.steps():
+    problem = 'is a file or a run folder'
+    way_out = ', or use a `CheckpointManager`'
+  elif manifest.FILE in run.entries:
+    problem = f'holds a {manifest.FILE} that trainstate did not write'
+  elif _detect.is_checkpoint(folder, entry) and not (
+    overwrite and _detect.is_damaged(folder)
+  ):
+    problem = 'holds a checkpoint in another format, which is never overwritten'
+  if problem:
+    raise _errors.CheckpointError(
+      f'{folder} {problem}. Save to another path{way_out}.'
+    )
+  return step_folder.StepFolder(folder, run.entries)
 
 
 def commit(
   folder: epath.Path,
   snapshot: _snapshot.Snapshot,
   group: _hosts.Group,
-  *,
-  overwrite: bool,
-  max_pending_bytes: int = 1 << 30,
-  on_described: Callable[[], None] | None = None,
+  prepare: Prepare,
 ) -> None:
-  """Writes the data into a new subfolder, then the manifest that names it.
-
-  Orbax's description of the tree is made while the disk is busy, or else, if
-  someone waits for it with `on_described`, first of all.
-  """
-  layout = _layout.plan(snapshot)
-  records: dict[str, dict[str, Any]] = {}
+  """Writes the data into a new subfolder, then the manifest that names it."""
+  _check_same(snapshot, group)
+  layout = snapshot.layout
   with contextlib.ExitStack() as stack:
+    draft: step_folder.Draft
+    content: bytes
 
-    def begin() -> str:
-      _check_destination(folder, overwrite)
-      _files.make_folder(folder)
-      stack.callback(_remove_if_empty, folder)
-      stack.enter_context(_files.Lock(folder))
-      _check_destination(folder, overwrite)
-      stack.callback(_sweep, folder)
-      _sweep(folder)
-      data = folder / f'data-{secrets.token_hex(6)}'
-      _files.make_folder(data)
-      return data.name
+    def begin(iterators: list[Any]) -> tuple[str, int]:
+      nonlocal draft, content
+      draft, seed = prepare(stack), secrets.randbits(64)
+      content = _manifest(snapshot, iterators, draft.name, seed)
+      stack.enter_context(draft).begin()
+      return draft.name, seed
 
-    def describe() -> None:
-      if layout.tree and group.index == 0:
-        _store.describe(data, layout.tree, group.index)
-
-    def write() -> dict[str, Any]:
-      if on_described:
-        describe()
-        on_described()
-      with _store.Writer(data, group.index, max_pending_bytes) as writer:
-        checksums = _write_arrays(writer, snapshot, layout, group.index == 0)
-        if not on_described:
-          describe()
-        records.update(
-          {p: _manifest.encode_leaf(x) for p, x in snapshot.leaves.items()}
+    def write() -> list[Any]:
+      mark = name + step_folder.UNFINISHED
+      if group.index and not _soon(lambda: mark in _files.children(folder)):
+        raise _errors.CheckpointError(
+          f'{folder} is not the folder in which process 0 is saving. All '
+          'processes need the same folder, on a shared disk or in a bucket.'
         )
-      report: Any = {'checksums': checksums, 'iterator': snapshot.iterator}
-      if group.size > 1:
-        report['shared'] = _fingerprints(snapshot)
-      return report
+      return writer.write_share(
+        folder / name,
+        layout,
+        snapshot.leaves,
+        snapshot.fetch,
+        seed=seed,
+        max_pending_bytes=snapshot.max_pending_bytes,
+      )
 
-    def finish(reports: list[dict[str, Any]]) -> None:
-      content = _content(snapshot, layout, records, reports)
-      if layout.tree:
-        _store.merge(data)
-      _manifest.write(folder, {**content, 'data': data.name})
+    def finish(shares: list[list[Any]]) -> None:
+      data = folder / name
+      writer.write_files(
+        data, layout.index.shared_files([x for share in shares for x in share])
+      )
+      if group.size > 1 and not _soon(
+        lambda: step_folder.file_totals(data) == layout.totals
+      ):
+        raise _errors.CheckpointError(
+          f'Not all of the files that the processes wrote show in {data}. All '
+          'need the same folder, on a shared disk or in a bucket.'
+        )
+      draft.commit(content)
 
-    data = folder / group.lead(begin)
+    name, seed = group.run(lambda: snapshot.iterator, begin)
     group.run(write, finish)
 
 
-def _check_destination(folder: epath.Path, overwrite: bool) -> None:
-  if _detect.is_ours(folder):
-    if not overwrite:
-      raise _errors.CheckpointError(
-        f'{folder} already holds a checkpoint. Save to another path, or pass '
-        'overwrite=True.'
-      )
-  elif _files.is_file(folder) or _detect.list_steps(folder):
+def _manifest(
+  snapshot: _snapshot.Snapshot, iterators: list[Any], data: str, seed: int
+) -> bytes:
+  places = snapshot.layout.places
+  return manifest.encode(
+    {
+      'iterators': [x for x in iterators if x is not None],
+      **snapshot.header,
+      'data': data,
+      'seed': f'{seed:016x}',
+      'files': snapshot.layout.totals,
+      'leaves': [
+        {**manifest.encode_leaf(leaf), **places.get(path, {})}
+        for path, leaf in snapshot.leaves.items()
+      ],
+    }
+  )
+
+
+def _check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
+  """Raises unless all processes are saving the same tree in the same way."""
+  if group.size == 1:
+    return
+  own = snapshot.fingerprints()
+  other = group.run(
+    lambda: manifest.checksum(json.dumps(own).encode()),
+    lambda digests: next(
+      (i for i, x in enumerate(digests) if x != digests[0]), 0
+    ),
+  )
+  if not other:
+    return
+
+  def name_it(reports: list[Any]) -> None:
+    differing = reports[0].items() ^ reports[other].items()
+    name = min(differing)[0] if differing else 'the order of the keys'
     raise _errors.CheckpointError(
-      f'{folder} is a file or a run folder. Save to a path of its own, or use '
-      'a `CheckpointManager`.'
-    )
-  elif _detect.is_checkpoint(folder) and not (
-    overwrite and _detect.is_damaged(folder)
-  ):
-    raise _errors.CheckpointError(
-      f'{folder} holds a checkpoint in another format, which is never '
-      'overwritten. Save to another path.'
+      f'`{name.removeprefix("/")}` differs between processes 0 and {other}, '
+      'and a checkpoint has room for one value. Make it a global array, or the '
+      'same everywhere.'
     )
 
-
-def _write_arrays(
-  writer: _store.Writer,
-  snapshot: _snapshot.Snapshot,
-  layout: _layout.Layout,
-  is_first: bool,
-) -> dict[str, list[tuple[int, str]]]:
-  """Writes this process's share; what all have whole is left to the first."""
-  checksums: dict[str, list[tuple[int, str]]] = {}
-  for path, place in layout.places.items():
-    if 'chunks' not in place:
-      continue
-    shape, chunks = snapshot.leaves[path].data_shape, place['chunks']
-    if is_first or path in snapshot.shard_shapes:
-      checksums[path] = [
-        item
-        for box, data in snapshot.pieces(path)
-        for item in writer.put(place['name'], shape, chunks, box, data).items()
-      ]
-  for name, paths in layout.packs.items() if is_first else ():
-    parts = [_leaves.as_bytes(snapshot.pieces(path)[0][1]) for path in paths]
-    for path, part in zip(paths, parts):
-      checksums[path] = [(0, _manifest.checksum(part))]
-    pack = np.concatenate(parts)
-    writer.put(name, pack.shape, pack.shape, _regions.entire(pack.shape), pack)
-  return checksums
+  group.run(lambda: own if group.index in (0, other) else None, name_it)
 
 
-def _fingerprints(snapshot: _snapshot.Snapshot) -> dict[str, str]:
-  """For each leaf, a digest of what has to be the same on every process."""
-  result = {}
-  for path, leaf in snapshot.leaves.items():
-    known: Any = [_manifest.encode_leaf(leaf), snapshot.shard_shapes.get(path)]
-    if leaf.nbytes and path not in snapshot.shard_shapes:
-      data = _leaves.as_bytes(snapshot.pieces(path)[0][1])
-      known.append(_manifest.checksum(data))
-    result[path] = _manifest.checksum(json.dumps(known).encode())
-  return result
-
-
-def _content(
-  snapshot: _snapshot.Snapshot,
-  layout: _layout.Layout,
-  records: dict[str, dict[str, Any]],
-  reports: list[dict[str, Any]],
-) -> dict[str, Any]:
-  """The manifest, from what each process reported."""
-  for index, report in enumerate(reports[1:], 1):
-    if differing := report['shared'].items() ^ reports[0]['shared'].items():
-      raise _errors.CheckpointError(
-        f'`{min(differing)[0]}` differs between processes 0 and {index}, and a '
-        'checkpoint has room for one value. Make it a global array, or the '
-        'same everywhere.'
-      )
-  for path, place in layout.places.items():
-    found: dict[int, str] = {}
-    for report in reports:
-      found.update(report['checksums'].get(path, ()))
-    shape = snapshot.leaves[path].data_shape
-    count = math.prod(shape) // math.prod(place.get('chunks', shape))
-    records[path].update(place, checksums=[found[i] for i in range(count)])
-  iterators = [r['iterator'] for r in reports if r['iterator'] is not None]
-  return {
-    'iterators': iterators,
-    **snapshot.header,
-    'leaves': list(records.values()),
-  }
-
-
-def _sweep(folder: epath.Path) -> None:
-  """Removes the data that no manifest names. The caller holds the lock."""
-  current = None
-  if _detect.is_ours(folder):
-    folders = [x for x in folder.iterdir() if _detect.DATA.fullmatch(x.name)]
-    if len(folders) < 2:
-      return
-    try:
-      current = _manifest.read(folder)['data']
-    except _errors.CheckpointError:
-      return  # Any of them may be the one that someone wants to salvage.
-  for child in list(folder.iterdir()):
-    if _detect.DATA.fullmatch(child.name) and child.name != current:
-      child.rmtree()
-  _files.partial_name(folder / _manifest.FILE).unlink(missing_ok=True)
-
-
-def _remove_if_empty(folder: epath.Path) -> None:
-  with contextlib.suppress(OSError):
-    if not any(folder.iterdir()):
-      folder.rmdir()
-
-
-def remove(folder: epath.Path, *, if_unfinished: bool = False) -> None:
-  """Deletes what we wrote into a step folder, and nothing else."""
-  with _files.Lock(folder):
-    if not if_unfinished:
-      (folder / _manifest.FILE).unlink(missing_ok=True)
-      _files.sync(folder)
-    _sweep(folder)
-  _remove_if_empty(folder)
+def _soon(condition: Callable[[], bool]) -> bool:
+  deadline, pause = time.monotonic() + VISIBLE_SECONDS, 0.05
+  while not condition():
+    if time.monotonic() > deadline:
+      return False
+    time.sleep(pause := min(pause * 2, 2.0))
+  return True

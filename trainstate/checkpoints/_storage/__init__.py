@@ -1,1 +1,51 @@
 """Bytes on disks and in buckets, and agreement among hosts."""
+
+from collections.abc import Callable
+import functools
+import os
+
+from etils import epath
+
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _local
+
+# The settings that decide where a bucket's clients go, and as whom.
+_SETTINGS = ('AWS_', 'GOOGLE_', 'STORAGE_EMULATOR_HOST', 'TENSORSTORE_')
+
+#: Storages that take the place of the usual one below a path. Tests put failing
+#: ones here.
+mounts: dict[str, _base.Storage] = {}
+
+_LOCAL = _local.LocalStorage()
+
+
+def of(path: epath.PathLike) -> _base.Storage:
+  """The storage that holds a path."""
+  name = os.fspath(path)
+  for root, storage in mounts.items():
+    if f'{name}/'.startswith(f'{root}/'):
+      return storage
+  scheme, found, rest = name.partition('://')
+  if not found:
+    return _LOCAL
+  settings = [(k, os.environ[k]) for k in os.environ if k.startswith(_SETTINGS)]
+  return _bucket(scheme, rest.partition('/')[0], tuple(settings))
+
+
+@functools.lru_cache(64)
+def _bucket(scheme: str, bucket: str, settings: object) -> _base.Storage:
+  make: Callable[[str], _base.Storage]
+  if scheme == 'gs':
+    from trainstate.checkpoints._storage._gcs import GcsStorage as make
+  elif scheme == 's3':
+    from trainstate.checkpoints._storage._s3 import S3Storage as make
+  else:
+    raise _errors.CheckpointError(
+      f'{scheme}:// is not supported. Use a local path, gs:// or s3://.'
+    )
+  return make(bucket)
+
+
+# Connections must not be shared with a forked process.
+os.register_at_fork(after_in_child=_bucket.cache_clear)

@@ -1,18 +1,18 @@
-"""Durable writes, locks and containment, on local and remote paths."""
+"""What readers need on top of a `Storage`: paths, JSON, spans and links."""
 
-from collections.abc import Iterator
-import contextlib
-import fcntl
+from collections.abc import Sequence
 import json
 import os
-from typing import IO, Any
-import weakref
+from typing import Any
 
 from etils import epath
+import numpy as np
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._storage import _base
 
-LOCK_FILE = '.lock'
 MAX_JSON_BYTES = 2**29
 
 
@@ -21,63 +21,88 @@ def is_local(path: epath.PathLike) -> bool:
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
+  """A user's path, in the one form that the rest of the code gets."""
   if not isinstance(path, str | os.PathLike) or not os.fspath(path):
     raise _errors.CheckpointError(f'Expected a path, got {path!r:.80}.')
-  if is_local(path):
-    path = os.path.abspath(os.path.expanduser(path))
-  return epath.Path(path)
+  name = os.fspath(path)
+  scheme, remote, rest = name.partition('://')
+  if name.startswith(('gs:/', 's3:/')) and not remote:
+    raise _errors.CheckpointError(
+      f'{name} has lost a slash, as URLs do in `pathlib.Path`. Pass a string '
+      'or an `epath.Path`.'
+    )
+  if not remote:
+    return epath.Path(os.path.abspath(os.path.expanduser(name)))
+  if scheme.lower() not in ('gs', 's3') or rest[:1] in ('', '/'):
+    raise _errors.CheckpointError(
+      f'Cannot use {name}. Give a local path, gs://BUCKET/PATH or '
+      's3://BUCKET/PATH.'
+    )
+  return epath.Path(f'{scheme.lower()}://{rest}')
+
+
+def stat(path: epath.Path) -> _base.Entry | None:
+  return _storage.of(path).stat(path)
 
 
 def is_file(path: epath.Path) -> bool:
-  return path.exists() and not path.is_dir()
+  return _storage.of(path).is_file(path)
 
 
-def read_json(file: epath.Path) -> Any:
-  if file.stat().length > MAX_JSON_BYTES:
+def children(folder: epath.Path) -> dict[str, _base.Entry]:
+  """What a folder holds, which is nothing if there is no such folder."""
+  return _storage.of(folder).list(folder) or {}
+
+
+def missing(file: epath.Path) -> _errors.DamagedError:
+  return _errors.DamagedError(
+    f'{file} is missing. Use another step, or copy the checkpoint again.'
+  )
+
+
+def read_json(file: epath.Path, entry: _base.Entry | None = None) -> Any:
+  """Parses a file that has to exist, and whose `entry` may be known already."""
+  entry = entry or stat(file)
+  if entry is not None and entry.size > MAX_JSON_BYTES:
     raise _errors.CheckpointError(
       f'{file} is larger than the {MAX_JSON_BYTES >> 20} MiB allowed for an '
       'index. Is it the right file?'
     )
+  data = _storage.of(file).read(file)
+  if data is None:
+    raise missing(file)
   with _errors.parsing(file):
-    return json.loads(file.read_bytes())
+    return json.loads(data)
 
 
-def sync(path: epath.PathLike) -> None:
-  """Waits until a file, or a folder's list of files, is on the disk."""
-  if is_local(path):
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-      os.fsync(descriptor)
-    finally:
-      os.close(descriptor)
+def read_spans(
+  file: epath.Path, spans: Sequence[tuple[int, np.ndarray]]
+) -> None:
+  """Fills each `uint8` buffer from its offset in a file.
 
+  Buffers that follow one another in the file are filled by one request.
 
-def make_folder(path: epath.Path) -> None:
-  """Makes a folder and its parents, so that they survive a power cut."""
-  if not is_local(path):
-    path.mkdir(parents=True, exist_ok=True)
-  elif not path.is_dir():
-    make_folder(path.parent)
-    path.mkdir(exist_ok=True)
-    sync(path.parent)
-
-
-def partial_name(file: epath.Path) -> epath.Path:
-  return file.with_name(f'.{file.name}.partial')
-
-
-@contextlib.contextmanager
-def replacing(file: epath.Path) -> Iterator[IO[bytes]]:
-  """Writes a file that appears whole, and durably, or not at all."""
-  partial = partial_name(file)
-  try:
-    with partial.open('wb') as stream:
-      yield stream  # type: ignore[misc]
-    sync(partial)
-    partial.replace(file)
-  finally:
-    partial.unlink(missing_ok=True)
-  sync(file.parent)
+  Raises:
+    DamagedError: The file is missing, or too short.
+  """
+  storage, end = _storage.of(file), -1
+  requests: list[tuple[int, list[np.ndarray]]] = []
+  for start, buffer in spans:
+    if start != end:
+      requests.append((start, []))
+    requests[-1][1].append(buffer)
+    end = start + buffer.size
+  answers = _threads.map(
+    lambda request: storage.read_into(file, *request),
+    requests,
+    storage.concurrency,
+  )
+  if None in answers:
+    raise missing(file)
+  if not all(answers):
+    raise _errors.DamagedError(
+      f'{file} is cut short. Use another step, or copy the checkpoint again.'
+    )
 
 
 def check_name(name: Any, index: epath.Path) -> str:
@@ -91,15 +116,18 @@ def check_name(name: Any, index: epath.Path) -> str:
   return '/'.join(parts)
 
 
-def check_link(path: epath.PathLike, folder: epath.PathLike) -> None:
+def check_link(path: epath.Path, folder: epath.Path) -> None:
   """Refuses a symbolic link that leads out of `folder`."""
-  if not is_local(path):
-    return
-  real, home = os.path.realpath(path), os.path.realpath(folder)
+  storage = _storage.of(path)
+  real, home = (os.fspath(storage.resolve(x)) for x in (path, folder))
   allowed = [home]
-  if '/snapshots/' in home:  # The Hugging Face cache links to its own blobs.
-    allowed.append(home.rpartition('/snapshots/')[0] + '/blobs')
-  if not any(os.path.commonpath([real, root]) == root for root in allowed):
+  # The Hugging Face cache links to a model's blobs, and those to shared ones.
+  if '/snapshots/' in home:
+    model = home.rpartition('/snapshots/')[0]
+    allowed.append(f'{model}/blobs')
+    if os.path.basename(model).startswith('models--'):
+      allowed.append(f'{os.path.dirname(model)}/blobs')
+  if not any(f'{real}/'.startswith(f'{x.rstrip("/")}/') for x in allowed):
     raise _errors.CheckpointError(
       f'{path} is a link to {real}, outside the checkpoint. If you trust it, '
       'copy the folder with `cp -rL` and open the copy.'
@@ -108,71 +136,17 @@ def check_link(path: epath.PathLike, folder: epath.PathLike) -> None:
 
 def check_links(tree: epath.Path, folder: epath.Path) -> None:
   """`check_link` for `tree` and for everything below it."""
+  if not is_local(tree):
+    return
   check_link(tree, folder)
-  pending = [os.fspath(tree)] if is_local(tree) and tree.is_dir() else []
-  seen = set()
+  storage = _storage.of(tree)
+  pending, seen = [tree], set()
   while pending:
-    for entry in list(os.scandir(pending.pop())):
-      if entry.is_symlink():
-        check_link(entry.path, folder)
-      if entry.is_dir() and entry.stat().st_ino not in seen:
-        seen.add(entry.stat().st_ino)
-        pending.append(entry.path)
-
-
-class Lock:
-  """Makes this process a folder's only writer, until it lets go or dies.
-
-  Object stores have no such lock, so on those it does nothing.
-  """
-
-  def __init__(self, folder: epath.Path):
-    self._path = os.fspath(folder / LOCK_FILE)
-    self._descriptors: list[int] = []
-    weakref.finalize(self, _close, self._descriptors).atexit = False
-    _LOCKS.add(self)
-    while is_local(folder) and not self._acquire():
-      _close(self._descriptors)
-
-  def _acquire(self) -> bool:
-    descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-    self._descriptors.append(descriptor)
-    try:
-      fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-      # The last holder may have removed the file after we opened it.
-      return os.path.samestat(os.fstat(descriptor), os.stat(self._path))
-    except FileNotFoundError:
-      return False
-    except BlockingIOError:
-      _close(self._descriptors)
-      raise _errors.CheckpointError(
-        f'Another writer holds the lock on {os.path.dirname(self._path)}. Stop '
-        'that job or close that manager, or save to another folder.'
-      ) from None
-
-  def release(self) -> None:
-    if self._descriptors:
-      with contextlib.suppress(OSError):
-        os.unlink(self._path)
-      _close(self._descriptors)
-
-  def __enter__(self) -> 'Lock':
-    return self
-
-  def __exit__(self, *exc_info: object) -> None:
-    self.release()
-
-
-def _close(descriptors: list[int]) -> None:
-  while descriptors:
-    os.close(descriptors.pop())
-
-
-def _forget_locks() -> None:
-  for lock in _LOCKS:
-    _close(lock._descriptors)
-
-
-_LOCKS: weakref.WeakSet[Lock] = weakref.WeakSet()
-# A forked data loader would otherwise hold the lock after the trainer is dead.
-os.register_at_fork(after_in_child=_forget_locks)
+    if (parent := storage.resolve(pending.pop())) in seen:
+      continue
+    seen.add(parent)
+    for name, entry in children(parent).items():
+      if entry.is_link:
+        check_link(parent / name, folder)
+      if entry.is_folder:
+        pending.append(parent / name)

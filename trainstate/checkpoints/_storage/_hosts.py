@@ -5,49 +5,73 @@ would interleave with those of the training step, since saves run on a thread.
 """
 
 from collections.abc import Callable
+import contextlib
 import itertools
 import json
-from typing import Any
+import time
+from typing import Any, Self, TypeVar
 
 import jax
 from jax._src import distributed  # JAX has no public name for the client.
 
 from trainstate.checkpoints._core import _errors
 
+T = TypeVar('T')
+Message = dict[str, Any]
+
 # Only a slow peer is waited for this long: a dead one ends the whole job.
-_TIMEOUT_MS = 6 * 3600 * 1000
-_groups = itertools.count()
+_TIMEOUT_SECONDS = 6 * 3600
+# Python sees Ctrl-C only between two calls to the client.
+_POLL_MS = 1000
+# A reader may go on to another step after these. The first has precedence.
+_RECOVERABLE = ('ChangedError', 'DamagedError')
+_operations = itertools.count()
+
+
+def client() -> Any:
+  """The key-value store that all processes share."""
+  if distributed.global_state.client is None:
+    raise _errors.CheckpointError(
+      'Checkpoints on several hosts need `jax.distributed.initialize()`. Call '
+      'it at the start of the program.'
+    )
+  return distributed.global_state.client
 
 
 class Group:
-  """One operation on all processes, which each must begin in the same order."""
+  """One operation on all processes, which each must begin in the same order.
 
-  def __init__(self, collective: bool = True):
-    self.size = jax.process_count() if collective else 1
-    self.index = jax.process_index() if collective else 0
-    self._rounds = itertools.count()
+  It goes in rounds: all report to the first process, which answers. Use it in a
+  `with` block, so that an exception between two rounds reaches the others too.
+
+  Attributes:
+    operation: What this process is doing, in words that have to be the same on
+      all of them.
+    size: The number of processes.
+    index: The number of this one.
+  """
+
+  def __init__(self, operation: str, *, joint: bool = True):
+    self.operation = operation
+    self.size = jax.process_count() if joint else 1
+    self.index = jax.process_index() if joint else 0
+    self._round = self._depth = 0
+    self._ended: Message | None = None
     if self.size > 1:
-      self._name = f'trainstate/{next(_groups)}'
-      self._client: Any = distributed.global_state.client
-      if self._client is None:
-        raise _errors.CheckpointError(
-          'Checkpoints on several hosts need `jax.distributed.initialize()`. '
-          'Call it at the start of the program.'
-        )
+      self._name = f'trainstate/{next(_operations)}'
+      self._client = client()
 
-  def lead(self, work: Callable[[], Any]) -> Any:
+  def lead(self, work: Callable[[], T]) -> T:
     """Runs `work` on the first process, and gives all its result, as JSON."""
     return self.run(lambda: None, lambda _: work())
 
-  def each(self, work: Callable[[], Any]) -> Any:
+  def each(self, work: Callable[[], T]) -> T:
     """Runs `work` everywhere, and gives each process its own result."""
     results = []
     self.run(lambda: results.append(work()), lambda _: None)
     return results[0]
 
-  def run(
-    self, work: Callable[[], Any], finish: Callable[[list[Any]], Any]
-  ) -> Any:
+  def run(self, work: Callable[[], Any], finish: Callable[[list[Any]], T]) -> T:
     """Runs `work` everywhere, then `finish` with all results on the first.
 
     Returns:
@@ -55,35 +79,119 @@ class Group:
     """
     if self.size == 1:
       return finish([work()])
-    key = f'{self._name}/{next(self._rounds)}'
-    self._post(f'{key}/from/{self.index}', work)
-    if self.index == 0:
+    return self._exchange(self.operation, work, finish)
 
-      def conclude() -> Any:
-        # Hear from all before acting on an error: they may still be writing.
-        replies = [self._wait(f'{key}/from/{i}') for i in range(self.size)]
-        self._client.key_value_delete(f'{key}/from')
-        return finish([_result(reply) for reply in replies])
+  def __enter__(self) -> Self:
+    self._depth += 1
+    return self
 
-      self._post(f'{key}/verdict', conclude)
-    return _result(self._wait(f'{key}/verdict'))
+  def __exit__(
+    self, kind: object, error: BaseException | None, _: object
+  ) -> None:
+    self._depth -= 1
+    if self.size == 1 or self._ended or (self._depth and error is None):
+      return
+    if error is None:
+      self._exchange(
+        f'the end of {self.operation}', lambda: None, lambda _: None
+      )
+    else:
+      self._abandon(error)
 
-  def _post(self, key: str, work: Callable[[], Any]) -> None:
+  def _exchange(
+    self, doing: str, work: Callable[[], Any], finish: Callable[[list[Any]], T]
+  ) -> T:
+    if self._ended:
+      raise _errors.CheckpointError(self._ended['error'])
+    key = f'{self._name}/{self._round}'
     try:
-      reply = {'result': work()}
+      report, own = self._attempt(work)
+      self._post(f'{key}/from/{self.index}', {**report, 'doing': doing})
+      if self.index == 0:
+        # Hear from all before acting on an error: they may still be writing.
+        reports = [self._wait(f'{key}/from/{i}') for i in range(self.size)]
+        self._client.key_value_delete(f'{key}/from')
+        self._client.key_value_delete(f'{self._name}/{self._round - 1}')
+        verdict = _failure(reports)
+        if verdict is None:
+          results = [report['result'] for report in reports]
+          verdict, own = self._attempt(lambda: finish(results))
+        self._post(f'{key}/verdict', verdict)
+      else:
+        verdict = self._wait(f'{key}/verdict')
+      self._round += 1
+    except BaseException as error:
+      self._abandon(error)
+      raise
+    if 'error' not in verdict:
+      return verdict['result']
+    if verdict.get('final'):
+      self._ended = verdict
+    raise vars(_errors)[verdict['kind']](verdict['error']) from own
+
+  def _attempt(
+    self, work: Callable[[], Any]
+  ) -> tuple[Message, Exception | None]:
+    try:
+      return {'result': work()}, None
     except Exception as error:
-      text = str(error)
-      if not text.startswith('On process'):
-        text = f'On process {self.index}: {text}'
-      reply = {'error': text, 'kind': type(error).__name__}
-    self._client.key_value_set(key, json.dumps(reply))
+      ours = type(error).__name__ in (*_RECOVERABLE, 'NothingThereError')
+      kind = type(error).__name__ if ours else 'CheckpointError'
+      return {'error': self._describe(error), 'kind': kind}, error
 
-  def _wait(self, key: str) -> dict[str, Any]:
-    return json.loads(self._client.blocking_key_value_get(key, _TIMEOUT_MS))
+  def _describe(self, error: BaseException) -> str:
+    text = _errors.reason(error)
+    return (
+      text
+      if text.startswith('On process')
+      else f'On process {self.index}: {text}'
+    )
+
+  def _abandon(self, error: BaseException) -> None:
+    """Leaves word for the others in the first round that lacks ours."""
+    self._ended = {
+      'error': self._describe(error),
+      'kind': 'CheckpointError',
+      'final': True,
+    }
+    mine = 'verdict' if self.index == 0 else f'from/{self.index}'
+    for number in (self._round, self._round + 1):
+      with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is taken.
+        self._post(f'{self._name}/{number}/{mine}', self._ended)
+
+  def _post(self, key: str, message: Message) -> None:
+    self._client.key_value_set(key, json.dumps(message))
+
+  def _wait(self, key: str) -> Message:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while True:
+      try:
+        return json.loads(self._client.blocking_key_value_get(key, _POLL_MS))
+      except jax.errors.JaxRuntimeError as error:
+        if 'DEADLINE_EXCEEDED' not in str(error) or time.monotonic() > deadline:
+          raise
 
 
-def _result(reply: dict[str, Any]) -> Any:
-  if 'error' in reply:
-    kind = vars(_errors).get(reply['kind'], _errors.CheckpointError)
-    raise kind(reply['error'])
-  return reply['result']
+def _failure(reports: list[Message]) -> Message | None:
+  """The one error that all processes raise for a round, if there is any."""
+  for report in reports:
+    if report.get('final'):
+      return report
+  for index, report in enumerate(reports):
+    if report['doing'] != reports[0]['doing']:
+      return {
+        'error': f'Process 0 is at {reports[0]["doing"]}, and process {index} '
+        f'at {report["doing"]}. All have to make the same calls, in the same '
+        'order, with the same step.',
+        'kind': 'CheckpointError',
+        'final': True,
+      }
+  errors = [report for report in reports if 'error' in report]
+  kinds = [report.get('kind') for report in reports]
+  if not errors or len(set(kinds)) == 1:
+    return errors[0] if errors else None
+  for report in errors:
+    if report['kind'] not in _RECOVERABLE:
+      # That some find nothing, where others do, is no reason to start afresh.
+      return {**report, 'kind': 'CheckpointError'}
+  return min(errors, key=lambda report: _RECOVERABLE.index(report['kind']))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 import dataclasses
+import functools
 from typing import Any, NoReturn
 
 from etils import epath
 
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._core import _live
+from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._run import _manager
 from trainstate.checkpoints._t5x import _events
 from trainstate.checkpoints._t5x import _states
@@ -36,14 +37,17 @@ class _BestManager(_manager.CheckpointManager):
       best_mode=mode,
     )
     self._policy = dataclasses.replace(self._policy, keep_unrated=keep_unrated)
-    self._metric = metric
+    self._run.rate = functools.partial(_with_logged, self.directory, metric)
 
-  def _ratings(self) -> dict[int, dict[str, float]]:
-    logged = _events.scalars(self.directory, self._metric)
-    return {
-      step: {self._metric: logged[step], **own} if step in logged else own
-      for step, own in super()._ratings().items()
-    }
+
+def _with_logged(
+  directory: epath.Path, metric: str, ratings: dict[int, dict[str, float]]
+) -> dict[int, dict[str, float]]:
+  logged = _events.scalars(directory, metric)
+  return {
+    step: {metric: logged[step], **own} if step in logged else own
+    for step, own in ratings.items()
+  }
 
 
 class _Base:
@@ -59,8 +63,7 @@ class _Base:
     save_dtype: Any,
     restore_dtype: Any,
   ):
-    if iterator is not None:
-      _live.check_iterator(iterator)
+    iterators.named(iterator)
     self._template = _states.Template(train_state, partitioner, restore_dtype)
     self._iterator, self._save_dtype = iterator, save_dtype
 
@@ -146,7 +149,10 @@ class Checkpointer(_Base):
     concurrent_gb: int = 128,
     metrics: Mapping[str, Any] | None = None,
   ) -> None:
-    """Saves at the state's step. `concurrent_gb` is unused."""
+    """Saves at the state's step. `concurrent_gb` bounds the host's copy."""
+    self._manager._max_host_bytes = (
+      int(concurrent_gb * 1e9) if concurrent_gb else None
+    )
     with self._manager:
       self._save(train_state, state_transformation_fns, metrics)
 

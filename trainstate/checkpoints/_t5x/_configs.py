@@ -14,7 +14,7 @@ import jax
 from trainstate import state_utils
 from trainstate import train_state
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._t5x import _checkpointers
@@ -224,7 +224,7 @@ def _each(
   root = _files.absolute(path)
   if mode == 'specific':
     yield restore(path)
-  elif mode == 'all' and (steps := _read.steps_of(root)):
+  elif mode == 'all' and (steps := _steps.finished(root)):
     yield from map(restore, steps.values())
   else:
     try:
@@ -232,5 +232,5 @@ def _each(
         root, None, lambda source: restore(source.path)
       )
     except _errors.NothingThereError as error:
-      if not root.exists() or _detect.list_unfinished(root):
+      if _files.stat(root) is None or _steps.find(root).numbered:
         warnings.warn(f'Found nothing to restore: {error}', stacklevel=3)

@@ -7,7 +7,9 @@ from typing import Any
 from etils import epath
 import numpy as np
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._storage import _files
 
 # A record is its length, that length's checksum, the data and its checksum.
 _HEADER = struct.Struct('<QI')
@@ -20,7 +22,9 @@ def scalars(folder: epath.Path, name: str) -> dict[int, float]:
   parts, found = name.split('/'), {}
   for cut in range(len(parts)):
     run, tag = folder.joinpath(*parts[:cut]), '/'.join(parts[cut:])
-    for file in sorted(run.glob('*tfevents*')):
+    for file in [
+      run / x for x in sorted(_files.children(run)) if 'tfevents' in x
+    ]:
       for event in _events(file):
         for value in event.summary.value:
           if value.tag == tag:
@@ -35,7 +39,7 @@ def _events(file: epath.Path) -> Iterator[Any]:
     raise _errors.CheckpointError(
       f"Reading {file} needs `pip install 'trainstate[tensorboard]'`."
     ) from None
-  data, start = file.read_bytes(), 0
+  data, start = _storage.of(file).read(file) or b'', 0
   while start + _HEADER.size <= len(data):
     length, _ = _HEADER.unpack_from(data, start)
     start += _HEADER.size

@@ -9,13 +9,14 @@ import warnings
 
 from etils import epath
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._formats import _manifest
+from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats import msgpack
 from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._restore import _read
-from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._t5x import _states
 
@@ -33,12 +34,12 @@ class CheckpointTypes(enum.Enum):
 
 def all_steps(checkpoints_dir: epath.PathLike) -> list[int]:
   """The finished steps of a run, in order."""
-  return list(_read.steps_of(_files.absolute(checkpoints_dir)))
+  return list(_steps.finished(_files.absolute(checkpoints_dir)))
 
 
 def latest_step(checkpoints_dir: epath.PathLike) -> int | None:
   """The last of `all_steps`, or `None`."""
-  return max(all_steps(checkpoints_dir), default=None)
+  return _steps.latest(_files.absolute(checkpoints_dir))
 
 
 def get_checkpoint_dir(
@@ -66,7 +67,7 @@ def get_step_from_checkpoint_dir(
 def find_checkpoint(path: epath.PathLike, step: int | None = None) -> str:
   """The index file of the checkpoint that `path` means, or else its folder."""
   found = _read.inspect(path, step=step).path
-  indexes = [found / name for name in (_manifest.FILE, 'checkpoint')]
+  indexes = [found / name for name in (manifest.FILE, 'checkpoint')]
   return os.fspath(next(filter(_files.is_file, indexes), found))
 
 
@@ -93,33 +94,42 @@ def load_t5x_checkpoint(
 
 def pinned_checkpoint_filepath(ckpt_dir: epath.PathLike) -> str:
   """The file whose presence keeps a step from being pruned."""
-  return os.path.join(ckpt_dir, _retention.PINNED)
+  return os.path.join(ckpt_dir, step_folder.PINNED)
 
 
 def is_pinned_checkpoint(ckpt_dir: epath.PathLike) -> bool:
   """Whether a step is kept from being pruned."""
-  return epath.Path(pinned_checkpoint_filepath(ckpt_dir)).exists()
+  with _errors.translated('look into', ckpt_dir):
+    return (
+      _files.stat(_files.absolute(ckpt_dir) / step_folder.PINNED) is not None
+    )
 
 
 def pin_checkpoint(ckpt_dir: epath.PathLike, txt: str = '1') -> None:
   """Keeps a step from being pruned."""
   with _errors.translated('pin', ckpt_dir):
-    epath.Path(pinned_checkpoint_filepath(ckpt_dir)).write_text(txt)
+    file = _files.absolute(ckpt_dir) / step_folder.PINNED
+    _storage.of(file).write(file, [txt.encode()])
 
 
 def unpin_checkpoint(ckpt_dir: epath.PathLike) -> None:
   """Lets a step be pruned again."""
   with _errors.translated('unpin', ckpt_dir):
-    epath.Path(pinned_checkpoint_filepath(ckpt_dir)).unlink(missing_ok=True)
+    file = _files.absolute(ckpt_dir) / step_folder.PINNED
+    _storage.of(file).delete(file)
 
 
 def remove_checkpoint_dir(ckpt_dir: epath.PathLike) -> None:
   """Deletes a step folder, unless it is pinned."""
   folder = _files.absolute(ckpt_dir)
   with _errors.translated('remove', folder):
-    if folder.exists() and not is_pinned_checkpoint(folder):
-      (folder / _manifest.FILE).unlink(missing_ok=True)
-      folder.rmtree()
+    storage, entry = _storage.of(folder), _files.stat(folder)
+    if entry is not None and not is_pinned_checkpoint(folder):
+      if not entry.is_link:  # Of a link, only the link goes.
+        storage.delete(
+          folder / manifest.FILE, step_folder.StepFolder(folder).version
+        )
+      storage.delete_folder(folder)
 
 
 def remove_dataset_checkpoint(
@@ -128,10 +138,10 @@ def remove_dataset_checkpoint(
   """Deletes the files in which T5X kept a data position, unless pinned."""
   folder = _files.absolute(ckpt_dir)
   with _errors.translated('remove from', folder):
-    if folder.exists() and not is_pinned_checkpoint(folder):
-      for file in list(folder.iterdir()):
-        if file.name.startswith(train_ds_prefix):
-          file.unlink()
+    if not is_pinned_checkpoint(folder):
+      for name in _files.children(folder):
+        if name.startswith(train_ds_prefix):
+          _storage.of(folder).delete(folder / name)
 
 
 def detect_checkpoint_type(
@@ -139,7 +149,7 @@ def detect_checkpoint_type(
 ) -> CheckpointTypes:
   """The kind of a checkpoint. Those that trainstate writes count as `ORBAX`."""
   path = _files.absolute(checkpoint_path)
-  if unsupported.is_tensorflow(path) and not _detect.list_steps(path):
+  if unsupported.is_tensorflow(path) and not _steps.finished(path):
     found = CheckpointTypes.T5X_TF
   elif _read.inspect(path).format in ('orbax', 'trainstate'):
     found = CheckpointTypes.ORBAX

@@ -9,8 +9,9 @@ from typing import IO, Any
 from etils import epath
 import xxhash
 
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._formats import _records
+from trainstate.checkpoints._formats.native import records
 from trainstate.checkpoints._storage import _files
 
 _MAGIC = b'trainstate log 1\n'
@@ -38,11 +39,11 @@ class PytreeLog:
   def append(self, step: int, tree: Any) -> None:
     """Adds a record, at a cost that does not grow with the log."""
     with _errors.translated('append to', self._path):
-      body = _records.encode(tree)
+      body = records.encode(tree)
       fields = (operator.index(step), len(body), _hash(body))
       header = _HEADER.pack(*fields, _hash(_HEADER.pack(*fields, 0)))
       if not self._end:
-        _files.make_folder(self._path.parent)
+        _storage.of(self._path).make_folder(self._path.parent)
       with open(self._path, 'a+b') as file:
         if file.seek(0, os.SEEK_END) != self._end:
           ends = (end for _, _, end in self._scan(file))
@@ -57,7 +58,7 @@ class PytreeLog:
       return []
     with _errors.translated('read', self._path), open(self._path, 'rb') as file:
       return [
-        (step, _records.decode(body, self._path))
+        (step, records.decode(body, self._path))
         for step, body, _ in self._scan(file)
       ]
 

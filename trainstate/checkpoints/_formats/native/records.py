@@ -10,14 +10,15 @@ import numpy as np
 
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _manifest
+from trainstate.checkpoints._formats.native import manifest
 
 
 def encode(tree: Any) -> bytes:
   """A line of JSON that lists the leaves, and then the arrays' bytes."""
   source = _source.MemorySource(epath.Path(), tree)
   leaves = source.entries
-  header = json.dumps([_manifest.encode_leaf(x) for x in leaves.values()])
+  manifest.check_readable(leaves.values())
+  header = json.dumps([manifest.encode_leaf(x) for x in leaves.values()])
   arrays = [source.read(path) for path, x in leaves.items() if x.is_array]
   return b''.join([header.encode(), b'\n', *[x.tobytes() for x in arrays]])
 
@@ -27,7 +28,7 @@ def decode(data: bytes, file: Any) -> Any:
   header, _, body = data.partition(b'\n')
   items, offset = [], 0
   for record in json.loads(header):
-    leaf = _manifest.decode_leaf(record, file)
+    leaf = manifest.decode_leaf(record, file)
     value = leaf.value if leaf.is_value else _leaves.void_value(leaf)
     if leaf.is_array:
       count = math.prod(leaf.data_shape)

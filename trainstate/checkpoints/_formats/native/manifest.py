@@ -1,7 +1,8 @@
-"""`manifest.json`, the file that makes a folder a checkpoint of format 1."""
+"""`manifest.json`, the file that makes a folder a checkpoint."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+import contextlib
 import dataclasses
 import json
 from typing import Any
@@ -10,12 +11,15 @@ from etils import epath
 import jax
 import xxhash
 
+from trainstate import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
 FILE = 'manifest.json'
-VERSION = 1
+FORMAT = 'trainstate'
+VERSION = 2
 ALGORITHM = 'xxh3_64'
 
 # JSON has no NaN, no bytes, and in most readers no long integers.
@@ -39,23 +43,33 @@ def _canonical(document: dict[str, Any]) -> bytes:
   return json.dumps(content, sort_keys=True, separators=(',', ':')).encode()
 
 
-def write(folder: epath.Path, content: dict[str, Any]) -> None:
-  document = {
-    'format': 'trainstate',
-    'version': VERSION,
-    'checksum_algorithm': ALGORITHM,
-    **content,
-  }
-  text = _canonical(document)
-  with _files.replacing(folder / FILE) as stream:
-    stream.write(b'{"checksum":"%s",' % checksum(text).encode() + text[1:])
+def encode(content: dict[str, Any]) -> bytes:
+  """The file's bytes. It raises if a reader would refuse their size."""
+  text = _canonical(
+    {
+      'format': FORMAT,
+      'version': VERSION,
+      'checksum_algorithm': ALGORITHM,
+      **content,
+    }
+  )
+  text = b'{"checksum":"%s",' % checksum(text).encode() + text[1:]
+  if len(text) > _files.MAX_JSON_BYTES:
+    raise _errors.CheckpointError(
+      f'The manifest would have {len(text):,} bytes, over the limit of '
+      f'{_files.MAX_JSON_BYTES >> 20} MiB. Keep large metadata, strings and '
+      'data positions in arrays.'
+    )
+  return text
 
 
-def read(folder: epath.Path) -> dict[str, Any]:
-  """The manifest, verified."""
+def read(
+  folder: epath.Path, entry: _base.Entry | None = None
+) -> dict[str, Any]:
+  """The manifest, verified. `entry` describes its file, if that is known."""
   file = folder / FILE
   _files.check_link(file, folder)
-  document = _files.read_json(file)
+  document = _files.read_json(file, entry)
   with _errors.parsing(file):
     if document['version'] > VERSION:
       raise _errors.CheckpointError(
@@ -64,9 +78,51 @@ def read(folder: epath.Path) -> dict[str, Any]:
       )
     if document['checksum'] != checksum(_canonical(document)):
       raise ValueError('its content does not match its checksum')
-    if document['checksum_algorithm'] != ALGORITHM:
-      raise ValueError('it names an unknown checksum algorithm')
+  with interpreting(file):
+    if (document['format'], document['checksum_algorithm']) != (
+      FORMAT,
+      ALGORITHM,
+    ):
+      raise ValueError('it names an unknown format or checksum algorithm')
   return document
+
+
+@contextlib.contextmanager
+def interpreting(file: object) -> Iterator[None]:
+  """For what matched its checksum, and so is not damaged whatever it says."""
+  try:
+    yield
+  except _errors.MALFORMED as error:
+    if type(error) is _errors.CheckpointError:
+      raise
+    raise _errors.CheckpointError(
+      f'{file} is intact, but this process cannot interpret it '
+      f'({_errors.reason(error).removesuffix(" The file is damaged.")}). '
+      'Use the versions of trainstate and JAX that wrote it, or later ones.'
+    ) from error
+
+
+def metrics(manifest: dict[str, Any]) -> dict[str, float]:
+  return {name: float(value) for name, value in manifest['metrics'].items()}
+
+
+def check_readable(leaves: Iterable[_leaves.Leaf]) -> None:
+  """Raises unless a reader would give each leaf back with its type."""
+  # One of each sort stands for the others.
+  sorts = {(x.kind, x.shape, x.dtype, x.axes): x for x in leaves if x.is_array}
+  for leaf in sorts.values():
+    try:
+      record = json.loads(json.dumps(encode_leaf(leaf)))
+      if decode_leaf(record, 'It').dtype != leaf.dtype:
+        raise ValueError(f'its type, {leaf.dtype}, has no name of its own')
+    except _errors.MALFORMED as error:
+      raise _errors.CheckpointError(
+        f'`{_serialization.path_of(leaf.keys)}`, of type {leaf.dtype} and '
+        f'shape {leaf.shape}, could not be read back. An array may have up to '
+        f'32 dimensions and {_leaves.MAX_LEAF_BYTES >> 40} TiB, a type that '
+        "NumPy knows by name or a PRNG key of JAX's own, and strings for axis "
+        'names.'
+      ) from error
 
 
 def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:

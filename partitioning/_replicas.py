@@ -1,0 +1,126 @@
+"""Finds replicas of an array that differ, as they do after a chip's fault."""
+
+from collections.abc import Sequence
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate import _types
+
+_SHOWN = 8
+
+
+def check_replicas(tree: _types.PyTree) -> None:
+  """Checks that all copies of each shard are bit for bit the same.
+
+  Each device hashes its own shards, and only the hashes are compared. In a job
+  with several processes, all of them have to call this.
+
+  Args:
+    tree: A state, or any tree with arrays on a mesh.
+
+  Raises:
+    ValueError: Replicas differ. It names the leaf and the devices.
+
+  Examples:
+    >>> import jax
+    >>> from trainstate import partitioning
+    >>> replicated = jax.NamedSharding(jax.make_mesh((8,), ('data',)), jax.P())
+    >>> partitioning.check_replicas({'w': jax.numpy.ones(4, device=replicated)})
+  """
+  meshes: dict[jax.sharding.Mesh, dict[str, jax.Array]] = {}
+  for path, entry in _serialization.FlatTree(tree).entries.items():
+    x = entry.value
+    if isinstance(x, jax.Array) and isinstance(x.sharding, jax.NamedSharding):
+      shard = math.prod(x.sharding.shard_shape(x.shape))
+      if shard * x.sharding.mesh.size > x.size:
+        meshes.setdefault(x.sharding.mesh, {})[path] = x  # type: ignore[arg-type]
+  for mesh, arrays in meshes.items():
+    with jax.set_mesh(mesh):
+      # A program for each distinct leaf, and only one offloaded leaf at a time.
+      hashes = [_hashes(x) for x in arrays.values()]
+      table = np.asarray(_gathered(mesh)(hashes).addressable_data(0))
+    for (path, x), row in zip(arrays.items(), table):
+      _compare(path, x, mesh, row)
+
+
+def _hashes(x: jax.Array) -> jax.Array:
+  """One hash for each device of the mesh."""
+  sharding = x.sharding
+  assert isinstance(sharding, jax.NamedSharding)
+  on_device = jax.NamedSharding(sharding.mesh, sharding.spec)
+  if on_device.memory_kind == sharding.memory_kind:
+    return _hasher(sharding.mesh, sharding.spec)(x)
+  return _hashes(jax.device_put(x, on_device)).block_until_ready()
+
+
+@functools.lru_cache(256)
+def _hasher(mesh: jax.sharding.Mesh, spec: jax.P) -> jax.stages.Wrapped:
+  each = jax.P(mesh.axis_names)
+  return jax.jit(
+    jax.shard_map(
+      _hash, mesh=mesh, in_specs=spec, out_specs=each, check_vma=False
+    )
+  )
+
+
+@functools.lru_cache(16)
+def _gathered(mesh: jax.sharding.Mesh) -> jax.stages.Wrapped:
+  return jax.jit(jnp.stack, out_shardings=jax.NamedSharding(mesh, jax.P()))
+
+
+def _hash(x: jax.Array) -> jax.Array:
+  """A sum of mixed words. The mixing is one-to-one, so any one change shows."""
+  if _trees.is_key(x):
+    x = jax.random.key_data(x)
+  if jnp.iscomplexobj(x):
+    x = jnp.stack([x.real, x.imag])
+  if x.dtype != bool:
+    bits = min(jax.dtypes.itemsize_bits(x.dtype), 32)
+    x = jax.lax.bitcast_convert_type(x, jnp.dtype(f'uint{bits}'))
+  words = x.astype(jnp.uint32).reshape(-1)
+  words += jax.lax.iota(jnp.uint32, words.size) * np.uint32(0x9E3779B1)
+  for factor in (0x85EBCA6B, 0xC2B2AE35):
+    words = (words ^ (words >> 15)) * np.uint32(factor)
+  return (words ^ (words >> 15)).sum(dtype=jnp.uint32).reshape(1)
+
+
+@functools.lru_cache(256)
+def _replica_sets(mesh: jax.sharding.Mesh, spec: jax.P) -> np.ndarray:
+  """For each shard, the positions in the mesh of the devices that hold it."""
+  sides = [(x,) if isinstance(x, str) else x or () for x in spec]
+  split = [mesh.axis_names.index(name) for side in sides for name in side]
+  positions = np.arange(mesh.size).reshape(mesh.axis_sizes)
+  count = math.prod(mesh.axis_sizes[axis] for axis in split)
+  return np.moveaxis(positions, split, range(len(split))).reshape(count, -1)
+
+
+def _compare(
+  path: str, x: jax.Array, mesh: jax.sharding.Mesh, hashes: np.ndarray
+) -> None:
+  assert isinstance(x.sharding, jax.NamedSharding)
+  sets = _replica_sets(mesh, x.sharding.spec)
+  for positions in sets[(hashes[sets] != hashes[sets[:, :1]]).any(axis=1)]:
+    values, counts = np.unique(hashes[positions], return_counts=True)
+    usual = hashes[positions] == values[counts.argmax()]
+    odd, others = (
+      mesh.devices.flat[positions[which]] for which in (~usual, usual)
+    )
+    raise ValueError(
+      f'The replicas of `{path}` differ: {_named(odd)} against '
+      f'{_named(others)}. A chip may be faulty, or the hosts gave the array '
+      'different values. Go back to the last checkpoint.'
+    )
+
+
+def _named(devices: Sequence[jax.Device] | np.ndarray) -> str:
+  names = [
+    f'device {d.id} of process {d.process_index}' for d in devices[:_SHOWN]
+  ]
+  more = f' and {len(devices) - _SHOWN} more' if len(devices) > _SHOWN else ''
+  return ', '.join(names) + more

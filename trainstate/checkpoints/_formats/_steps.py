@@ -1,0 +1,162 @@
+"""Lists the steps of a run."""
+
+from collections.abc import Callable, Iterator
+import functools
+import re
+from typing import TypeVar
+
+from etils import epath
+
+from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._storage import _files
+
+T = TypeVar('T')
+
+#: How often a reader starts again when a writer has overtaken it.
+MAX_ATTEMPTS = 10
+
+_OURS = re.compile(r'checkpoint_[0-9]+')
+
+
+def folder_name(step: int) -> str:
+  return f'checkpoint_{step}'
+
+
+class Run:
+  """What a run folder held when it was listed.
+
+  Whether a step is finished is asked only when needed, since in a bucket
+  each answer costs a request.
+
+  Attributes:
+    path: The folder.
+    entries: Its children.
+    numbered: The children that are named like steps, in the order of the steps.
+  """
+
+  def __init__(self, path: epath.Path):
+    self.path, self._storage = path, _storage.of(path)
+    with _errors.translated('list', path):
+      self.entries = _files.children(path)
+    found = [(_detect.step_number(name), name) for name in self.entries]
+    pairs = [(step, name) for step, name in found if step is not None]
+    # Of two names for one step, the later one counts: ours.
+    pairs.sort(key=lambda x: (x[0], x[1] == folder_name(x[0]), x[1]))
+    self.numbered = [(step, path / name) for step, name in pairs]
+    self._finished: dict[epath.Path, bool] = {}
+
+  @functools.cached_property
+  def is_checkpoint(self) -> bool:
+    """Whether the folder is one checkpoint of ours, and so no run."""
+    with _errors.translated('list', self.path):
+      return step_folder.StepFolder(self.path, self.entries).is_ours
+
+  def is_finished(self, child: epath.Path) -> bool:
+    """Whether a numbered child holds a checkpoint, be it intact or damaged."""
+    if child not in self._finished:
+      entry = self.entries[child.name]
+      with _errors.translated('list', child):
+        if not entry.is_folder:
+          found = not child.name.isdigit()
+        elif _OURS.fullmatch(child.name) and self._storage.is_file(
+          child / manifest.FILE
+        ):
+          found = True
+        else:
+          found = _detect.is_checkpoint(child, entry)
+      self._finished[child] = found
+    return self._finished[child]
+
+  def steps(self, start: int = 0) -> dict[int, epath.Path]:
+    """The finished steps from `start` on, in order."""
+    pairs = [(step, child) for step, child in self.numbered if step >= start]
+    children = [child for _, child in pairs]
+    finished = _threads.map(
+      self.is_finished, children, self._storage.concurrency
+    )
+    return dict(pair for pair, found in zip(pairs, finished) if found)
+
+  def newest_first(self) -> Iterator[tuple[int, epath.Path]]:
+    """Like `steps`, from the last one back, and only as far as it is taken."""
+    seen = set()
+    for step, child in reversed(self.numbered):
+      if step not in seen and self.is_finished(child):
+        seen.add(step)
+        yield step, child
+
+  def own_folders(self) -> dict[int, epath.Path]:
+    """The real folders with the names that our steps have, finished or not."""
+    return {
+      step: child
+      for step, child in self.numbered
+      if _OURS.fullmatch(child.name)
+      and self.entries[child.name].is_folder
+      and not self.entries[child.name].is_link
+    }
+
+  def unfinished(self, start: int = 0) -> dict[int, epath.Path]:
+    """The step folders from `start` on that hold no checkpoint."""
+    finished = self.steps(start)
+    return {
+      step: child
+      for step, child in self.numbered
+      if step >= start and step not in finished and _OURS.fullmatch(child.name)
+    }
+
+
+def find(path: epath.Path) -> Run:
+  """The run at `path`, or inside it if that is a trainer's working folder.
+
+  One checkpoint of ours is a run without steps, whatever else lies in it.
+  """
+  run = Run(path)
+  if run.is_checkpoint:
+    run.numbered = []
+  elif not run.numbered and 'checkpoints' in run.entries:
+    inner = Run(path / 'checkpoints')
+    return inner if inner.numbered else run
+  return run
+
+
+def finished(path: epath.Path) -> dict[int, epath.Path]:
+  """The steps of the run at `path`, in order."""
+  return settled(path, Run.steps)
+
+
+def latest(
+  path: epath.Path, look: Callable[[epath.Path], Run] = find
+) -> int | None:
+  """The last finished step of the run at `path`."""
+  found = settled(path, lambda run: next(run.newest_first(), None), look)
+  return None if found is None else found[0]
+
+
+def settled(
+  path: epath.Path,
+  ask: Callable[[Run], T],
+  look: Callable[[epath.Path], Run] = find,
+) -> T:
+  """The answer to a question about a run, which is empty only if that is true.
+
+  A writer may add a step and prune the last between a listing and the look into
+  a step, so that the run seems to have none.
+  """
+  run, before = look(path), None
+  for _ in range(MAX_ATTEMPTS):
+    if (answer := ask(run)) or not run.numbered or run.numbered == before:
+      return answer
+    run, before = look(path), run.numbered
+  raise overtaken(path)
+
+
+def overtaken(path: epath.Path) -> _errors.ChangedError:
+  return _errors.ChangedError(
+    f'Gave up on {path}: {MAX_ATTEMPTS} times, a writer pruned or replaced the '
+    'checkpoint before it was read. Keep more steps, pin one, or read with '
+    '`checkpoints.follow`, which holds a step while it reads.'
+  )

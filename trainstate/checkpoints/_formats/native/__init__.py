@@ -1,0 +1,1 @@
+"""trainstate's own format, which docs/format.md describes."""

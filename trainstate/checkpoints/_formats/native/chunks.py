@@ -1,0 +1,87 @@
+"""The chunks of format 2: their shapes, their files and their checksums."""
+
+from collections.abc import Sequence
+import math
+import re
+
+import numpy as np
+import xxhash
+
+#: A table's entry, which says where a chunk lies.
+PLACE = np.dtype([('host', '<u4'), ('file', '<u4'), ('offset', '<u8')])
+CHECKSUM = np.dtype('<u8')
+#: The files in a data folder that a reader needs.
+FILE = re.compile(r'chunks\.\d+\.\d+|(pack|table)\.\d+')
+
+# xxhash keeps the GIL up to this size. To take it back from a training loop
+# would take longer than the hash does.
+_MAX_BLOCK_BYTES = 64 << 10
+_MIN_BLOCK_BYTES = 4 << 10
+
+
+def chunk_file(host: int, number: int) -> str:
+  return f'chunks.{host}.{number}'
+
+
+def pack_file(number: int) -> str:
+  return f'pack.{number}'
+
+
+def table_file(host: int) -> str:
+  return f'table.{host}'
+
+
+def cut(
+  shape: Sequence[int], shard: Sequence[int], count: int
+) -> tuple[int, ...]:
+  """The shape of chunks that cut a shard into about `count` contiguous parts.
+
+  Chunks lie on one regular grid, as zarr's do. The last one may reach past the
+  end of the array, but not into another shard.
+  """
+  for axis, length in enumerate(shard):
+    if length % count == 0:
+      rows = length // count
+    elif length < 8 * count and axis + 1 < len(shard):
+      count //= math.gcd(count, length)  # Too few rows to share them evenly.
+      continue
+    elif length == shape[axis]:
+      rows = -(-length // count)
+    else:
+      nearest_first = [*range(count, 16 * count), *range(count, 0, -1)]
+      rows = length // next(n for n in nearest_first if length % n == 0)
+    return (*[1] * axis, rows, *shard[axis + 1 :])
+  return ()
+
+
+def grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+  return tuple([-(-size // n) for size, n in zip(shape, chunks)])
+
+
+def block_bytes(chunk_bytes: int) -> int:
+  """How much one checksum covers, and so the least that can be read."""
+  block = 1 << (chunk_bytes // 32).bit_length()
+  return min(max(block, _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
+
+
+def header_bytes(chunk_bytes: int, block: int) -> int:
+  """The room for checksums that stands before a chunk's data."""
+  return -(-chunk_bytes // block) * CHECKSUM.itemsize
+
+
+def seed(checkpoint: int, path: str, chunk: int) -> int:
+  """Ties checksums to their place, so that no other data can pass for it."""
+  name = f'{chunk}/{path}'.encode('utf-8', 'surrogatepass')
+  return xxhash.xxh3_64_intdigest(name, checkpoint)
+
+
+def checksums(data: np.ndarray, block: int, first_seed: int) -> np.ndarray:
+  """The checksum of each block of `data`. The seed rises by one for each."""
+  view, digest = data.data, xxhash.xxh3_64_intdigest
+  return np.array(
+    [
+      digest(view[start : start + block], (first_seed + i) % 2**64)
+      for i, start in enumerate(range(0, data.size, block))
+    ],
+    CHECKSUM,
+  )

@@ -1,0 +1,195 @@
+"""Describes a data folder as an Orbax tree, so that stock Orbax can read it.
+
+Our own reader uses none of this.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import json
+import math
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._formats import ocdbt
+from trainstate.checkpoints._formats import zarr
+from trainstate.checkpoints._formats.native import chunks
+
+_KEYS_IN_A_NODE = 4096
+_ROOT_FILE = 'orbax.root'
+_DICT_KEY = 2
+
+
+class Index:
+  """One host's share of the index: some ranges of the arrays' names."""
+
+  def __init__(
+    self,
+    arrays: Mapping[str, _leaves.Leaf],
+    places: Mapping[str, Mapping[str, Any]],
+    hosts: int,
+    host: int,
+  ):
+    self._arrays, self._places = arrays, places
+    self._file = f'orbax.{host}'
+    self._keys = _tree_keys(_listed(arrays, places))
+    self._names = {path: '.'.join(keys) for path, keys in self._keys.items()}
+    groups: list[list[str]] = []
+    count = _KEYS_IN_A_NODE
+    for path in sorted(
+      self._names, key=lambda p: ocdbt.sort_key(f'{self._names[p]}/')
+    ):
+      if count >= _KEYS_IN_A_NODE:
+        groups.append([])
+        count = 0
+      groups[-1].append(path)
+      count += 1 + math.prod(self._grid(path))
+    self._groups = groups[host::hosts]
+    self._covered = set(itertools.chain(*self._groups))
+    self._tables: dict[str, np.ndarray] = {}
+
+  def covers(self, path: str) -> bool:
+    return path in self._covered
+
+  def add_table(self, path: str, table: np.ndarray) -> None:
+    """Notes where the chunks of an array lie."""
+    self._tables[path] = table
+
+  def _chunk(self, path: str) -> tuple[int, ...]:
+    return self._places[path].get('chunks', self._arrays[path].data_shape)
+
+  def _grid(self, path: str) -> tuple[int, ...]:
+    return chunks.grid(self._arrays[path].data_shape, self._chunk(path))
+
+  def own_files(self) -> tuple[dict[str, bytes], list[ocdbt.Subtree]]:
+    """This host's file, if it has one, and the nodes in that file."""
+    content, subtrees = bytearray(), []
+    for group in self._groups:
+      values: dict[str, bytes | ocdbt.Location] = {}
+      for path in group:
+        values.update(self._values(path))
+      node, subtree = ocdbt.leaf_node(values, self._file, len(content))
+      content += node
+      subtrees.append(subtree)
+    return {self._file: bytes(content)} if content else {}, subtrees
+
+  def _values(self, path: str) -> dict[str, bytes | ocdbt.Location]:
+    leaf, place, name = (
+      self._arrays[path],
+      self._places[path],
+      self._names[path],
+    )
+    chunk = self._chunk(path)
+    size = math.prod(chunk) * leaf.data_dtype.itemsize
+    if 'pack' in place:
+      starts = [(chunks.pack_file(place['pack'][0]), place['pack'][1])]
+    else:
+      starts = [
+        (chunks.chunk_file(host, file), offset)
+        for host, file, offset in self._tables[path].tolist()
+      ]
+    skip = chunks.header_bytes(size, place.get('block', size))
+    cells = itertools.product(*map(range, self._grid(path)))
+    return {
+      f'{name}/.zarray': _zarr_header(leaf.data_shape, chunk, leaf.data_dtype),
+      **{
+        zarr.chunk_key(name, cell): ocdbt.Location(file, offset + skip, size)
+        for cell, (file, offset) in zip(cells, starts)
+      },
+    }
+
+  def shared_files(self, subtrees: Sequence[Sequence[Any]]) -> dict[str, bytes]:
+    """The files that join the shares of all hosts, which came as JSON."""
+    if not subtrees:
+      return {}
+    leaves = [
+      ocdbt.Subtree(key, ocdbt.Location(*where), *counts)
+      for key, where, *counts in subtrees
+    ]
+    root, manifest = ocdbt.root(leaves, _ROOT_FILE)
+    tree = {
+      str(keys): {
+        'key_metadata': [{'key': key, 'key_type': _DICT_KEY} for key in keys],
+        # Orbax restores NumPy arrays on any devices, or on none.
+        'value_metadata': {
+          'value_type': 'np.ndarray',
+          'skip_deserialize': False,
+        },
+      }
+      for keys in self._keys.values()
+    }
+    metadata = {
+      'tree_metadata': tree,
+      'use_ocdbt': True,
+      'use_zarr3': False,
+      'store_array_data_equal_to_fill_value': True,
+      'custom_metadata': None,
+    }
+    return {
+      _ROOT_FILE: root,
+      ocdbt.MANIFEST: manifest,
+      '_METADATA': json.dumps(metadata).encode(),
+    }
+
+
+def _listed(
+  arrays: Mapping[str, _leaves.Leaf], places: Mapping[str, Mapping[str, Any]]
+) -> dict[str, _leaves.Leaf]:
+  """All arrays but the small ones that are known not to be parameters."""
+  return {
+    path: leaf
+    for path, leaf in arrays.items()
+    if leaf.role in (None, 'parameter') or 'chunks' in places[path]
+  }
+
+
+def _tree_keys(
+  arrays: Mapping[str, _leaves.Leaf],
+) -> dict[str, tuple[str, ...]]:
+  """Each array's keys in the Orbax tree: its own, unless they collide."""
+  keys = {path: tuple(map(str, leaf.keys)) for path, leaf in arrays.items()}
+  uses = collections.Counter('.'.join(each) for each in keys.values())
+  for path, each in keys.items():
+    name = '.'.join(each)
+    # Orbax joins keys with '.', so 'a.b' and ('a', 'b') would share one array,
+    # and the chunks of 'a/b' would lie among those of 'a'.
+    parents = itertools.accumulate(name.split('/')[:-1], '{}/{}'.format)
+    collides = (uses[name] > 1 and '.' in path) or any(map(uses.get, parents))
+    if collides or not name or name.startswith('%') or name.endswith('/'):
+      keys[path] = ('%' + path.replace('.', '%2E').replace('/', '%2f'),)
+  return keys
+
+
+@functools.lru_cache(1024)
+def _zarr_header(
+  shape: tuple[int, ...], chunk: tuple[int, ...], dtype: np.dtype
+) -> bytes:
+  header = {
+    'zarr_format': 2,
+    'shape': shape,
+    'chunks': chunk,
+    'dtype': _zarr_dtype(dtype),
+    'compressor': None,
+    'fill_value': None,
+    'filters': None,
+    'order': 'C',
+    'dimension_separator': '.',
+  }
+  return json.dumps(header).encode()
+
+
+@functools.cache
+def _zarr_dtype(dtype: np.dtype) -> str:
+  """Zarr's name for a type or, if it has none, for the type's raw bits."""
+  try:
+    spec = {'driver': 'zarr', 'kvstore': 'memory://'}
+    probe = ts.open(spec, dtype=dtype, shape=[1], create=True).result()
+    return probe.spec().to_json()['metadata']['dtype']
+  except (TypeError, ValueError):
+    return (
+      f'<u{dtype.itemsize}' if dtype.itemsize <= 8 else f'|V{dtype.itemsize}'
+    )

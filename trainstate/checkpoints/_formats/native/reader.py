@@ -1,0 +1,272 @@
+"""Reads trainstate's formats, and verifies every byte that it reads."""
+
+from collections.abc import Callable, Iterator
+import functools
+import itertools
+import math
+import threading
+from typing import Any
+
+from etils import epath
+import numpy as np
+
+from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats.native import chunks
+from trainstate.checkpoints._formats.native import manifest as manifest_lib
+from trainstate.checkpoints._storage import _files
+
+_AHEAD_BYTES = 256 << 20
+_THREAD_BYTES = 1 << 20
+_CACHED_FILES = 16
+# A table file up to this size is read once, and not an entry at a time.
+_SMALL_TABLE_BYTES = 64 << 10
+_TABLE_BLOCK_BYTES = 256
+
+
+class ManifestSource(_source.Source):
+  """A step folder with a manifest, of any version."""
+
+  format = 'trainstate'
+
+  def __init__(self, folder: epath.Path, manifest: dict[str, Any]):
+    super().__init__(folder)
+    file = folder / manifest_lib.FILE
+    self._storage = _storage.of(folder)
+    self.concurrency = self._storage.concurrency
+    self._records = {}
+    with manifest_lib.interpreting(file):
+      self._data = folder / _files.check_name(manifest['data'], file)
+      self.identity = manifest['checksum']
+      self.step = manifest['step']
+      self.metadata = manifest['metadata']
+      self.metrics = manifest_lib.metrics(manifest)
+      self.optimizer = manifest['optimizer']
+      self.iterators = manifest['iterators']
+      for record in manifest['leaves']:
+        self._records[self.add(manifest_lib.decode_leaf(record, file))] = record
+    self._cache: dict[str, tuple[threading.Lock, list[bytes]]] = {}
+    self._cache_lock = threading.Lock()
+
+  @functools.cached_property
+  def _folder(self) -> epath.Path:
+    """The data folder, once it is known to hold no way out."""
+    _files.check_links(self._data, self._data.parent)
+    return self._data
+
+  def _cached(self, name: str, read: Callable[[], bytes]) -> bytes:
+    """A small file that many leaves need, read by the first to ask."""
+    with self._cache_lock:
+      slot = self._cache.pop(name, None) or (threading.Lock(), [])
+      self._cache[name] = lock, content = slot
+      if len(self._cache) > _CACHED_FILES:
+        del self._cache[next(iter(self._cache))]
+    with lock:
+      if not content:
+        content.append(read())
+      return content[0]
+
+  def _damaged(self, path: str, fault: str) -> _errors.DamagedError:
+    return _errors.DamagedError(
+      f'`{path}` in {self.path} is damaged: its data in {self._data.name} '
+      f'{fault}. Use another step, or another copy.'
+    )
+
+
+class NativeSource(ManifestSource):
+  """A step folder of format 2."""
+
+  def __init__(self, folder: epath.Path, manifest: dict[str, Any]):
+    super().__init__(folder, manifest)
+    self._table_bytes: dict[int, int] = {}
+    with manifest_lib.interpreting(folder / manifest_lib.FILE):
+      self._seed = int(manifest['seed'], 16)
+      for path, record in self._records.items():
+        if 'table' in record:
+          host, offset = record['table']
+          grid = chunks.grid(self.entries[path].data_shape, record['chunks'])
+          self._table_bytes[host] = (
+            offset + math.prod(grid) * chunks.PLACE.itemsize
+          )
+
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    leaf = self.entries[path]
+    if 'pack' in self._records[path]:
+      return self._read_packed(path)[(*region, ...)]
+    result = np.empty(_regions.extent(region), leaf.data_dtype)
+    self._read_chunks(path, region, result)
+    return result
+
+  def check(self, path: str) -> None:
+    leaf = self.entries[path]
+    if 'table' not in self._records[path]:
+      return super().check(path)
+    with _errors.translated('read', f'`{path}` from {self.path}'):
+      return self._read_chunks(path, _regions.entire(leaf.data_shape), None)
+
+  def cost(self, path: str, region: _regions.Region) -> int:
+    record, itemsize = (
+      self._records[path],
+      self.entries[path].data_dtype.itemsize,
+    )
+    if 'table' not in record:
+      return super().cost(path, region)
+    # Along each axis, only the first and the last chunk can be cut.
+    sides = []
+    for side, n in zip(region, record['chunks']):
+      first, last = side.start // n, (side.stop - 1) // n
+      head = slice(side.start - first * n, min(side.stop - first * n, n))
+      tail = slice(0, side.stop - last * n)
+      rest = (
+        [(slice(0, n), last - first - 1), (tail, 1)] if last > first else []
+      )
+      sides.append([(head, 1), *rest])
+    total = 0
+    for choice in itertools.product(*sides):
+      part = tuple(side for side, _ in choice)
+      spans = _regions.spans(record['chunks'], part, itemsize, record['block'])
+      total += math.prod(n for _, n in choice) * sum(b - a for a, b in spans)
+    return total
+
+  def _small_file(self, path: str, name: str) -> np.ndarray:
+    def read() -> bytes:
+      if (content := self._storage.read(self._folder / name)) is None:
+        raise self._damaged(path, f'lacks the file {name}')
+      return content
+
+    return np.frombuffer(self._cached(name, read), np.uint8)
+
+  def _read_spans(
+    self, path: str, name: str, spans: list[tuple[int, np.ndarray]]
+  ) -> None:
+    try:
+      _files.read_spans(self._folder / name, spans)
+    except _errors.DamagedError as error:
+      raise self._damaged(
+        path, f'lacks all or part of the file {name}'
+      ) from error
+
+  def _verify(
+    self, path: str, data: np.ndarray, block: int, seed: int, stored: np.ndarray
+  ) -> None:
+    if chunks.checksums(data, block, seed).tobytes() != stored.tobytes():
+      raise self._damaged(path, 'does not match its checksum')
+
+  def _read_packed(self, path: str) -> np.ndarray:
+    leaf, (number, offset) = self.entries[path], self._records[path]['pack']
+    size, start = leaf.nbytes, offset + chunks.CHECKSUM.itemsize
+    pack = self._small_file(path, chunks.pack_file(int(number)))
+    data = pack[start : start + size]
+    if data.size != size:
+      raise self._damaged(path, 'is cut short')
+    self._verify(
+      path, data, size, chunks.seed(self._seed, path, 0), pack[offset:start]
+    )
+    return data.copy().view(leaf.data_dtype).reshape(leaf.data_shape)
+
+  def _chunks(
+    self, path: str, region: _regions.Region
+  ) -> Iterator[tuple[int, _regions.Region, _regions.Region]]:
+    """The number and the region of each chunk, and the part that is needed."""
+    shape, chunk_shape = (
+      self.entries[path].data_shape,
+      self._records[path]['chunks'],
+    )
+    grid, array = chunks.grid(shape, chunk_shape), _regions.entire(shape)
+    for cell, chunk in _regions.chunks_in(region, chunk_shape):
+      part = _regions.within(_regions.overlap(chunk, region), chunk)[:-1]
+      yield _regions.position(cell, grid), _regions.overlap(chunk, array), part
+
+  def _table(self, path: str, region: _regions.Region) -> np.ndarray:
+    """An array's table, of which at least the entries for `region` are read."""
+    record = self._records[path]
+    host, offset = record['table']
+    name = chunks.table_file(int(host))
+    grid = chunks.grid(self.entries[path].data_shape, record['chunks'])
+    size = math.prod(grid) * chunks.PLACE.itemsize
+    if self._table_bytes[host] <= _SMALL_TABLE_BYTES:
+      table = self._small_file(path, name)[offset : offset + size]
+      if table.size != size:
+        raise self._damaged(path, f'lacks part of the file {name}')
+    else:
+      table, cells = (
+        np.empty(size, np.uint8),
+        _regions.cells(region, record['chunks']),
+      )
+      spans = _regions.spans(
+        grid, cells, chunks.PLACE.itemsize, _TABLE_BLOCK_BYTES
+      )
+      self._read_spans(path, name, [(offset + a, table[a:b]) for a, b in spans])
+    # A wrong entry needs no checksum: it leads to data that fails its own.
+    return table.view(chunks.PLACE)
+
+  def _read_chunks(
+    self, path: str, region: _regions.Region, result: np.ndarray | None
+  ) -> None:
+    table, itemsize = (
+      self._table(path, region),
+      self.entries[path].data_dtype.itemsize,
+    )
+    tasks = []
+    for number, chunk, part in self._chunks(path, region):
+      out = None
+      if result is not None:
+        out = result[_regions.within(_regions.overlap(chunk, region), region)]
+      work = functools.partial(
+        self._read_chunk, path, number, table[number].item(), chunk, part, out
+      )
+      tasks.append((_regions.size(chunk) * itemsize, work))
+    remote = self._storage.concurrency > 1
+    for _ in _threads.ahead(
+      tasks,
+      workers=min(len(tasks), 16 if remote else 4),
+      max_bytes=_AHEAD_BYTES,
+      min_bytes=0 if remote else _THREAD_BYTES,
+    ):
+      pass
+
+  def _read_chunk(
+    self,
+    path: str,
+    number: int,
+    place: tuple[int, int, int],
+    chunk: _regions.Region,
+    part: _regions.Region,
+    out: np.ndarray | None,
+  ) -> None:
+    """Reads and verifies the blocks of a chunk that hold `part` of it."""
+    record, dtype = self._records[path], self.entries[path].data_dtype
+    shape, block = _regions.extent(chunk), record['block']
+    direct = out is not None and out.shape == shape and out.flags.c_contiguous
+    # Pages of it that are never touched take no memory.
+    array = out if out is not None and direct else np.empty(shape, dtype)
+    data = _leaves.as_bytes(array)
+    room = math.prod(record['chunks']) * dtype.itemsize
+    header = np.empty(chunks.header_bytes(room, block), np.uint8)
+    spans = _regions.spans(shape, part, dtype.itemsize, block)
+    host, file, offset = place
+    if offset > _leaves.MAX_LEAF_BYTES:
+      raise self._damaged(path, 'has a wrong entry in its table')
+    self._read_spans(
+      path,
+      chunks.chunk_file(host, file),
+      [
+        (offset, header),
+        *[(offset + header.size + a, data[a:b]) for a, b in spans],
+      ],
+    )
+    seed, stored = (
+      chunks.seed(self._seed, path, number),
+      header.view(chunks.CHECKSUM),
+    )
+    for start, stop in spans:
+      first, end = start // block, -(-stop // block)
+      self._verify(
+        path, data[start:stop], block, seed + first, stored[first:end]
+      )
+    if out is not None and not direct:
+      out[...] = array[part]

@@ -1,0 +1,256 @@
+"""Commits a step and takes it away again, so that a crash may come at any time.
+
+A step exists when its manifest does. Each save writes into a data folder of a
+new name. Empty files beside that folder say what is being done to it:
+
+* `<data>.unfinished`: it is being written or deleted, so it is litter unless
+  the manifest names it.
+* `<data>.committing`: its writer may put the manifest in place at any moment,
+  even if another writer has taken the run over since.
+"""
+
+from collections.abc import Callable, Iterable
+import contextlib
+import functools
+import re
+import secrets
+import time
+from typing import Any
+
+from absl import logging
+from etils import epath
+
+from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats.native import chunks
+from trainstate.checkpoints._formats.native import format_1
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import reader
+from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _claim
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._storage import _local
+
+PINNED = 'PINNED'
+DATA = re.compile(r'data-[0-9a-f]{12}')
+UNFINISHED, _COMMITTING = '.unfinished', '.committing'
+#: A reader's hold on a step, which lasts that many seconds from its last write.
+LEASE = re.compile(r'\.lease-[0-9a-f]+-([0-9]+)')
+
+_MARKED = re.compile(rf'({DATA.pattern})(|\{UNFINISHED}|\{_COMMITTING})')
+# A writer that has been silent for this long is taken to be dead.
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class StepFolder:
+  """What a folder held when it was listed.
+
+  Attributes:
+    path: The folder.
+    entries: Its children.
+  """
+
+  def __init__(
+    self, path: epath.Path, entries: dict[str, _base.Entry] | None = None
+  ):
+    self.path, self._storage = path, _storage.of(path)
+    self.entries = _files.children(path) if entries is None else entries
+
+  @property
+  def version(self) -> str:
+    """The version of the manifest, which may be `ABSENT`."""
+    entry = self.entries.get(manifest.FILE)
+    return entry.version if entry else _base.ABSENT
+
+  @property
+  def is_pinned(self) -> bool:
+    return PINNED in self.entries
+
+  @property
+  def data(self) -> set[str]:
+    """The data folders that it holds, or has marks for."""
+    return {m[1] for m in map(_MARKED.fullmatch, self.entries) if m}
+
+  @functools.cached_property
+  def is_ours(self) -> bool:
+    """Whether it holds a manifest of ours, be it intact or damaged."""
+    entry = self.entries.get(manifest.FILE)
+    if entry is None or entry.is_folder or self.data:
+      return entry is not None and not entry.is_folder
+    try:
+      _files.check_link(self.path / manifest.FILE, self.path)
+      document = _files.read_json(self.path / manifest.FILE, entry)
+    except _errors.DamagedError:
+      return re.fullmatch(r'checkpoint_[0-9]+', self.path.name) is not None
+    return isinstance(document, dict) and (
+      document.get('format') == manifest.FORMAT
+      or 'checksum_algorithm' in document
+    )
+
+  @functools.cached_property
+  def manifest(self) -> dict[str, Any]:
+    return manifest.read(self.path, self.entries.get(manifest.FILE))
+
+  def open(self) -> reader.ManifestSource:
+    older = self.manifest['version'] == 1
+    kind = format_1.Format1Source if older else reader.NativeSource
+    return kind(self.path, self.manifest)
+
+  def is_hollow(self) -> bool:
+    """Whether files are missing or cut short, as after a broken copy."""
+    if self.manifest['version'] == 1:
+      return format_1.Format1Source(self.path, self.manifest).is_hollow()
+    folder = self.path / _files.check_name(self.manifest['data'], self.path)
+    return file_totals(folder) != self.manifest['files']
+
+  def is_leased(self, now: Callable[[], float]) -> bool:
+    """Whether a reader holds it. `now` reads the storage's own clock."""
+    return any(
+      entry.modified + int(match[1]) > now()
+      for name, entry in self.entries.items()
+      if (match := LEASE.fullmatch(name))
+    )
+
+  def remove(self, claim: _claim.Claim) -> bool:
+    """Deletes the step and its data, unless it has been replaced since."""
+    claim.check()
+    doomed = self._settled(self.data, claim)
+    marks = {name + UNFINISHED for name in doomed} - self.entries.keys()
+    self._each(lambda file: self._storage.write(file, []), marks)
+    if not self._storage.delete(self.path / manifest.FILE, self.version):
+      return False
+    self._delete(doomed)
+    return True
+
+  def sweep(self, claim: _claim.Claim, *, unmarked: bool = False) -> None:
+    """Deletes what killed writers left behind.
+
+    Args:
+      claim: The claim on this folder, or on its run.
+      unmarked: Also delete data that has neither a manifest nor a mark. It may
+        be a step that is being copied here, so this is only for one that
+        retention would not keep.
+    """
+    marked = {x for x in self.data if x + UNFINISHED in self.entries}
+    if self.is_pinned or self._is_recent(_claim.FILE):
+      return
+    current = None
+    if self.version:
+      if not marked and len(self.data) < 2:
+        return
+      try:
+        current = self.manifest['data']
+      except _errors.CheckpointError:
+        return  # Any of them may be the one that someone wants to salvage.
+    elif _files.is_file(self.path / manifest.FILE):
+      return  # It was committed while the folder was being listed.
+    doomed = self.data if current or unmarked else marked
+    if doomed or self._litter:
+      claim.check()
+      self._delete(self._settled(doomed - {current}, claim), keep=current)
+
+  def _is_recent(self, name: str) -> bool:
+    entry = self.entries.get(name)
+    return (
+      entry is not None and time.time() - entry.modified < _ABANDONED_SECONDS
+    )
+
+  def _settled(self, names: set[str], claim: _claim.Claim) -> set[str]:
+    """Those data folders that no earlier writer can commit any more."""
+    if claim.is_exclusive:
+      return names
+    return {name for name in names if not self._is_recent(name + _COMMITTING)}
+
+  @property
+  def _litter(self) -> list[str]:
+    """Files that were never finished, and leases of steps that are gone."""
+    return [
+      x
+      for x in self.entries
+      if _local.PARTIAL.fullmatch(x) or LEASE.fullmatch(x)
+    ]
+
+  def _delete(self, names: set[str], keep: str | None = None) -> None:
+    """Deletes data folders, and then their marks and those of `keep`."""
+    self._each(self._storage.delete_folder, names & self.entries.keys())
+    marks = {name + UNFINISHED for name in names} | (
+      {
+        f'{x}{mark}'
+        for x in (*names, keep)
+        for mark in (UNFINISHED, _COMMITTING)
+      }
+      & self.entries.keys()
+    )
+    litter = [x for x in self._litter if not (keep and LEASE.fullmatch(x))]
+    self._each(self._storage.delete, [*marks, *litter])
+    if keep is None:
+      self._storage.delete_if_empty(self.path)
+
+  def _each(
+    self, action: Callable[[epath.Path], object], names: Iterable[str]
+  ) -> None:
+    paths = [self.path / name for name in sorted(names)]
+    _threads.map(action, paths, self._storage.concurrency)
+
+
+def file_totals(data: epath.Path) -> dict[str, int]:
+  """The number and the size of the files of a data folder that readers need."""
+  found = _files.children(data)
+  sizes = [x.size for name, x in found.items() if chunks.FILE.fullmatch(name)]
+  return {'count': len(sizes), 'bytes': sum(sizes)}
+
+
+class Draft:
+  """A save in progress. Leaving its `with` block uncommitted deletes its data.
+
+  Attributes:
+    name: The name of its data folder.
+  """
+
+  def __init__(self, folder: StepFolder, claim: _claim.Claim):
+    """Prepares to replace whatever manifest `folder` had when it was listed."""
+    self._path, self._replaces = folder.path, folder.version
+    self._storage, self._claim = _storage.of(folder.path), claim
+    self._may_be_committed = False
+    self.name = f'data-{secrets.token_hex(6)}'
+
+  def begin(self) -> None:
+    self._claim.check()
+    self._storage.make_folder(self._path)
+    self._storage.write(self._path / (self.name + UNFINISHED), [])
+    self._storage.make_folder(self._path / self.name)
+
+  def commit(self, content: bytes) -> None:
+    """Puts the manifest in place, and deletes the data that it supersedes."""
+    if not self._claim.is_exclusive:
+      self._storage.write(self._path / (self.name + _COMMITTING), [])
+    self._claim.check()
+    self._may_be_committed = True  # Even if the write then reports a failure.
+    if not self._storage.write(
+      self._path / manifest.FILE, [content], self._replaces
+    ):
+      self._may_be_committed = False
+      raise _errors.CheckpointError(
+        f'Another writer has saved to {self._path} meanwhile, and its '
+        'checkpoint stays. Stop one of the two jobs, or give each a folder of '
+        'its own.'
+      )
+    folder = StepFolder(self._path)
+    self._claim.check()
+    try:
+      others = folder._settled(folder.data - {self.name}, self._claim)
+      folder._delete(others, keep=self.name)
+    except OSError as error:
+      logging.warning('Saved %s, but could not tidy it: %s', self._path, error)
+
+  def __enter__(self) -> 'Draft':
+    return self
+
+  def __exit__(self, *exc_info: object) -> None:
+    if not self._may_be_committed:
+      with contextlib.suppress(OSError):  # Its mark lets a later writer do it.
+        self._storage.delete_folder(self._path / self.name)
+        for mark in (_COMMITTING, UNFINISHED):
+          self._storage.delete(self._path / (self.name + mark))
+        self._storage.delete_if_empty(self._path)

@@ -1,0 +1,74 @@
+"""The right to write to a folder, which one writer has at a time."""
+
+import contextlib
+import secrets
+from typing import Self
+
+from etils import epath
+
+from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._storage import _base
+
+FILE = '.writer'
+
+
+class Claim:
+  """A lock where the storage has them, and everywhere a token in a file.
+
+  A lock keeps a second writer out. Without one the newest writer wins: it
+  replaces the token, and the older one's next `check` fails. A writer therefore
+  looks first, then checks, and then changes only what it saw. All of that was
+  there before any newer writer came.
+  """
+
+  def __init__(self, folder: epath.Path):
+    self._folder, self._storage = folder, _storage.of(folder)
+    self._token = secrets.token_hex(16).encode()
+    self._lock: _base.Lock | None = None
+    self._storage.make_folder(folder)
+    try:
+      self._lock = self._storage.lock(folder)
+      self._storage.write(folder / FILE, [self._token])
+    except BlockingIOError:
+      raise _errors.CheckpointError(
+        f'Another writer holds the lock on {folder}. Stop that job or close '
+        'that manager, or save to another folder.'
+      ) from None
+    except BaseException:
+      self._unlock()
+      raise
+
+  @property
+  def is_exclusive(self) -> bool:
+    """Whether every earlier writer is known to have stopped."""
+    return self._lock is not None
+
+  def check(self) -> None:
+    """Raises if another writer has claimed the folder since."""
+    if self._storage.read(self._folder / FILE) != self._token:
+      raise _errors.CheckpointError(
+        f'Another writer has taken over {self._folder}, or the folder was '
+        'removed, so this one changes nothing more there. Stop one of the two '
+        'jobs, or give each a folder of its own.'
+      )
+
+  def release(self) -> None:
+    try:
+      # A token that stays behind does no harm: the next writer replaces it.
+      with contextlib.suppress(OSError, _errors.CheckpointError):
+        if entry := self._storage.stat(self._folder / FILE):
+          self.check()
+          self._storage.delete(self._folder / FILE, entry.version)
+    finally:
+      self._unlock()
+
+  def _unlock(self) -> None:
+    if self._lock is not None:
+      self._lock.release()
+
+  def __enter__(self) -> Self:
+    return self
+
+  def __exit__(self, *exc_info: object) -> None:
+    self.release()
