@@ -1,0 +1,181 @@
+"""The part of Google Cloud Storage's JSON API that the clients use, in memory.
+
+It was written from the clients' source, and never compared with the service.
+"""
+
+import base64
+import datetime
+import hashlib
+import http
+import itertools
+import json
+import re
+import threading
+import time
+import urllib.parse
+
+_URL = re.compile(r'(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?(.*)')
+_COPY = re.compile(r'(.*)/(rewriteTo|copyTo|moveTo)/(?:b/[^/]+/)?o/(.*)')
+_PAGE = 1000
+
+
+def error(status):
+  message = http.HTTPStatus(status).phrase
+  return _json({'error': {'code': status, 'message': message}}, status)
+
+
+def _json(value, status=200):
+  headers = {'Content-Type': 'application/json'}
+  return status, headers, json.dumps(value).encode()
+
+
+class FakeGcs:
+  """One bucket. `serve` returns a status, headers and a body."""
+
+  def __init__(self, bucket):
+    self._bucket = bucket
+    self._objects = {}
+    self._uploads = {}
+    self._lock = threading.Lock()
+    self._generations = itertools.count(time.time_ns() // 1000)
+
+  def serve(self, method, url, headers, body):
+    url = urllib.parse.urlsplit(url)
+    query = url.query
+    if 'tensorstore' in headers.get('User-Agent', ''):
+      query = query.replace('+', '%2B')
+    query = dict(urllib.parse.parse_qsl(query))
+    match = _URL.fullmatch(url.path)
+    if not match or match[2] != self._bucket:
+      return error(404)
+    with self._lock:
+      if not match[3]:
+        return _json({'kind': 'storage#bucket', 'name': self._bucket})
+      if 'upload_id' in query:
+        return self._resume(method, query['upload_id'], headers, body)
+      if match[1] == '/upload':
+        return self._insert(url.path, query, headers, body)
+      if not match[4]:
+        return self._list(query)
+      if copy := _COPY.fullmatch(match[4]):
+        return self._copy(*map(urllib.parse.unquote, copy.groups()), query)
+      name = urllib.parse.unquote(match[4])
+      return self._access(method, name, query, headers)
+
+  def _refusal(self, name, query):
+    now = self._objects[name][0]['generation'] if name in self._objects else '0'
+    if query.get('ifGenerationMatch', now) != now:
+      return error(412)
+    return (304, {}, b'') if query.get('ifGenerationNotMatch') == now else None
+
+  def _store(self, name, content):
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec='milliseconds')
+    now = now.replace('+00:00', 'Z')
+    about = {
+      'kind': 'storage#object',
+      'bucket': self._bucket,
+      'name': name,
+      'size': str(len(content)),
+      'generation': str(next(self._generations)),
+      'metageneration': '1',
+      'timeCreated': now,
+      'updated': now,
+      'md5Hash': base64.b64encode(hashlib.md5(content).digest()).decode(),
+    }
+    self._objects[name] = about, content
+    return about
+
+  def _insert(self, path, query, headers, body):
+    name = query.get('name')
+    if query['uploadType'] == 'resumable':
+      key = str(next(self._generations))
+      self._uploads[key] = name or json.loads(body)['name'], query, bytearray()
+      url = f'http://{headers["Host"]}{path}?uploadType=resumable'
+      return 200, {'Location': f'{url}&upload_id={key}'}, b''
+    if query['uploadType'] == 'multipart':
+      boundary = headers['Content-Type'].split('boundary=')[1].strip('"')
+      about, body = (
+        re.split(rb'\r?\n\r?\n', part, maxsplit=1)[1]
+        for part in body.split(f'--{boundary}'.encode())[1:3]
+      )
+      name = json.loads(about)['name']
+      body = body[: -2 if about.endswith(b'\r\n') else -1]
+    return self._refusal(name, query) or _json(self._store(name, body))
+
+  def _resume(self, method, key, headers, body):
+    if key not in self._uploads:
+      return error(404)
+    name, query, content = self._uploads[key]
+    if not isinstance(content, bytearray):  # It has ended, with this reply.
+      return content
+    if method == 'DELETE':
+      del self._uploads[key]
+      return 499, {}, b''
+    span, total = headers['Content-Range'].removeprefix('bytes ').split('/')
+    start = len(content) if span == '*' else int(span.split('-')[0])
+    if start > len(content):
+      return error(400)
+    content += body[len(content) - start :]
+    if total == '*' or len(content) < int(total):
+      return 308, {'Range': f'bytes=0-{len(content) - 1}'}, b''
+    refusal = self._refusal(name, query)
+    reply = refusal or _json(self._store(name, bytes(content)))
+    self._uploads[key] = name, query, reply
+    return reply
+
+  def _list(self, query):
+    prefix, delimiter = query.get('prefix', ''), query.get('delimiter')
+    first, end = query.get('startOffset', ''), query.get('endOffset')
+    rows = {}
+    for name in sorted(n for n in self._objects if n.startswith(prefix)):
+      if name < first or (end and name >= end):
+        continue
+      if delimiter and delimiter in (rest := name[len(prefix) :]):
+        rows[prefix + rest.partition(delimiter)[0] + delimiter] = None
+      else:
+        rows[name] = self._objects[name][0]
+    after = bytes.fromhex(query.get('pageToken', '')).decode()
+    keys = [key for key in rows if key > after]
+    page = keys[: min(_PAGE, int(query.get('maxResults', _PAGE)))]
+    reply = {
+      'kind': 'storage#objects',
+      'items': [rows[key] for key in page if rows[key]],
+      'prefixes': [key for key in page if not rows[key]],
+      'nextPageToken': len(page) < len(keys) and page[-1].encode().hex(),
+    }
+    return _json({key: value for key, value in reply.items() if value})
+
+  def _copy(self, source, verb, target, query):
+    if source not in self._objects:
+      return error(404)
+    if refusal := self._refusal(target, query):
+      return refusal
+    about = self._store(target, self._objects[source][1])
+    if verb == 'moveTo':
+      del self._objects[source]
+    done = {'done': True, 'resource': about}
+    return _json(done if verb == 'rewriteTo' else about)
+
+  def _access(self, method, name, query, headers):
+    about, content = self._objects.get(name, ({}, b''))
+    generation = about.get('generation')
+    if not about or query.get('generation', generation) != generation:
+      return error(404)
+    if refusal := self._refusal(name, query):
+      return refusal
+    if method == 'DELETE':
+      del self._objects[name]
+      return 204, {}, b''
+    if query.get('alt') != 'media':
+      return _json(about)
+    reply = {'x-goog-generation': generation, 'x-goog-metageneration': '1'}
+    span = re.fullmatch(r'bytes=(\d*)-(\d*)', headers.get('Range', ''))
+    if not span:
+      return 200, reply, content
+    size = len(content)
+    start = int(span[1]) if span[1] else max(0, size - int(span[2]))
+    stop = min(size, int(span[2]) + 1) if span[1] and span[2] else size
+    if start >= size:
+      return error(416)
+    reply['Content-Range'] = f'bytes {start}-{stop - 1}/{size}'
+    return 206, reply, content[start:stop]

@@ -1,0 +1,181 @@
+"""One local address for both stores, which counts, delays and fails requests.
+
+`python server.py BUCKET` prints its port, and serves until its input closes.
+Requests for GCS go to the fake, and the others to MinIO, once `POST /_minio`
+has started it. `POST /_proxy` replaces the settings that `stores.requests`
+describes, and returns the requests that were made under the previous ones.
+"""
+
+import http.client
+import http.server
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.parse
+
+import fake_gcs
+
+_HOP_HEADERS = ('connection', 'transfer-encoding')
+
+
+class Server(http.server.ThreadingHTTPServer):
+  request_queue_size = 512
+
+  def __init__(self, bucket, folder):
+    super().__init__(('127.0.0.1', 0), Handler)
+    self.gcs = fake_gcs.FakeGcs(bucket)
+    self.folder = folder
+    self.minio = self.minio_port = None
+    self.lock = threading.Lock()
+    self.settings, self.log, self.written = {}, [], {}
+
+  def handle_error(self, *_):
+    if not isinstance(sys.exception(), ConnectionError):
+      super().handle_error(*_)
+
+  def start_minio(self, program):
+    with socket.create_server(('127.0.0.1', 0)) as listener:
+      port = listener.getsockname()[1]
+    self.minio = subprocess.Popen(
+      [program, 'server', '--quiet', '--address', f'127.0.0.1:{port}', 'data'],
+      cwd=self.folder,
+      stdout=subprocess.DEVNULL,
+      env={
+        'PATH': os.environ['PATH'],
+        'HOME': self.folder,
+        'MINIO_ROOT_USER': os.environ['AWS_ACCESS_KEY_ID'],
+        'MINIO_ROOT_PASSWORD': os.environ['AWS_SECRET_ACCESS_KEY'],
+        'MINIO_BROWSER': 'off',
+        'MINIO_CALLHOME_ENABLE': 'off',
+        'MINIO_UPDATE': 'off',
+      },
+    )
+    while self.minio.poll() is None:
+      try:
+        socket.create_connection(('127.0.0.1', port)).close()
+      except ConnectionError:
+        time.sleep(0.05)
+      else:
+        self.minio_port = port
+        return
+
+  def fault(self, line):
+    for rule in self.settings.get('rules', ()):
+      if rule.setdefault('times', 1) and re.search(rule['match'], line):
+        if rule.get('skip'):
+          rule['skip'] -= 1
+          continue
+        rule['times'] -= 1
+        return rule['do']
+    pause = self.settings.get('per_object')
+    if pause and (name := re.match(r'POST /upload.*[?&]name=([^&]*)', line)):
+      if time.time() - self.written.get(name[1], 0) < pause:
+        return 429
+      self.written[name[1]] = time.time()
+    return None
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+  protocol_version = 'HTTP/1.1'
+  disable_nagle_algorithm = True
+  upstream = None
+
+  def serve(self):
+    start, size = time.time(), int(self.headers.get('Content-Length', 0))
+    body = self.rfile.read(size)
+    if len(body) < size:  # A client that was killed stores nothing.
+      self.close_connection = True
+    elif self.path.startswith('/_'):
+      self.reply(200, {}, json.dumps(self.control(json.loads(body))).encode())
+    else:
+      self.relay(start, body)
+
+  do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = serve
+
+  def control(self, argument):
+    server = self.server
+    if self.path == '/_minio':
+      server.start_minio(argument)
+      return server.minio_port
+    with server.lock:
+      log, server.log, server.settings = server.log, [], argument
+    return log
+
+  def relay(self, start, body):
+    line = f'{self.command} {urllib.parse.unquote(self.path)}'
+    with self.server.lock:
+      fault = self.server.fault(line)
+    time.sleep(self.server.settings.get('latency', 0))
+    is_gcs = '/storage/v1/' in self.path
+    if isinstance(fault, int):
+      reply = fake_gcs.error(fault) if is_gcs else (fault, {}, b'')
+    elif fault == 'drop_request':
+      reply = None, {}, b''
+    elif is_gcs:
+      reply = self.server.gcs.serve(self.command, self.path, self.headers, body)
+    else:
+      reply = self.forward(body)
+    row = {
+      'line': line,
+      'status': reply[0],
+      'fault': fault,
+      'start': start,
+      'end': time.time(),
+      'sent': len(body),
+      'received': len(reply[2]),
+      'agent': self.headers.get('User-Agent', ''),
+      'signed': 'Authorization' in self.headers,
+    }
+    with self.server.lock:
+      self.server.log.append(row)
+    if isinstance(fault, str):
+      self.close_connection = True
+    if fault not in ('drop_request', 'drop_reply'):
+      self.reply(*reply, cut=fault == 'cut_reply')
+
+  def forward(self, body):
+    if not self.server.minio_port:
+      return 404, {}, b''
+    # `Host` is kept, so that the signature holds.
+    headers = {k: v for k, v in self.headers.items() if k.lower() != 'expect'}
+    self.upstream = self.upstream or http.client.HTTPConnection(
+      '127.0.0.1', self.server.minio_port
+    )
+    self.upstream.request(self.command, self.path, body, headers)
+    response = self.upstream.getresponse()
+    return response.status, dict(response.getheaders()), response.read()
+
+  def reply(self, status, headers, body, cut=False):
+    self.send_response_only(status)
+    for name, value in {'Content-Length': len(body), **headers}.items():
+      if name.lower() not in _HOP_HEADERS:
+        self.send_header(name, value)
+    self.end_headers()
+    if self.command != 'HEAD':
+      self.wfile.write(body[: len(body) // 2] if cut else body)
+
+  def log_message(self, *_):
+    pass
+
+
+def main():
+  with tempfile.TemporaryDirectory() as folder:
+    server = Server(sys.argv[1], folder)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_address[1], flush=True)
+    try:
+      sys.stdin.read()
+    finally:
+      if server.minio:
+        server.minio.kill()
+        server.minio.wait()
+
+
+if __name__ == '__main__':
+  main()

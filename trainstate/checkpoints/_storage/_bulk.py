@@ -1,0 +1,74 @@
+"""Moves large blocks to and from a bucket through TensorStore.
+
+Python's TLS takes the interpreter lock for every 16 KiB, so a transfer in
+Python crawls beside a training loop. TensorStore needs no such lock. But it
+reports some failures as absence, knows fewer kinds of credentials, and aborts a
+forked process. So only its successes count: in every other case the caller
+makes the request itself, and learns the reason.
+"""
+
+from collections.abc import Callable
+import os
+from typing import Any
+
+from absl import logging
+import tensorstore as ts
+
+_forked = False
+
+
+def _note_fork() -> None:
+  global _forked
+  _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def context(driver: str, concurrency: int) -> dict[str, Any]:
+  """A spec's `context`. By default TensorStore retries for many minutes."""
+  return {
+    f'{driver}_request_concurrency': {'limit': concurrency},
+    f'{driver}_request_retries': {
+      'max_retries': 7,
+      'initial_delay': '0.1s',
+      'max_delay': '8s',
+    },
+  }
+
+
+class Bulk:
+  """Reads and writes that either succeed, or leave the work to the caller."""
+
+  def __init__(self, spec: Callable[[], dict[str, Any]]):
+    self._spec = spec
+    self._store: ts.KvStore | None = None
+    self._usable = True
+
+  def read(self, key: str, start: int, stop: int) -> bytes | None:
+    """A range of an object, or `None`."""
+    span = slice(start, stop)
+    result = self._run(lambda s: s.read(key, byte_range=span), stop - start)
+    return result.value if result and result.state == 'value' else None
+
+  def write(self, key: str, content: Callable[[], bytes], size: int) -> bool:
+    """Writes an object. Its `content` is let go once TensorStore has a copy."""
+    return self._run(lambda s: s.write(key, content()), size) is not None
+
+  def _run(self, start: Callable[[ts.KvStore], ts.Future], size: int) -> Any:
+    if _forked or not self._usable:
+      return None
+    try:
+      if self._store is None:
+        self._store = ts.KvStore.open(self._spec()).result()
+      future = start(self._store)
+      try:
+        # TensorStore waits for ever on a connection that has gone silent.
+        return future.result(timeout=30 + size / 2**19)
+      finally:
+        future.cancel()
+    except (OSError, ValueError) as error:
+      logging.info('TensorStore did not complete a transfer: %s', error)
+      denied = str(error).startswith(('PERMISSION_DENIED', 'UNAUTHENTICATED'))
+      self._usable = self._store is not None and not denied
+      return None

@@ -1,0 +1,388 @@
+"""`Storage` on an object store, in terms of a few single requests."""
+
+import abc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from typing import Any, Generic, TypeVar
+import weakref
+
+from etils import epath
+import numpy as np
+import xxhash
+
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _blocks
+from trainstate.checkpoints._storage import _bulk
+from trainstate.checkpoints._storage import _requests
+
+_T = TypeVar('_T')
+_Client = TypeVar('_Client')
+
+#: Larger content is sent, and read, in blocks of this size.
+BLOCK_BYTES = 32 << 20
+#: The sizes of the transfers that are handed to TensorStore.
+BULK_BYTES = range(256 << 10, 512 << 20)
+
+_FOLDER = _base.Entry(is_folder=True)
+# Hadoop leaves an empty object with this suffix beside each folder.
+_MARK = '_$folder$'
+
+#: A page of a listing: entries by key, and the token for the next page.
+Page = tuple[dict[str, _base.Entry], str | None]
+
+
+class Upload(abc.ABC):
+  """An object that is sent in blocks. Each method is one repeatable step."""
+
+  #: How many blocks may be on their way at once.
+  width = 1
+
+  @abc.abstractmethod
+  def send(self, number: int, block: bytes) -> None:
+    """Sends a block other than the last. They are numbered from 0."""
+
+  @abc.abstractmethod
+  def finish(self, number: int, block: bytes) -> None:
+    """Sends the last block, and makes the object appear."""
+
+  @abc.abstractmethod
+  def abort(self) -> None:
+    """Discards what was sent."""
+
+
+class BucketStorage(_base.Storage, Generic[_Client]):
+  """One bucket. A subclass makes the requests, and raises `Failure`."""
+
+  concurrency = 64
+  scheme: str
+  #: False if a request's condition on a version may be ignored.
+  checks_versions = True
+  #: What to do about a refusal.
+  access_advice: str
+
+  def __init__(self, bucket: str):
+    self.bucket = bucket
+    self._exists = False
+    self._bulk = _bulk.Bulk(lambda: self._spec(''))
+    self._disconnect()
+    _ALL.add(self)
+
+  @abc.abstractmethod
+  def _connect(self) -> tuple[_Client, bool]:
+    """A client, and whether it has credentials."""
+
+  @abc.abstractmethod
+  def _spec(self, prefix: str) -> dict[str, Any]: ...
+
+  @abc.abstractmethod
+  def _head(self, key: str) -> _base.Entry: ...
+
+  @abc.abstractmethod
+  def _get(self, key: str, span: range | None) -> bytes: ...
+
+  @abc.abstractmethod
+  def _page(
+    self, prefix: str, deep: bool, limit: int, token: str | None
+  ) -> Page: ...
+
+  @abc.abstractmethod
+  def _put(self, key: str, content: bytes, version: str | None) -> None: ...
+
+  @abc.abstractmethod
+  def _begin(self, key: str, version: str | None) -> Upload: ...
+
+  @abc.abstractmethod
+  def _delete(self, key: str, version: str | None) -> None: ...
+
+  def _delete_all(self, keys: Sequence[str]) -> None:
+    def delete(key: str) -> None:
+      self._found(lambda: self._delete(key, None))
+
+    _threads.map(delete, keys, self.concurrency)
+
+  def stat(self, path: epath.Path) -> _base.Entry | None:
+    with self._about(path) as key:
+      if key and (entry := self._found(lambda: self._head(key))):
+        return entry
+      inside = next(self._pages(_prefix(key), deep=True, limit=1), None)
+      return _FOLDER if inside or not key else None
+
+  def is_file(self, path: epath.Path) -> bool:
+    with self._about(path) as key:
+      return bool(key and self._found(lambda: self._head(key)))
+
+  def list(self, folder: epath.Path) -> dict[str, _base.Entry] | None:
+    with self._about(folder) as key:
+      prefix, children, found = _prefix(key), {}, False
+      for page in self._pages(prefix, deep=False):
+        found = True
+        for child, entry in page.items():
+          name = child[len(prefix) :]
+          if name.endswith('/'):  # As in `stat`, a file of that name wins.
+            children.setdefault(name[:-1], _FOLDER)
+          elif entry.size or not name.endswith(_MARK):
+            children[name] = entry
+      for name in ('', '.', '..'):  # No path could name these.
+        children.pop(name, None)
+      return children if found or not key else None
+
+  def read(self, file: epath.Path) -> bytes | None:
+    with self._about(file) as key:
+      return self._found(lambda: self._get(key, None)) if key else None
+
+  def read_into(
+    self, file: epath.Path, start: int, buffers: Sequence[np.ndarray]
+  ) -> bool | None:
+    with self._about(file) as key:
+      if not key:
+        return None
+      blocks = tuple(_blocks.split(buffers, itertools.repeat(BLOCK_BYTES)))
+      if not blocks:
+        entry = self._found(lambda: self._head(key))
+        return None if entry is None else entry.size >= start
+
+      def fill(number: int) -> bool | None:
+        first, size = start + number * BLOCK_BYTES, _size(blocks[number])
+        content = self._range(key, range(first, first + size))
+        if content is None or len(content) != size:
+          return None if content is None else False
+        rest = np.frombuffer(content, np.uint8)
+        for piece in blocks[number]:
+          piece[:], rest = rest[: len(piece)], rest[len(piece) :]
+        return True
+
+      filled = _threads.map(fill, range(len(blocks)), 4)
+      return None if None in filled else all(filled)
+
+  def write(
+    self,
+    file: epath.Path,
+    parts: Iterable[_base.Data],
+    version: str | None = None,
+  ) -> bool:
+    with self._about(file) as key:
+      if not key:
+        raise IsADirectoryError(f'{file} is a bucket. Add a file name to it.')
+      if version is None and isinstance(parts, list | tuple):
+        size = _size(parts)
+        if size in BULK_BYTES and self._bulk.write(
+          key, lambda: b''.join(parts), size
+        ):
+          return True
+      return self._write(key, _blocks.Content(parts, BLOCK_BYTES), version)
+
+  def delete(self, file: epath.Path, version: str | None = None) -> bool:
+    with self._about(file) as key:
+      if version == _base.ABSENT or not key:
+        return not self.is_file(file)
+      try:
+        self._expect(key, version)
+        self._found(lambda: self._delete(key, version))
+      except _requests.Failure as failure:
+        if failure.status != 412:
+          raise
+        return not self.is_file(file)
+      return True
+
+  def delete_folder(self, folder: epath.Path) -> None:
+    with self._about(folder) as key:
+      for page in self._pages(_prefix(key), deep=True):
+        self._delete_all(tuple(page))
+
+  def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
+    with self._about(folder) as key:
+      return self._spec(_prefix(key))
+
+  @property
+  def _client(self) -> _Client:
+    with self._connecting:
+      if self._connection is None:
+        self._connection = self._connect()
+      return self._connection[0]
+
+  def _disconnect(self) -> None:
+    self._connecting = threading.Lock()
+    self._connection: tuple[_Client, bool] | None = None
+
+  @contextlib.contextmanager
+  def _about(self, path: epath.Path) -> Iterator[str]:
+    """Yields a path's key, and turns a `Failure` into an `OSError`."""
+    root = f'{self.scheme}://{self.bucket}'
+    try:
+      yield os.fspath(path).removeprefix(root).lstrip('/')
+    except _requests.Failure as failure:
+      if failure.status in (401, 403):
+        anonymous = self._connection and not self._connection[1]
+        self._connection = None  # The next call looks for credentials again.
+        raise PermissionError(
+          f'Access to {path} was denied ({failure}). '
+          + ('No credentials were found. ' if anonymous else '')
+          + self.access_advice
+        ) from failure
+      advice = (
+        'Check the network and the endpoint, or try again later.'
+        if failure.passing
+        else 'Check the path, the endpoint and the credentials.'
+      )
+      raise OSError(
+        f'A request for {path} failed ({failure}). {advice}'
+      ) from failure
+
+  def _retry(self, request: Callable[[], _T]) -> _T:
+    result = _requests.retry(
+      request,
+      _requests.PATIENCE_SECONDS
+      if self._exists
+      else _requests.FIRST_PATIENCE_SECONDS,
+    )
+    self._exists = True
+    return result
+
+  def _found(self, request: Callable[[], _T]) -> _T | None:
+    """A request's result; `None` if the bucket exists and lacks the object."""
+    try:
+      return self._retry(request)
+    except _requests.Failure as failure:
+      if failure.status != 404:
+        raise
+    if not self._exists:
+      self._check_bucket()
+    return None
+
+  def _check_bucket(self) -> None:
+    next(self._pages('', deep=True, limit=1), None)
+
+  def _pages(
+    self, prefix: str, deep: bool, limit: int = 1000
+  ) -> Iterator[dict[str, _base.Entry]]:
+    """The pages of a listing that are not empty."""
+    token = None
+    while True:
+      request = functools.partial(self._page, prefix, deep, limit, token)
+      try:
+        page, token = self._retry(request)
+      except _requests.Failure as failure:
+        if failure.status != 404:
+          raise
+        raise OSError(
+          f'The bucket {self.scheme}://{self.bucket} does not exist. Check its '
+          'name and the endpoint, or create it.'
+        ) from failure
+      if page:
+        yield page
+      if not token:
+        return
+
+  def _expect(self, key: str, version: str | None) -> None:
+    if version and not self.checks_versions:
+      entry = self._found(lambda: self._head(key))
+      if entry is None or entry.version != version:
+        raise _requests.Failure(412, 'The object has another version')
+
+  def _range(self, key: str, span: range) -> bytes | None:
+    """As much of `span` as an object has."""
+    if len(span) in BULK_BYTES and (
+      content := self._bulk.read(key, span.start, span.stop)
+    ):
+      return content
+    try:
+      return self._found(lambda: self._get(key, span))
+    except _requests.Failure as failure:
+      if failure.status != 416:
+        raise
+      return b''
+
+  def _write(
+    self, key: str, content: _blocks.Content, version: str | None
+  ) -> bool:
+    attempts = 0
+
+    def commit(request: Callable[[], None]) -> None:
+      def counted() -> None:
+        nonlocal attempts
+        attempts += 1
+        request()
+
+      self._expect(key, version)
+      self._retry(counted)
+
+    try:
+      block = content.take()
+      if content.ended:
+        commit(lambda: self._put(key, block, version))
+      else:
+        self._upload(key, block, content, version, commit)
+      return True
+    except _requests.Failure as failure:
+      if failure.status not in (404, 410, 412):
+        raise
+      # An attempt whose reply was lost may be what now stands in our way.
+      if attempts > 1 and self._holds(key, content):
+        return True
+      if failure.status == 412 and version is not None:
+        return False
+      self._check_bucket()
+      if version and not self._found(lambda: self._head(key)):
+        return False  # Amazon says 404 if the object was deleted meanwhile.
+      raise
+
+  def _upload(
+    self,
+    key: str,
+    first: bytes,
+    content: _blocks.Content,
+    version: str | None,
+    commit: Callable[[Callable[[], None]], None],
+  ) -> None:
+    upload = self._retry(lambda: self._begin(key, version))
+
+    def send(item: tuple[int, bytes]) -> None:
+      self._retry(lambda: upload.send(*item))
+
+    try:
+      waiting, number = [(0, first)], 1
+      while (block := content.take()) and not content.ended:
+        if len(waiting) == upload.width:
+          _threads.map(send, waiting, upload.width)
+          waiting = []
+        waiting.append((number, block))
+        number += 1
+      _threads.map(send, waiting, upload.width)
+      commit(lambda: upload.finish(number, block))
+    except BaseException:
+      with contextlib.suppress(_requests.Failure):
+        _requests.retry(upload.abort, 2)
+      raise
+
+  def _holds(self, key: str, content: _blocks.Content) -> bool:
+    entry = self._found(lambda: self._head(key))
+    if entry is None or entry.size != content.size:
+      return False
+    stored = xxhash.xxh3_128()
+    for start in range(0, entry.size, BLOCK_BYTES):
+      span = range(start, min(start + BLOCK_BYTES, entry.size))
+      stored.update(self._range(key, span) or b'')
+    return stored.digest() == content.hash.digest()
+
+
+def _size(parts: Iterable[_base.Data]) -> int:
+  return sum(map(len, parts))
+
+
+def _prefix(key: str) -> str:
+  return key and key + '/'
+
+
+def _disconnect_all() -> None:
+  for storage in _ALL:
+    storage._disconnect()
+
+
+_ALL: weakref.WeakSet[BucketStorage] = weakref.WeakSet()
+# A forked child would otherwise talk on its parent's connections.
+os.register_at_fork(after_in_child=_disconnect_all)
