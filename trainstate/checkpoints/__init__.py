@@ -3,6 +3,8 @@
 from trainstate.checkpoints._core._errors import CheckpointError
 from trainstate.checkpoints._core._source import CheckpointInfo
 from trainstate.checkpoints._mapping._report import Report
+from trainstate.checkpoints._mapping._table import Rule
+from trainstate.checkpoints._mapping._table import WeightMap
 from trainstate.checkpoints._mapping._transforms import resize
 from trainstate.checkpoints._mapping._transforms import stack
 from trainstate.checkpoints._mapping._transforms import unstack
@@ -28,6 +30,7 @@ from trainstate.checkpoints._t5x._functions import latest_step
 from trainstate.checkpoints._t5x._functions import load_t5x_checkpoint
 from trainstate.checkpoints._t5x._states import RestoreStateTransformationFn
 from trainstate.checkpoints._t5x._states import SaveStateTransformationFn
+from trainstate.checkpoints._tools._export import export
 from trainstate.checkpoints._tools._log import PytreeLog
 
 __all__ = [
@@ -41,9 +44,12 @@ __all__ = [
   'Report',
   'RestoreStateTransformationFn',
   'Restored',
+  'Rule',
   'SaveBestCheckpointer',
   'SaveStateTransformationFn',
+  'WeightMap',
   'all_steps',
+  'export',
   'find_checkpoint',
   'follow',
   'get_checkpoint_dir',

@@ -1,6 +1,6 @@
 """What every format supplies: a description of its leaves, and their data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 import dataclasses
 import functools
 import math
@@ -15,8 +15,17 @@ from trainstate import _serialization
 from trainstate import _trees
 from trainstate.checkpoints._core import _errors
 
-MAX_LEAF_BYTES = 2**40
+MAX_LEAF_BYTES = 64 << 40
 PYTHON_TYPES = (bool, int, float, complex, str, bytes)
+
+# The roles of leaves. Checkpoints store these words.
+PARAMETER = 'parameter'
+SLOT = 'slot'  # Part of an optimizer's state.
+MUTABLE = 'mutable'  # Part of the model that is not trained by gradients.
+RANDOM = 'random'  # The key or the counter of a random stream.
+CACHE = 'cache'  # What a call of the model left behind.
+EXTRA = 'extra'
+STEP = 'step'
 
 Keys = tuple[_serialization.Key, ...]
 
@@ -114,7 +123,7 @@ def array_leaf(
   if not sized or len(shape) > 32 or not is_number(dtype):
     problem = 'which no array of numbers has'
   elif math.prod(shape) * dtype.itemsize > MAX_LEAF_BYTES:
-    problem = 'which is over the limit of 1 TiB for one array'
+    problem = 'which is over the limit of 64 TiB for one array'
   else:
     return Leaf(keys, containers, 'array', shape, dtype.newbyteorder('='))
   raise _errors.DamagedError(
@@ -194,10 +203,14 @@ def nest(
   return core.FrozenDict(tree) if container == 'FrozenDict' else tree
 
 
-def params_root(paths: Iterable[str]) -> str:
-  """Where the parameters lie: under `target/` or `params/`, or everywhere."""
-  tops = {path.partition('/')[0] for path in paths}
-  return next((f'{top}/' for top in ('target', 'params') if top in tops), '')
+def names_of(path: str) -> _trees.Names:
+  """The keys in a path, escaped as `_serialization.path_of` has them."""
+  return tuple(path.split('/')) if path else ()
+
+
+def prefix_of(keys: Keys) -> str:
+  """What the path of everything below `keys` starts with."""
+  return f'{_serialization.path_of(keys)}/' if keys else ''
 
 
 def is_under(path: str, root: str) -> bool:
@@ -211,14 +224,33 @@ def cast(path: str, array: np.ndarray, dtype: Any) -> np.ndarray:
     return array
   with np.errstate(all='ignore'):
     result = array.astype(dtype)
-    if is_float(dtype) or np.dtype(dtype).kind == 'c':
-      lost = ~np.isfinite(result)
-      fits = not lost.any() or not np.isfinite(array[lost]).any()
-    else:
-      fits = result.tolist() == array.tolist()
+    fits = _always_fits(array.dtype, result.dtype) or _fits(array, result)
   if not fits:
     raise _errors.CheckpointError(
       f'`{path}` holds values that do not fit in {np.dtype(dtype)}. Use a '
       'wider type.'
     )
   return result
+
+
+@functools.cache
+def _always_fits(old: np.dtype, new: np.dtype) -> bool:
+  wide = new in (np.float32, np.float64)
+  return wide and is_float(old) and old.itemsize < new.itemsize
+
+
+def _fits(array: np.ndarray, result: np.ndarray) -> bool:
+  """Whether a conversion lost no more than precision."""
+  if not is_float(result.dtype) and result.dtype.kind != 'c':
+    return result.tolist() == array.tolist()
+  if not np.isfinite(np.array(np.inf).astype(result.dtype)):
+    lost = ~np.isfinite(result)
+    if not lost.any():
+      return True
+    # Some types of 8 bits turn an infinity into a NaN.
+    old, new = array[lost].astype(complex), result[lost].astype(complex)
+    return np.array_equal(old, new, equal_nan=True)
+  # A type with neither infinity nor NaN clips what is too large.
+  info = jnp.finfo(result.dtype)
+  limit = float(info.max) * (1 + float(info.eps) / 4)
+  return bool((np.abs(array.astype(np.float64)) <= limit).all())

@@ -1,12 +1,12 @@
 """What saves and restores both ask of live objects."""
 
 from collections.abc import Iterable, Mapping
-import dataclasses
 from typing import Any
 
 import jax
 
 from trainstate import _serialization
+from trainstate.checkpoints._core import _declared
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 
@@ -35,17 +35,39 @@ def states(flat: _serialization.FlatTree) -> dict[_leaves.Keys, Any]:
 
 
 def leaves(
-  flat: _serialization.FlatTree, paths: Iterable[str]
+  flat: _serialization.FlatTree, paths: Iterable[str], *, axes: bool = True
 ) -> dict[str, _leaves.Leaf]:
-  """Describes these entries of a tree, as a checkpoint records them."""
-  axes = _logical_axes(states(flat))
-  result = {}
-  for path in paths:
-    leaf = _leaves.describe(path, flat.entries[path])
-    if leaf.is_array and path in axes:
-      leaf = dataclasses.replace(leaf, axes=axes[path])
-    result[path] = leaf
-  return result
+  """Describes entries of a tree, as a checkpoint records them.
+
+  Args:
+    flat: The tree.
+    paths: The entries to describe.
+    axes: Whether to find logical axis names, which is most of the cost.
+  """
+  plain = {path: _leaves.describe(path, flat.entries[path]) for path in paths}
+  # What is left out may be of any type, and still shows what the rest is.
+  everything = {
+    path: plain.get(path) or _leaves.Leaf(entry.keys, entry.containers, 'empty')
+    for path, entry in flat.entries.items()
+  }
+  roles, owners = _declared.declare(flat, everything)
+  names = _logical_axes(states(flat)) if axes else {}
+  # `dataclasses.replace` would take several times as long.
+  return {
+    path: _leaves.Leaf(
+      x.keys,
+      x.containers,
+      x.kind,
+      x.shape,
+      x.dtype,
+      names.get(path) if x.is_array else None,
+      x.value,
+      x.weak,
+      roles.get(path),
+      owners.get(path),
+    )
+    for path, x in plain.items()
+  }
 
 
 def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:
@@ -59,7 +81,7 @@ def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:
       specs = state.as_logical_axes()
     except ValueError:  # The optimizer has no axes, but the parameters do.
       specs = state.for_inference().as_logical_axes()
-    prefix = _serialization.path_of(keys) + '/' if keys else ''
+    prefix = _leaves.prefix_of(keys)
     for path, entry in _serialization.FlatTree(specs).entries.items():
       if isinstance(entry.value, jax.sharding.PartitionSpec):
         axes[prefix + path] = tuple(entry.value)

@@ -59,6 +59,6 @@ def covering(paths: Collection[str], among: Iterable[str]) -> list[str]:
   hits = collections.Counter(a for path in paths for a in ancestors(path))
   result: dict[str, None] = {}
   for path in paths:
-    whole = [a for a in ancestors(path) if hits[a] == size[a]]
-    result[f'{re.escape(whole[-1])}/.*' if whole else re.escape(path)] = None
+    full = [a for a in ancestors(path) if hits[a] == size[a]]
+    result[f'{re.escape(full[-1])}/.*' if full else re.escape(path)] = None
   return list(result)

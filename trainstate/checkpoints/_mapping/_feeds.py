@@ -1,19 +1,38 @@
-"""Arrays that are described now and read later, a box at a time."""
+"""Arrays that are described now and read later, a region at a time."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
-from typing import Any
+import itertools
 
 import numpy as np
+import numpy.typing as npt
 
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 
-# Gives a box of the target's own value.
+# Gives a region of the target's own value.
 Initial = Callable[[_regions.Region], np.ndarray]
 # Stored paths, each with a region of its array.
 Needs = list[tuple[str, _regions.Region]]
+Elementwise = Callable[[np.ndarray], npt.ArrayLike]
+
+
+class Absent(Exception):
+  """The checkpoint has no value at `path`."""
+
+  def __init__(self, path: str):
+    self.path = path
+
+
+class Misfit(Exception):
+  """The stored values cannot be arranged as asked; the message says why.
+
+  Attributes:
+    paths: The stored leaves that were meant.
+  """
+
+  paths: Sequence[str] = ()
 
 
 class Feed:
@@ -34,94 +53,20 @@ class Feed:
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
+    """A region of the array. It may be read-only, or not contiguous."""
     return source.read(self.paths[0], region)
 
   def needs(self, region: _regions.Region) -> Needs:
     """The stored regions that `read` asks its source for."""
     return [(self.paths[0], region)]
 
+  def astype(self, dtype: np.dtype) -> 'Feed':
+    """The feed in another type.
 
-def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
-  return (*items[:axis], *items[axis + 1 :])
-
-
-def inserted(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-  return (*items[:axis], item, *items[axis:])
-
-
-class Stacked(Feed):
-  """Layers of one shape and dtype, joined along a new axis."""
-
-  def __init__(self, layers: Sequence[Feed], axis: int):
-    first = layers[0].leaf
-    shape = inserted(first.shape, axis, len(layers))
-    paths = [path for layer in layers for path in layer.paths]
-    super().__init__(dataclasses.replace(first, shape=shape), *paths)
-    self._layers, self._axis = layers, axis
-
-  def read(
-    self, source: _source.Source, region: _regions.Region, initial: Initial
-  ) -> np.ndarray:
-    result = np.empty(_regions.extent(region), self.leaf.data_dtype)
-    box = without(region, self._axis)
-    for i, layer in enumerate(self._layers[region[self._axis]]):
-      np.moveaxis(result, self._axis, 0)[i] = layer.read(source, box, initial)
-    return result
-
-  def needs(self, region: _regions.Region) -> Needs:
-    inner = without(region, self._axis)
-    layers = self._layers[region[self._axis]]
-    return [need for layer in layers for need in layer.needs(inner)]
-
-
-class Layer(Feed):
-  """One position along an axis."""
-
-  def __init__(self, stack: Feed, axis: int, index: int):
-    shape = without(stack.leaf.shape, axis)
-    super().__init__(dataclasses.replace(stack.leaf, shape=shape), *stack.paths)
-    self._stack, self._axis, self._index = stack, axis, index
-
-  def read(
-    self, source: _source.Source, region: _regions.Region, initial: Initial
-  ) -> np.ndarray:
-    box = inserted(region, self._axis, slice(self._index, self._index + 1))
-    return self._stack.read(source, box, initial).squeeze(self._axis)
-
-  def needs(self, region: _regions.Region) -> Needs:
-    position = slice(self._index, self._index + 1)
-    return self._stack.needs(inserted(region, self._axis, position))
-
-
-class Resized(Feed):
-  """Cut or grown at the far end of its axes."""
-
-  def __init__(self, inner: Feed, shape: tuple[int, ...], fill: Any):
-    super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
-    self._inner, self._fill = inner, fill
-    grows = any(new > old for old, new in zip(inner.leaf.shape, shape))
-    self.needs_initial = grows and fill is None
-
-  def read(
-    self, source: _source.Source, region: _regions.Region, initial: Initial
-  ) -> np.ndarray:
-    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
-    if old == region:
-      return self._inner.read(source, region, initial)
-    if self._fill is None:
-      result = np.array(initial(region))
-    else:
-      result = np.full(
-        _regions.extent(region), self._fill, self.leaf.data_dtype
-      )
-    if 0 not in _regions.extent(old):
-      data = self._inner.read(source, old, initial)
-      result[_regions.within(old, region)] = data
-    return result
-
-  def needs(self, region: _regions.Region) -> Needs:
-    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
-    return [] if 0 in _regions.extent(old) else self._inner.needs(old)
+    Subclasses convert their parts, so that nothing that they add or compute
+    passes through the stored type.
+    """
+    return Cast(self, dtype)
 
 
 class Cast(Feed):
@@ -143,3 +88,139 @@ class Cast(Feed):
 
   def needs(self, region: _regions.Region) -> Needs:
     return self._inner.needs(region)
+
+
+class Mapped(Feed):
+  """A function of each element."""
+
+  def __init__(self, inner: Feed, function: Elementwise, dtype: np.dtype):
+    leaf = dataclasses.replace(
+      inner.leaf, kind='array', dtype=dtype, weak=False
+    )
+    super().__init__(leaf, *inner.paths)
+    self._inner, self._function = inner, function
+
+  def read(
+    self, source: _source.Source, region: _regions.Region, initial: Initial
+  ) -> np.ndarray:
+    data = self._inner.read(source, region, initial)
+    # A copy, since the function may work in place and the data may be shared.
+    result = np.asarray(self._function(np.array(data)))
+    if result.shape != data.shape:
+      raise ValueError(
+        f'the function of the rule for `{self.paths[0]}` is not elementwise: '
+        f'it turned the shape {data.shape} into {result.shape}.'
+      )
+    return _leaves.cast(self.paths[0], result, self.leaf.dtype)
+
+  def needs(self, region: _regions.Region) -> Needs:
+    return self._inner.needs(region)
+
+  def astype(self, dtype: np.dtype) -> Feed:
+    # In bfloat16, adding one would round away what float32 can keep.
+    inner, own = self._inner, self._inner.leaf.dtype
+    if _leaves.is_float(own) and own.itemsize < dtype.itemsize:
+      inner = inner.astype(dtype)
+    return Mapped(inner, self._function, dtype)
+
+
+class Resized(Feed):
+  """Cut or grown at the far end of its axes."""
+
+  def __init__(self, inner: Feed, shape: tuple[int, ...], fill: float | None):
+    super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
+    self._inner, self._fill = inner, fill
+    self.grows = any(new > old for old, new in zip(inner.leaf.shape, shape))
+    self.needs_initial = self.grows and fill is None
+
+  def read(
+    self, source: _source.Source, region: _regions.Region, initial: Initial
+  ) -> np.ndarray:
+    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
+    if old == region:
+      return self._inner.read(source, region, initial)
+    new = initial(region) if self._fill is None else self._fill
+    result = np.empty(_regions.extent(region), self.leaf.dtype)
+    result[...] = _leaves.cast(self.paths[0], np.asarray(new), self.leaf.dtype)
+    if 0 not in _regions.extent(old):
+      data = self._inner.read(source, old, initial)
+      result[_regions.within(old, region)] = data
+    return result
+
+  def needs(self, region: _regions.Region) -> Needs:
+    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
+    return [] if 0 in _regions.extent(old) else self._inner.needs(old)
+
+  def astype(self, dtype: np.dtype) -> Feed:
+    return Resized(self._inner.astype(dtype), self.leaf.shape, self._fill)
+
+
+class Part(Feed):
+  """A range along one axis."""
+
+  def __init__(self, inner: Feed, axis: int, span: slice):
+    shape = replaced(inner.leaf.shape, axis, span.stop - span.start)
+    super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
+    self._inner, self._axis, self._start = inner, axis, span.start
+
+  def _outer(self, region: _regions.Region) -> _regions.Region:
+    return _shifted(region, self._axis, self._start)
+
+  def read(
+    self, source: _source.Source, region: _regions.Region, initial: Initial
+  ) -> np.ndarray:
+    return self._inner.read(source, self._outer(region), initial)
+
+  def needs(self, region: _regions.Region) -> Needs:
+    return self._inner.needs(self._outer(region))
+
+
+class Joined(Feed):
+  """Arrays of one dtype, one after another along an axis."""
+
+  def __init__(self, parts: Sequence[Feed], axis: int):
+    lengths = [part.leaf.shape[axis] for part in parts]
+    shape = replaced(parts[0].leaf.shape, axis, sum(lengths))
+    paths = [path for part in parts for path in part.paths]
+    super().__init__(dataclasses.replace(parts[0].leaf, shape=shape), *paths)
+    self._parts, self._axis = parts, axis
+    self._starts = [0, *itertools.accumulate(lengths)]
+
+  def _shares(
+    self, region: _regions.Region
+  ) -> list[tuple[Feed, int, _regions.Region]]:
+    """Each part that a region touches, its start, and the region within it."""
+    shares = []
+    for part, start in zip(self._parts, self._starts):
+      own = _regions.overlap(
+        _shifted(region, self._axis, -start),
+        _regions.entire(part.leaf.data_shape),
+      )
+      if 0 not in _regions.extent(own):
+        shares.append((part, start, own))
+    return shares
+
+  def read(
+    self, source: _source.Source, region: _regions.Region, initial: Initial
+  ) -> np.ndarray:
+    result = np.empty(_regions.extent(region), self.leaf.data_dtype)
+    for part, start, own in self._shares(region):
+      where = _regions.within(_shifted(own, self._axis, start), region)
+      result[where] = part.read(source, own, initial)
+    return result
+
+  def needs(self, region: _regions.Region) -> Needs:
+    return [n for part, _, own in self._shares(region) for n in part.needs(own)]
+
+  def astype(self, dtype: np.dtype) -> Feed:
+    return Joined([part.astype(dtype) for part in self._parts], self._axis)
+
+
+def replaced(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+  """A shape with another size along one axis."""
+  return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _shifted(region: _regions.Region, axis: int, by: int) -> _regions.Region:
+  span = slice(region[axis].start + by, region[axis].stop + by)
+  return (*region[:axis], span, *region[axis + 1 :])

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 import dataclasses
+import itertools
+import math
 import re
-from typing import Any
+
+import numpy as np
 
 from trainstate import _serialization
 from trainstate.checkpoints._core import _leaves
@@ -19,6 +22,7 @@ Leaves = Mapping[str, _leaves.Leaf]
 _LAZY = ('none', 'empty_mapping')
 _NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
 _TRAINING_ONLY = ('state/param_states/', 'extras/', 'fields/')
+_SHOWN_PARTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Target:
   leaves: Leaves
   inference: tuple[str, ...]
   averages: tuple[str, ...]
-  factor_rules: Mapping[str, Any]
+  factor_rules: Mapping[str, object]
 
 
 class Plan:
@@ -47,51 +51,87 @@ class Plan:
     unfilled: The kept paths for which the checkpoint holds a `None` or such.
     loads_slots: Whether any of an optimizer's slots are read.
     problems: A line for each difference that is not allowed.
-    advice: A line for each argument that would allow some.
-    report: All of it, for the user.
+    report: All of it, for the user, with advice on the differences.
   """
 
-  def __init__(self, stored: Leaves, target: Target, rules: _rules.Rules):
+  def __init__(
+    self,
+    stored: Leaves,
+    target: Target,
+    rules: _rules.Rules,
+    *,
+    foreign: bool = False,
+  ):
+    """Makes the plan.
+
+    Args:
+      stored: The checkpoint's entries.
+      target: The target.
+      rules: The differences that are allowed.
+      foreign: Whether the checkpoint is in another library's format.
+    """
     self._stored, self._wanted = stored, target.leaves
     self._target, self._rules = target, rules
     self._router = _routes.Router(
-      stored, target.leaves, rules, target.factor_rules
+      stored, target.leaves, rules, target.factor_rules, foreign
     )
     self._theirs = self._router.stored_roles
     self._ours = self._router.wanted_roles
     self.feeds: dict[str, _feeds.Feed] = {}
     self.adopted: dict[str, list[str]] = {}
     self.unfilled: list[str] = []
+    self.loads_slots = False
     self.report = _report.Report()
     self.problems = rules.problems(stored, target.leaves)
-    self.advice: list[str] = []
     self._used: set[str] = set()
+    self._passed_over: set[str | None] = set()
     self._missing: list[str] = []
     self._surplus: list[str] = []
+    # A weight map names every leaf itself, and so needs no guess.
+    if rules.params_only and self._ours.ambiguity and not rules.weight_map:
+      self.problems.append(f'In the target, {self._ours.ambiguity}')
+      self._advise(
+        'params_only',
+        'In place of params_only, name what keeps its value in '
+        '`assignment_map`, with the source None.',
+      )
+    else:
+      self._compare()
 
+  def _compare(self) -> None:
     roles = {
       p: self._ours.role(p) for p, x in self._wanted.items() if x.is_value
     }
-    for path in sorted(roles, key=roles.__getitem__):
+    # Parameters come first, since their slots are treated as they were.
+    for path in sorted(roles, key=lambda p: roles[p] != _leaves.PARAMETER):
       self._plan_wanted(path, roles[path])
-    for path, leaf in stored.items():
+    for path, leaf in self._stored.items():
       if path not in self._used:
         self._plan_stored(path, leaf)
-    self.loads_slots = any(roles[path] == _roles.SLOT for path in self.feeds)
-    self._check_layers()
+    self.loads_slots = any(roles[path] == _leaves.SLOT for path in self.feeds)
+    self._check_shares()
     self._list_differences()
     self._check_something_loads(roles)
 
-  def _plan_wanted(self, path: str, role: int) -> None:
-    if self._rules.params_only and not self._ours.is_model(path):
+  def _advise(self, argument: str, sentence: str) -> None:
+    lines = self.report.advice.get(argument, '').splitlines()
+    self.report.advice[argument] = '\n'.join(dict.fromkeys([*lines, sentence]))
+
+  def _plan_wanted(self, path: str, role: str) -> None:
+    loader = self._router.loader
+    skipped = self._rules.params_only and role not in _roles.MODEL
+    if skipped and not (loader and loader.names(path)):
+      if not loader:
+        self._passed_over.add(self._router.locator.counterpart(path))
       return self._keep(path)
     try:
       feed = self._router.feed(path)
     except _routes.Fresh:
       return self._keep(path)
-    except _routes.Absent as absent:
+    except _feeds.Absent as absent:
       return self._plan_absent(path, absent.path)
-    except _routes.Misfit as misfit:
+    except _feeds.Misfit as misfit:
+      self._used.update(misfit.paths)
       return self._mismatch(path, f'`{path}` cannot be rearranged. {misfit}')
     self._used.update(feed.paths)
     if fitted := self._fit(path, role, feed):
@@ -105,11 +145,12 @@ class Plan:
       self._keep(path)
     elif _allowed(self._rules.missing, path, self._ours):
       self._keep(path)
-    elif source != path and self._ours.mirror(path) is None:
+    elif source != path and self._ours.owner(path) is None:
       self._mismatch(
         path,
         f"Parameter '{source}' does not exist in restore checkpoint. It is the "
         f'source of `{path}`.',
+        'assignment_map',
         'Correct the source, or let `allow_missing` match the path that it is '
         'for.',
       )
@@ -118,8 +159,8 @@ class Plan:
 
   def _keep(self, path: str) -> None:
     is_average = path.startswith(self._target.averages)
-    mirror = self._ours.mirror(path) if is_average else None
-    if mirror and (feed := self.feeds.get(mirror.param)):
+    owner = self._ours.owner(path) if is_average else None
+    if owner is not None and (feed := self.feeds.get(owner)):
       # Its own value would be an average of the random initial parameters.
       self._load(path, _feeds.Cast(feed, self._wanted[path].dtype))
     else:
@@ -134,7 +175,7 @@ class Plan:
     if path in self._router.notes:
       self.report.transformed[path] = ', '.join(self._router.notes[path])
 
-  def _fit(self, path: str, role: int, feed: _feeds.Feed) -> _feeds.Feed | None:
+  def _fit(self, path: str, role: str, feed: _feeds.Feed) -> _feeds.Feed | None:
     """The feed in the target's dtype, if the rules let it load."""
     have, want = feed.leaf, self._wanted[path]
     if (have.kind == 'key') != (want.kind == 'key'):
@@ -142,48 +183,59 @@ class Plan:
       if raw == (want.data_shape, want.data_dtype):
         return feed
     if have.shape != want.shape:
-      advice = 'To cut or grow an array, pass a `checkpoints.resize` in '
-      self._mismatch(
-        path,
-        _serialization.shape_message(path, have.shape, want.shape),
-        f'{advice}`transforms`; to start it afresh, map it to None in '
-        '`assignment_map`.',
-      )
+      self._refuse_shape(path, have.shape)
       return None
     if have.dtype == want.dtype:
       return feed
     kinds = _kind_of(have), _kind_of(want)
     floats = kinds == ('float', 'float')
-    if floats and role == _roles.PARAM and self._rules.stored_param_dtypes:
+    if floats and role == _leaves.PARAMETER and self._rules.stored_param_dtypes:
       return feed
     # A Python number has no width, and that of a step does not matter.
     widthless = 'python' in (have.kind, want.kind) or (
-      role == _roles.STEP and not floats
+      role == _leaves.STEP and not floats
     )
     if kinds[0] and kinds[0] == kinds[1] and widthless:
-      return _feeds.Cast(feed, want.dtype)
+      return feed.astype(want.dtype)
     if floats and self._rules.cast:
       self.report.cast[path] = f'{have.dtype} to {want.dtype}'
-      return _feeds.Cast(feed, want.dtype)
+      return feed.astype(want.dtype)
     self._mismatch(
       path,
       f'Dtype of `{path}` in checkpoint ({have.type_name}) does not match '
       f'expected ({want.type_name}).',
+      'cast' if floats else 'target',
       'To convert among floats, pass cast=True.'
       if floats
       else 'Only floats can be cast. Give the target the stored type.',
     )
     return None
 
-  def _mismatch(self, path: str, message: str, advice: str = '') -> None:
+  def _refuse_shape(self, path: str, stored: tuple[int, ...]) -> None:
+    wanted = self._wanted[path].shape
+    message = _serialization.shape_message(path, stored, wanted)
+    argument, advice = (
+      'transforms',
+      'To cut or grow an array, pass a `checkpoints.resize` in `transforms`; '
+      'to start it afresh, map it to None in `assignment_map`.',
+    )
+    self._mismatch(path, message, argument, advice)
+    if stored == wanted[::-1]:
+      self._advise(
+        'weight_map', 'To load a transposed array, use `weight_map`.'
+      )
+
+  def _mismatch(
+    self, path: str, message: str, argument: str = '', advice: str = ''
+  ) -> None:
     self.report.mismatched[path] = message
     self.problems.append(message)
-    mirror = self._ours.mirror(path)
-    if mirror and mirror.param in self.report.mismatched:
+    if self._ours.owner(path) in self.report.mismatched:
       return
-    self.advice.append(advice)
-    if self._ours.role(path) == _roles.SLOT:
-      self.advice.append(_NEW_OPTIMIZER)
+    if advice:
+      self._advise(argument, advice)
+    if self._ours.role(path) == _leaves.SLOT:
+      self._advise('params_only', _NEW_OPTIMIZER)
 
   def _plan_stored(self, path: str, leaf: _leaves.Leaf) -> None:
     """Decides on a stored entry that no value of the target asked for."""
@@ -191,14 +243,21 @@ class Plan:
     kind = None if void is None else self._wanted[void].kind
     skipped = (
       kind == 'unused'
-      or (self._rules.params_only and not self._theirs.is_model(path))
+      or path in self._passed_over
+      or (
+        self._rules.params_only and self._theirs.role(path) not in _roles.MODEL
+      )
       or any(
         path.removeprefix(root).startswith(_TRAINING_ONLY)
         for root in self._target.inference
         if path.startswith(root) and kind not in _LAZY
       )
     )
-    lazy = kind in _LAZY and not skipped
+    lazy = kind in _LAZY and not skipped and not self._router.loader
+    if lazy and void is not None and self._rules.params_only:
+      # The target's role counts too, as the stored one may be a guess.
+      lazy = self._ours.role(void) not in (_leaves.CACHE, _leaves.RANDOM)
+      skipped = not lazy
     if lazy and void is not None and not self._ours.is_trained(void):
       return self._adopt(void, path, leaf)
     if not leaf.is_value:
@@ -209,6 +268,8 @@ class Plan:
 
   def _may_drop(self, path: str) -> bool:
     fresh = [regex for regex, source in self._rules.renames if source is None]
+    if self._router.loader and self._router.loader.ignores(path):
+      return True
     return _allowed([*self._rules.unused, *fresh], path, self._theirs)
 
   def _adopt(self, void: str, path: str, leaf: _leaves.Leaf) -> None:
@@ -226,19 +287,25 @@ class Plan:
         void,
         f'`{void}` is stored as a tree with a {name} in it, and the target has '
         'nothing there to build one from.',
+        'target',
         'Give the target a value of that type, which may be abstract, or '
         '`trainstate.UNUSED` to leave it unread.',
       )
 
-  def _check_layers(self) -> None:
-    for path, (count, taken) in self._router.layers.items():
-      rest = sorted(set(range(count)) - taken)
-      if rest and not self._may_drop(path):
-        self.report.mismatched[path] = f'The target lacks the layers {rest}.'
-        self.problems.append(f'Not in the target: layers {rest} of {path}')
-        self.advice.append(
-          'To leave layers unread, pass them in `allow_unused`.'
-        )
+  def _check_shares(self) -> None:
+    """Finds stored arrays of which the target takes only some parts."""
+    for (path, counts), taken in self._router.shares.items():
+      if len(taken) == math.prod(counts) or self._may_drop(path):
+        continue
+      left = (at for at in np.ndindex(*counts) if at not in taken)
+      shown = itertools.islice(left, _SHOWN_PARTS)
+      rest = [at if len(at) > 1 else at[0] for at in shown]
+      what = 'parts' if self._router.loader else 'layers'
+      self.report.mismatched[path] = f'The target lacks the {what} {rest}.'
+      self.problems.append(f'Not in the target: {what} {rest} of {path}')
+      self._advise(
+        'allow_unused', f'To leave {what} unread, pass them in `allow_unused`.'
+      )
 
   def _list_differences(self) -> None:
     sides = (
@@ -258,24 +325,32 @@ class Plan:
         'allow_unused': 'leave the stored ones unread',
       }[argument]
       patterns = _report.suggestion(paths, roles, values)
-      self.advice.append(f'To {effect}, pass {argument}={patterns}.')
+      self._advise(argument, f'To {effect}, pass {argument}={patterns}.')
       if any(
-        roles.role(p) == _roles.SLOT for p in _report.principals(paths, roles)
+        roles.role(p) == _leaves.SLOT for p in _report.principals(paths, roles)
       ):
-        self.advice.append(_NEW_OPTIMIZER)
-    if self._missing and self._surplus:
-      self.advice.append(
+        self._advise('params_only', _NEW_OPTIMIZER)
+    if self._surplus and self._rules.params_only and self._theirs.ambiguity:
+      self._advise(
+        'allow_unused', f'In the checkpoint, {self._theirs.ambiguity}'
+      )
+    if self._router.loader:
+      for line in self._router.loader.explain(self._missing, self._surplus):
+        self._advise('weight_map', line)
+    elif self._missing and self._surplus:
+      self._advise(
+        'assignment_map',
         'To load a leaf from another path, pass `assignment_map`; for scanned '
-        'layers, a `stack` or an `unstack` in `transforms`.'
+        'layers, a `stack` or an `unstack` in `transforms`.',
       )
 
-  def _check_something_loads(self, roles: Mapping[str, int]) -> None:
+  def _check_something_loads(self, roles: Mapping[str, str]) -> None:
     if self.report.mismatched:
       return
     stored = [path for path, leaf in self._stored.items() if leaf.is_value]
-    needed = {path for path, role in roles.items() if role == _roles.PARAM}
-    if not needed or _roles.PARAM not in map(self._theirs.role, stored):
-      needed = {path for path, role in roles.items() if role != _roles.STEP}
+    needed = {path for path, role in roles.items() if role == _leaves.PARAMETER}
+    if not needed or _leaves.PARAMETER not in map(self._theirs.role, stored):
+      needed = {path for path, role in roles.items() if role != _leaves.STEP}
       needed -= set(self.unfilled)
       if self.adopted:
         return
@@ -286,7 +361,9 @@ class Plan:
         f'such as {next(iter(stored), None)!r}, and the target such as '
         f'{min(needed, default=None)!r}.'
       )
-      self.advice.append('If they differ in a prefix, pass `assignment_map`.')
+      self._advise(
+        'assignment_map', 'If they differ in a prefix, pass `assignment_map`.'
+      )
 
 
 def _nearest_void(leaves: Leaves, path: str) -> str | None:
@@ -302,8 +379,8 @@ def _allowed(
   regexes: Iterable[re.Pattern[str]], path: str, roles: _roles.Roles
 ) -> bool:
   """Whether a pattern matches `path`, or the parameter that it belongs to."""
-  mirror = roles.mirror(path) if regexes else None
-  paths = [path, mirror.param] if mirror else [path]
+  owner = roles.owner(path) if regexes else None
+  paths = [path] if owner is None else [path, owner]
   return any(regex.fullmatch(each) for regex in regexes for each in paths)
 
 

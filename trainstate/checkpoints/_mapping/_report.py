@@ -23,6 +23,9 @@ class Report:
     dropped: The stored paths that were not read.
     mismatched: The paths that do not fit, each with why. It is empty unless
       this is the `report` of a `CheckpointError`.
+    advice: The last lines of that error's message, by the argument that they
+      are about, such as `allow_missing`. A program with options of its own can
+      put its own words in their place.
   """
 
   loaded: list[str] = dataclasses.field(default_factory=list)
@@ -32,10 +35,11 @@ class Report:
   kept: list[str] = dataclasses.field(default_factory=list)
   dropped: list[str] = dataclasses.field(default_factory=list)
   mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
+  advice: dict[str, str] = dataclasses.field(default_factory=dict)
 
   def __repr__(self) -> str:
     lines = [f'loaded: {len(self.loaded)}']
-    for name, part in list(vars(self).items())[1:]:
+    for name, part in list(vars(self).items())[1:-1]:
       if not part:
         continue
       lines.append(f'{name}: {len(part)}')
@@ -51,11 +55,11 @@ class Report:
 def principals(paths: Collection[str], roles: _roles.Roles) -> list[str]:
   """`paths` without the slots and extras whose parameter is among them."""
   listed = set(paths)
-  mirrors = {path: roles.mirror(path) for path in paths}
-  return [p for p, m in mirrors.items() if m is None or m.param not in listed]
+  return [path for path in paths if roles.owner(path) not in listed]
 
 
 def listing(paths: Collection[str], roles: _roles.Roles) -> str:
+  """The paths; if they are many, with slots and extras only counted."""
   own = principals(paths, roles)
   if len(paths) <= _FOLD_ABOVE or len(own) == len(paths):
     return ', '.join(paths)

@@ -1,40 +1,73 @@
-"""Finds the stored values for one leaf of a target, through renames and all."""
+"""Finds the stored leaves that make up each leaf of a target."""
 
 import collections
 from collections.abc import Mapping
 import re
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
+
+from trainstate import _trees
+from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _feeds
+from trainstate.checkpoints._mapping import _loader
+from trainstate.checkpoints._mapping import _locate
+from trainstate.checkpoints._mapping import _rearranged
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._mapping import _transforms
+from trainstate.optimizers import _adafactor_slots
 
-_PLACEHOLDER = (1,)
+Shape = _transforms.Shape
 
 
 class Fresh(Exception):
   """The `assignment_map` says that the leaf has no source."""
 
 
-class Absent(Exception):
-  """The checkpoint has no value at `path`."""
+class _Move(NamedTuple):
+  """The entry of `transforms` or `assignment_map` that matches a path."""
 
-  def __init__(self, path: str):
-    self.path = path
+  rule: _transforms.Restack | str | None
+  match: re.Match[str]
 
 
-class Misfit(Exception):
-  """The stored values cannot be arranged as asked; the message says why."""
+class _Stack(NamedTuple):
+  """How a parameter was stacked or unstacked, for its slots to follow.
+
+  Attributes:
+    shape: The shape of the stack, which is the target's or the stored one.
+    axis: Its axis of layers.
+    sources: The stored layers, or the stored stack.
+    layer: The layer that is taken out; `None` if layers are stacked.
+  """
+
+  shape: Shape
+  axis: int
+  sources: list[str]
+  layer: int | None
+
+
+class _Resized(NamedTuple):
+  old: Shape
+  new: Shape
+  fill: float | None
 
 
 class Router:
-  """Ask for the parameters first: their slots do as they did.
+  """Applies renames, the weight map and transforms to one leaf after another.
+
+  A slot is treated as its parameter was, so ask for the parameters first.
 
   Attributes:
+    stored_roles: The roles of the checkpoint's leaves.
+    wanted_roles: The roles of the target's leaves.
+    locator: Finds a stored leaf under the paths that other libraries give it.
+    loader: The weight map, if there is one.
     notes: How each transformed leaf came about.
-    layers: For each stored stack, its length and the layers taken from it.
+    shares: For each stored array that is split, and the number of its parts
+      along each axis, the parts that were taken.
   """
 
   def __init__(
@@ -42,166 +75,220 @@ class Router:
     stored: Mapping[str, _leaves.Leaf],
     wanted: Mapping[str, _leaves.Leaf],
     rules: _rules.Rules,
-    factor_rules: Mapping[str, Any],
+    factor_rules: Mapping[str, object],
+    foreign: bool,
   ):
     self._stored, self._wanted, self._rules = stored, wanted, rules
     self.stored_roles = _roles.Roles(stored)
     self.wanted_roles = _roles.Roles(wanted)
+    self.locator = _locate.Locator(stored, wanted, rules, foreign)
+    self.loader = rules.weight_map and _loader.Loader(
+      rules.weight_map, stored, wanted, rules.cast
+    )
     self._factor_rules = factor_rules
-    self._moves: list[tuple[re.Pattern[str], Any]] = [
-      *[(t.pattern, t) for t in rules.restacks],
-      *rules.renames,
-    ]
-    self._stacks: dict[str, tuple[_transforms.Shape, int]] = {}
-    self._resized: dict[str, tuple[Any, Any]] = {}
+    self._moves = [*[(t.pattern, t) for t in rules.restacks], *rules.renames]
+    self._stacks: dict[str, _Stack] = {}
+    self._resized: dict[str, _Resized] = {}
     self.notes: dict[str, list[str]] = collections.defaultdict(list)
-    self.layers: dict[str, tuple[int, set[int]]] = {}
+    self.shares: dict[tuple[str, Shape], set[Shape]] = {}
 
   def feed(self, path: str) -> _feeds.Feed:
-    if not self._moves and not self._rules.resizes:
-      return self._leaf(path)
-    mirror = self.wanted_roles.mirror(path)
+    """The values for a leaf, or `Fresh`, `Absent` or `Misfit` as an error."""
+    if not (self._moves or self._rules.resizes or self.loader):
+      return self._same(path)
+    owner = self.wanted_roles.owner(path)
     own = self._move(path)
-    inherited = mirror and self._move(mirror.param)
-    if mirror and (own is None or (inherited and own[0] is inherited[0])):
-      feed = self._follow(path, mirror, inherited)
+    inherited = None if owner is None else self._move(owner)
+    if self.loader and own is None:
+      feed = self._mapped(path, self.loader)
+    elif owner is not None and (
+      own is None or (inherited and own.match.re is inherited.match.re)
+    ):
+      feed = self._follow(path, owner, inherited)
     else:
       feed = self._direct(path, own)
-    return self._resize(path, mirror, feed)
+    return self._resize(path, owner, feed)
 
-  def _move(self, path: str) -> tuple[Any, re.Match[str]] | None:
-    for move in self._moves:
-      if match := move[0].fullmatch(path):
-        return move, match
+  def _move(self, path: str) -> _Move | None:
+    for regex, rule in self._moves:
+      if match := regex.fullmatch(path):
+        return _Move(rule, match)
     return None
 
-  def _leaf(self, path: str) -> _feeds.Feed:
-    leaf = self._stored.get(path)
-    if leaf is None or not leaf.is_value:
-      raise Absent(path)
-    return _feeds.Feed(leaf, path)
+  def _same(self, path: str) -> _feeds.Feed:
+    return self._leaf(self.locator.counterpart(path) or path, path)
 
-  def _direct(self, path: str, found: Any) -> _feeds.Feed:
+  def _leaf(self, source: str, path: str) -> _feeds.Feed:
+    """The stored leaf at `source`, for the target's leaf at `path`."""
+    found = self.locator.find(source, path)
     if found is None:
-      return self._leaf(path)
-    (_, rule), match = found
+      raise _feeds.Absent(source)
+    return _feeds.Feed(self._stored[found], found)
+
+  def _mapped(self, path: str, loader: _loader.Loader) -> _feeds.Feed:
+    feed, note, counts, position = loader.load(path, self._resize_rule(path))
+    for source in feed.paths if counts else ():
+      self.shares.setdefault((source, counts), set()).add(position)
+    if note:
+      self.notes[path].append(note)
+    return feed
+
+  def _direct(self, path: str, move: _Move | None) -> _feeds.Feed:
+    if move is None:
+      return self._same(path)
+    rule, match = move
     if rule is None:
       raise Fresh
     if isinstance(rule, str):
-      return self._leaf(_rules.expand(match, rule))
+      return self._leaf(_rules.expand(match, rule), path)
     source = _rules.expand(match, rule.source)
-    stack = self._wanted[path] if rule.stacks else self._leaf(source).leaf
-    if not -len(stack.shape) <= rule.axis < len(stack.shape):
-      raise Misfit(f'The stack of shape {stack.shape} has no axis {rule.axis}.')
-    axis = rule.axis % len(stack.shape)
-    self._stacks[path] = stack.shape, axis
-    return self._restack(path, source, rule, match, axis)
-
-  def _follow(
-    self, path: str, mirror: _roles.Mirror, found: Any
-  ) -> _feeds.Feed:
-    """Does to a slot or an extra what `found` does to its parameter."""
-    rule, source = '', mirror.param
-    if found:
-      (_, rule), match = found
-      if rule is None:
-        raise Fresh
-      source = _rules.expand(match, getattr(rule, 'source', rule))
-    inside = self.stored_roles.inside_params(source)
-    if inside is None:
-      return self._leaf(path)
-    sizes = self._resized.get(mirror.param, (None,))[0]
-    factored = mirror.crossed() != mirror
-    if factored and sizes and _transforms.resize_crosses(*sizes):
-      mirror = mirror.crossed()
-    if isinstance(rule, str):
-      return self._leaf(mirror.around(inside))
-
-    if mirror.param not in self._stacks:
-      raise Absent(mirror.around(inside))
-    shape, axis = self._stacks[mirror.param]
-    if factored and self._crosses(mirror, inside, rule):
-      mirror = mirror.crossed()
-    source = mirror.around(inside)
-    slot = self._wanted[path] if rule.stacks else self._leaf(source).leaf
-    if slot.shape == _PLACEHOLDER != shape:  # Adafactor does not use this one.
-      feeds = self._layers(source) if rule.stacks else [self._leaf(source)]
-      return _feeds.Feed(feeds[0].leaf, *[feed.paths[0] for feed in feeds])
-    own_axis = _transforms.slot_axis(slot.shape, shape, axis)
-    if own_axis is None:
-      raise Misfit(f'Its shape, {slot.shape}, shows no one axis of layers.')
-    return self._restack(path, source, rule, match, own_axis)
-
-  def _crosses(self, mirror: _roles.Mirror, inside: Any, rule: Any) -> bool:
-    leaves = self._stored
     if rule.stacks:
-      leaves, inside = (
-        self._wanted,
-        self.wanted_roles.inside_params(mirror.param),
+      feeds, shape = self._layers(source, path), self._wanted[path].shape
+    else:
+      feeds = [self._leaf(source, path)]
+      shape = feeds[0].leaf.shape
+    if not -len(shape) <= rule.axis < len(shape):
+      raise _feeds.Misfit(
+        f'The stack of shape {shape} has no axis {rule.axis}.'
       )
-    pair = [mirror.around(inside), mirror.crossed().around(inside)]
-    if not mirror.after or not all(path in leaves for path in pair):
-      return False  # optax factors a stack by its shape, as it does a matrix.
-    column, row = (leaves[path].shape for path in sorted(pair))
-    crosses = _transforms.restack_crosses(
-      *self._stacks[mirror.param],
-      (row, column),
-      self._factor_rules.get(mirror.param),
-    )
-    if crosses is None:
-      raise Misfit(
-        'The layers are square, and nothing tells rows from columns.'
-      )
-    return crosses
+    layer = None if rule.stacks else int(match['i'])
+    sources = [feed.paths[0] for feed in feeds]
+    stack = _Stack(shape, rule.axis % len(shape), sources, layer)
+    self._stacks[path] = stack
+    return self._restack(path, feeds, stack.axis, layer)
 
-  def _layers(self, template: str) -> list[_feeds.Feed]:
-    layers = [self._leaf(template.replace('{i}', '0'))]
-    while (path := template.replace('{i}', str(len(layers)))) in self._stored:
-      if path == layers[0].paths[0]:
-        break
-      layers.append(self._leaf(path))
-    kinds = {f'{x.leaf.type_name}{list(x.leaf.shape)}' for x in layers}
-    if len(kinds) > 1 or not layers[0].leaf.is_array:
-      raise Misfit(
-        f'The layers `{template}` are {" and ".join(sorted(kinds))}.'
+  def _layers(self, template: str, path: str) -> list[_feeds.Feed]:
+    layers = [self._leaf(template.replace('{i}', '0'), path)]
+    while '{i}' in template and (
+      found := self.locator.find(
+        template.replace('{i}', str(len(layers))), path
       )
+    ):
+      layers.append(self._leaf(found, path))
     return layers
 
   def _restack(
-    self, path: str, source: str, rule: Any, match: re.Match[str], axis: int
+    self, path: str, feeds: list[_feeds.Feed], axis: int, layer: int | None
   ) -> _feeds.Feed:
-    if rule.stacks:
-      layers = self._layers(source)
-      if axis > len(layers[0].leaf.shape):
-        raise Misfit(f'The layers `{source}` have too few dimensions.')
-      self.notes[path].append(f'stacked from {len(layers)} layers')
-      return _feeds.Stacked(layers, axis)
-    stack, index = self._leaf(source), int(match['i'])
-    if index >= stack.leaf.shape[axis]:
-      raise Absent(f'{source}[{index}]')
-    self.layers.setdefault(source, (stack.leaf.shape[axis], set()))[1].add(
-      index
+    _rearranged.check_alike(feeds)
+    source, shape = feeds[0].paths[0], feeds[0].leaf.shape
+    if layer is None:
+      if axis > len(shape):
+        raise _feeds.Misfit(f'Layers like `{source}` have too few dimensions.')
+      self.notes[path].append(f'stacked from {len(feeds)} layers')
+      return _rearranged.stacked(feeds, axis)
+    if layer >= shape[axis]:
+      raise _feeds.Absent(f'{source}[{layer}]')
+    self.shares.setdefault((source, (shape[axis],)), set()).add((layer,))
+    self.notes[path].append(f'layer {layer}')
+    return _rearranged.layer(feeds[0], axis, layer)
+
+  def _follow(self, path: str, owner: str, move: _Move | None) -> _feeds.Feed:
+    """Does to a slot or an extra what `move` does to its parameter."""
+    name = own_name = self.wanted_roles.slot_name(path)
+    resized = self._resized.get(owner)
+    if resized and _adafactor_slots.swapped_by_resize(resized.old, resized.new):
+      name = _adafactor_slots.partner(name)
+    if move is None:
+      if name == own_name:
+        return self._same(path)
+      return self._slot(owner, name, path)
+    if move.rule is None:
+      raise Fresh
+    if isinstance(move.rule, str):
+      return self._slot(_rules.expand(move.match, move.rule), name, path)
+    if owner not in self._stacks:
+      raise _feeds.Absent(path)
+    return self._follow_stack(path, owner, name)
+
+  def _slot(self, param: str, name: _trees.Names, path: str) -> _feeds.Feed:
+    """The slot of a stored parameter, for the target's slot at `path`."""
+    param = self.locator.find(param, path) or param
+    found = self.stored_roles.slots(param).get(name)
+    if found is not None:
+      return self._leaf(found, path)
+    # What is not a parameter in the checkpoint has no slots to bring along.
+    if param in self._stored and self.stored_roles.role(param) != _roles.PARAM:
+      return self._leaf(path, path)
+    raise _feeds.Absent(path)
+
+  def _follow_stack(
+    self, path: str, owner: str, name: _trees.Names
+  ) -> _feeds.Feed:
+    stack = self._stacks[owner]
+    if self.stored_roles.role(stack.sources[0]) != _roles.PARAM:
+      return self._leaf(path, path)
+    if _adafactor_slots.partner(name) != name and self._swaps(owner, stack):
+      name = _adafactor_slots.partner(name)
+    feeds = [self._slot(source, name, path) for source in stack.sources]
+    stacked = self._wanted[path] if stack.layer is None else feeds[0].leaf
+    if stacked.shape == _adafactor_slots.UNUSED_SHAPE != stack.shape:
+      _rearranged.check_alike(feeds)
+      return _feeds.Feed(feeds[0].leaf, *[feed.paths[0] for feed in feeds])
+    axis = _transforms.slot_axis(stacked.shape, stack.shape, stack.axis)
+    if axis is None:
+      raise _feeds.Misfit(
+        f'Its shape, {stacked.shape}, shows no one axis of layers.'
+      )
+    return self._restack(path, feeds, axis, stack.layer)
+
+  def _swaps(self, owner: str, stack: _Stack) -> bool:
+    """Whether Adafactor's rows are its columns on the other side of a stack."""
+    if stack.layer is None:
+      leaves, slots = self._wanted, self.wanted_roles.slots(owner)
+      layer = self._stored[stack.sources[0]].shape
+    else:
+      leaves, slots = self._stored, self.stored_roles.slots(stack.sources[0])
+      layer = stack.shape[: stack.axis] + stack.shape[stack.axis + 1 :]
+    swaps = _adafactor_slots.swapped_by_stacking(
+      layer,
+      stack.shape,
+      stack.axis,
+      {path: leaves[path].shape for path in slots.values()},
+      self._factor_rules.get(owner),
     )
-    self.notes[path].append(f'layer {index}')
-    return _feeds.Layer(stack, axis, index)
+    if swaps is None:
+      raise _feeds.Misfit(
+        'The layers are square, and nothing tells rows from columns.'
+      )
+    return swaps
+
+  def _resize_rule(self, path: str) -> _transforms.Resize | None:
+    rules = self._rules.resizes
+    return next((rule for rule in rules if rule.pattern.fullmatch(path)), None)
 
   def _resize(
-    self, path: str, mirror: _roles.Mirror | None, feed: _feeds.Feed
+    self, path: str, owner: str | None, feed: _feeds.Feed
   ) -> _feeds.Feed:
-    sizes = feed.leaf.shape, self._wanted[path].shape
-    if sizes[0] == sizes[1] or feed.leaf.kind in ('python', 'key'):
+    want = self._wanted[path]
+    old, new = feed.leaf.shape, want.shape
+    if old == new or {feed.leaf.kind, want.kind} & {'python', 'key'}:
       return feed
-    is_slot = self.wanted_roles.role(path) == _roles.SLOT
-    if mirror and (is_slot or mirror.param in self._resized):
-      param_sizes, fill = self._resized.get(mirror.param, (((), ()), None))
-      if not _transforms.slot_resizes(sizes, param_sizes):
+    is_slot = self.wanted_roles.role(path) == _leaves.SLOT
+    if owner is not None and (is_slot or owner in self._resized):
+      param = self._resized.get(owner, _Resized((), (), None))
+      if not _transforms.slot_resizes((old, new), (param.old, param.new)):
         return feed
-      fill = 0 if is_slot and fill is not None else fill
+      fill = 0 if is_slot and param.fill is not None else param.fill
     else:
-      rules = [r for r in self._rules.resizes if r.pattern.fullmatch(path)]
-      if not rules or not rules[0].allows(*sizes):
+      rule = self._resize_rule(path)
+      if rule is None or not rule.allows(old, new):
         return feed
-      fill = rules[0].fill
-      self._resized[path] = sizes, fill
-    self.notes[path].append(f'resized from {sizes[0]} to {sizes[1]}')
-    return _feeds.Resized(feed, sizes[1], fill)
+      fill = rule.fill
+      self._resized[path] = _Resized(old, new, fill)
+    result = _feeds.Resized(feed, new, fill)
+    if result.grows and fill is not None:
+      _check_fill(fill, want, feed)
+    self.notes[path].append(f'resized from {old} to {new}')
+    return result
+
+
+def _check_fill(fill: float, want: _leaves.Leaf, feed: _feeds.Feed) -> None:
+  try:
+    _leaves.cast('fill', np.asarray(fill), want.dtype)
+  except _errors.CheckpointError:
+    misfit = _feeds.Misfit(
+      f'Values such as the `fill` of {fill!r} do not fit in {want.dtype}.'
+    )
+    misfit.paths = feed.paths
+    raise misfit from None

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _transforms
 
 AssignmentMap = Sequence[tuple[str, str | None]]
@@ -22,8 +23,11 @@ class Rules:
     allow_missing: _patterns.Patterns = (),
     allow_unused: _patterns.Patterns = (),
     cast: bool = False,
+    weight_map: _table.WeightMap | None = None,
   ):
-    self.params_only, self.cast = params_only, cast
+    self.weight_map = None if weight_map is None else _table.checked(weight_map)
+    self.params_only = params_only or weight_map is not None
+    self.cast = cast
     self.missing = _patterns.compile_all(allow_missing, 'allow_missing')
     self.unused = _patterns.compile_all(allow_unused, 'allow_unused')
     self.renames = [_rename(pair) for pair in assignment_map or ()]
@@ -78,6 +82,7 @@ def _rename(pair: Any) -> tuple[re.Pattern[str], str | None]:
 
 
 def expand(match: re.Match[str], template: str) -> str:
+  """The stored path that a source template gives for a match."""
   try:
     return match.expand(template)
   except (re.error, IndexError) as error:

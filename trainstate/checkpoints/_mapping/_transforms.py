@@ -2,23 +2,26 @@
 
 import dataclasses
 import re
-from typing import Any
+
+import numpy as np
 
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
-from trainstate.checkpoints._mapping import _feeds
-from trainstate.optimizers import _factor_rules
 
 Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
+  """What `resize` returns."""
+
   pattern: re.Pattern[str]
   axis: int | None
   fill: float | None
 
   def allows(self, old: Shape, new: Shape) -> bool:
+    """Whether it may turn an array of one shape into the other."""
     if len(old) != len(new):
       return False
     changed = [i for i, (a, b) in enumerate(zip(old, new)) if a != b]
@@ -29,6 +32,8 @@ class Resize:
 
 @dataclasses.dataclass(frozen=True)
 class Restack:
+  """What `stack` and `unstack` return."""
+
   pattern: re.Pattern[str]
   source: str
   axis: int
@@ -48,7 +53,26 @@ def resize(
     axis: The only axis that may differ; by default any may.
     fill: The value of new elements. By default they keep the target's initial
       values. With a `fill`, the new elements of slots are zero.
+
+  Returns:
+    An entry for the `transforms` of `restore`.
+
+  Raises:
+    CheckpointError: The pattern is no regex, or the fill is no number.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> checkpoints.save('short', {'w': np.ones(2)})
+    >>> grow = checkpoints.resize('w', fill=0)
+    >>> checkpoints.restore('short', {'w': np.ones(3)}, transforms=[grow]).state
+    {'w': array([1., 1., 0.])}
   """
+  if fill is not None and not _leaves.is_number(np.asarray(fill).dtype):
+    raise _errors.CheckpointError(
+      f'The `fill` of `resize` is {fill!r:.80}. It has to be a number that an '
+      'array can hold.'
+    )
   return Resize(_patterns.compile_one(pattern, 'resize'), axis, fill)
 
 
@@ -61,6 +85,12 @@ def stack(pattern: str, source: str, *, axis: int = 0) -> Transform:
     pattern: Matches paths of the target.
     source: Where layer `{i}` is stored, with the pattern's groups as `\1`.
     axis: The target's axis of layers.
+
+  Returns:
+    An entry for the `transforms` of `restore`.
+
+  Raises:
+    CheckpointError: The pattern is no regex, or the source lacks `{i}`.
   """
   if '{i}' not in source:
     raise _errors.CheckpointError(
@@ -78,6 +108,12 @@ def unstack(pattern: str, source: str, *, axis: int = 0) -> Transform:
     pattern: Matches paths of the target, with `{i}` for the layer number.
     source: Where the layers are stored, with the pattern's groups as `\1`.
     axis: The stored axis of layers.
+
+  Returns:
+    An entry for the `transforms` of `restore`.
+
+  Raises:
+    CheckpointError: The pattern is no regex, or does not have `{i}` once.
   """
   head, found, tail = pattern.partition('{i}')
   if not found or '{i}' in tail:
@@ -102,46 +138,6 @@ def slot_resizes(slot: tuple[Shape, Shape], param: tuple[Shape, Shape]) -> bool:
   return len(slot[0]) == len(slot[1]) and all(
     old == new or (old, new) in changes for old, new in zip(*slot)
   )
-
-
-def _row_axis(matrix: Shape) -> int:
-  """Adafactor, ours or optax's, runs `v_row` along a matrix's shorter side."""
-  return int(matrix[1] < matrix[0])
-
-
-def resize_crosses(old: Shape, new: Shape) -> bool:
-  """Whether `v_row` and `v_col` trade places, as the shorter side changes."""
-  return len(old) == 2 and _row_axis(old) != _row_axis(new)
-
-
-def restack_crosses(
-  stacked: Shape, axis: int, slots: tuple[Shape, Shape], rule: Any
-) -> bool | None:
-  """Whether `v_row` and `v_col` trade places between layers and their stack.
-
-  A matrix is factored by its shape, and a stack of them by its factor rule.
-
-  Args:
-    stacked: The stacked parameter's shape.
-    axis: Its axis of layers.
-    slots: The shapes of its `v_row` and `v_col`.
-    rule: The target's factor rule for the parameter, if it has one.
-
-  Returns:
-    `None` if there is no telling.
-  """
-  if len(stacked) != 3:
-    return False
-  sides = _feeds.without(range(3), axis)
-  row = _row_axis(_feeds.without(stacked, axis))
-  straight = tuple(_feeds.without(stacked, sides[i]) for i in (1 - row, row))
-  if slots != straight or slots != straight[::-1]:
-    return slots == straight[::-1]
-  if not isinstance(rule, tuple | list):
-    return None
-  parts = _feeds.without(rule, axis) if len(rule) == 3 else rule
-  part = _factor_rules.factor_name_to_factordim(parts[row])
-  return {'ROW': False, 'COLUMN': True}.get(getattr(part, 'name', ''))
 
 
 def slot_axis(slot: Shape, param: Shape, axis: int) -> int | None:

@@ -1,6 +1,6 @@
 """Restores a checkpoint into a target: plan, then read what is planned."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 import dataclasses
 import time
 from typing import Any, Generic, TypeVar
@@ -24,11 +24,13 @@ from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _rules
+from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _transforms
 from trainstate.checkpoints._restore import _place
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._restore import _targets
 from trainstate.checkpoints._storage import _hosts
+from trainstate.optimizers import _adafactor_slots
 
 T = TypeVar('T')
 # Given the paths whose own values are not needed, makes the target's rest real.
@@ -71,6 +73,7 @@ def restore(
   allow_unused: _patterns.Patterns = (),
   cast: bool = False,
   iterator: iterators.Iterators | None = None,
+  weight_map: _table.WeightMap | None = None,
 ) -> Restored[T]:
   r"""Reads a checkpoint into the structure, types and shardings of `target`.
 
@@ -83,7 +86,8 @@ def restore(
     target: A state or any other tree. Leaves that get loaded may be abstract.
     step: The step of a run; by default the latest that is intact.
     params_only: Read the parameters and the mutable collections, which outside
-      our states means `batch_stats`. All else stays the target's.
+      our states means `batch_stats`. All else stays the target's, random
+      streams and caches too.
     assignment_map: `(pattern, source)` pairs, such as `('target/new/(.*)',
       r'target/old/\1')`. The first pattern that matches a path of the target
       says where it is stored. A source of `None` keeps the target's value.
@@ -93,10 +97,33 @@ def restore(
     cast: Convert between float types.
     iterator: A data iterator, or a dict of them, to set to the position that
       was saved with the step.
+    weight_map: How the stored tensors make up the target's leaves, for weights
+      in a foreign layout. It implies `params_only`.
+
+  Returns:
+    The restored tree, with the checkpoint's step and metadata, and a report.
+
+  Raises:
+    CheckpointError: There is no such checkpoint, it is damaged or cannot be
+      read, or it differs from the target in a way that no argument allows.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> checkpoints.save('step', {'old': np.ones(2)})
+    >>> target, rename = {'new': np.zeros(2)}, [('new', 'old')]
+    >>> checkpoints.restore('step', target, assignment_map=rename).state
+    {'new': array([1., 1.])}
   """
   with _hosts.Group('a restore', joint=spans_hosts(target)) as group:
     rules = _rules.Rules(
-      params_only, assignment_map, transforms, allow_missing, allow_unused, cast
+      params_only,
+      assignment_map,
+      transforms,
+      allow_missing,
+      allow_unused,
+      cast,
+      weight_map,
     )
     return Restorer(target, rules, iterator, group=group).from_path(path, step)
 
@@ -121,7 +148,22 @@ class Restorer:
     iterator: Any = None,
     materialize: Materialize | None = None,
     group: _hosts.Group | None = None,
+    advice: Mapping[str, str] | None = None,
   ):
+    """Describes the target.
+
+    Args:
+      target: As for `restore`.
+      rules: The differences that are allowed.
+      iterator: As for `restore`.
+      materialize: Makes real the leaves that keep the target's values.
+      group: The processes that restore together.
+      advice: For a caller with other arguments than `restore`'s, the sentence
+        to give in place of the advice on each of these, or '' for none:
+        `allow_missing`, `allow_unused`, `assignment_map`, `cast`,
+        `params_only`, `transforms`, `weight_map` and `target`.
+    """
+    self._advice = advice or {}
     iterators.named(iterator)
     self._rules, self._iterator = rules, iterator
     self._materialize = materialize
@@ -139,9 +181,12 @@ class Restorer:
 
   def from_source(self, source: _source.Source) -> Restored:
     began = time.monotonic()
-    plan = _plan.Plan(source.entries, self._target, self._rules)
+    foreign = source.format != 'trainstate'
+    plan = _plan.Plan(
+      source.entries, self._target, self._rules, foreign=foreign
+    )
     if plan.problems:
-      raise _refusal(source, plan)
+      raise _refusal(source, plan, self._advice)
     set_iterators = iterators.prepare(source, self._iterator)
     flat = self.flat
     if self._materialize is not None:
@@ -212,9 +257,7 @@ class Restorer:
         f"{_few(unfilled)}. The target's own values are kept.",
         stacklevel=6,
       )
-    states = {
-      k: x for k, x in self.flat.nodes.items() if _serialization.is_state(x)
-    }
+    states = _live.states(self.flat)
     old, new = source.optimizer, _live.optimizer_name(states)
     if plan.loads_slots and old and new and old != new:
       warnings.warn(
@@ -229,32 +272,31 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
   for keys, node in flat.nodes.items():
     if type(node) is dict:
       continue
-    prefix = f'{_serialization.path_of(keys)}/' if keys else ''
     if isinstance(node, train_state.InferenceState):
-      inference.append(prefix)
+      inference.append(_leaves.prefix_of(keys))
     elif isinstance(node, extras.Ema):
-      averages.append(f'{prefix}params')
+      averages.append(f'{_leaves.prefix_of(keys)}params')
     elif isinstance(node, train_state.FlaxOptimTrainState):
-      whole = getattr(node._optimizer, 'optimizer_def', None)
-      for member in getattr(whole, 'sub_optimizers', [whole]):
-        settings = getattr(member, 'hyper_params', None)
-        rules = getattr(settings, 'factor_map', None)
-        if isinstance(rules, dict):
-          factor_rules.update(
-            {f'{prefix}target/{k}': v for k, v in rules.items()}
-          )
-  leaves = {p: _leaves.describe(p, entry) for p, entry in flat.entries.items()}
+      optimizer_def = getattr(node._optimizer, 'optimizer_def', None)
+      for name, rule in _adafactor_slots.factor_rules(optimizer_def).items():
+        path = _serialization.path_of((*keys, 'target', *name.split('/')))
+        factor_rules[path] = rule
+  leaves = _live.leaves(flat, flat.entries, axes=False)
   return _plan.Target(leaves, tuple(inference), tuple(averages), factor_rules)
 
 
-def _refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
+def _refusal(
+  source: _source.Source, plan: _plan.Plan, reword: Mapping[str, str]
+) -> Exception:
   count = max(len(plan.report.mismatched), len(plan.problems))
+  advice = plan.report.advice
+  advice.update({name: reword[name] for name in advice if name in reword})
   error = _errors.CheckpointError(
     '\n'.join(
       [
         f'Cannot restore {source.path}: {count} difference{"s" * (count > 1)}.',
         *[f'  {problem}' for problem in plan.problems],
-        *dict.fromkeys(filter(None, plan.advice)),
+        *dict.fromkeys(filter(None, advice.values())),
       ]
     )
   )

@@ -1,0 +1,142 @@
+"""Guesses roles from paths, for data in which no state declares them.
+
+That is a checkpoint of another library or of format 1, or a tree of plain
+containers. No other module reads a meaning into such paths.
+"""
+
+from collections.abc import Mapping
+import functools
+import re
+
+import numpy as np
+
+from trainstate import _trees
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _state_keys
+
+_RANDOM_NAME = re.compile(r'rng|(^|[/_])keys?(/|$)', re.IGNORECASE)
+
+
+class Guess:
+  """Recognises T5X's states and Flax's, also inside other trees.
+
+  Attributes:
+    roots: For the path of each state, or of a model's variables, the key under
+      which it has its parameters.
+    states: The roots that have a step or an optimizer's state.
+    rivals: The subtrees that could each be the parameters, if there are
+      several. Their leaves are given no role.
+  """
+
+  def __init__(self, leaves: Mapping[str, _leaves.Leaf]):
+    self._leaves = leaves
+    self._names = {path: _leaves.names_of(path) for path in leaves}
+    self._nodes = {
+      names[:n] for names in self._names.values() for n in range(len(names) + 1)
+    }
+    self.roots = self._find_states()
+    self.states = set(self.roots)
+    if not self.roots and (top := self._top()):
+      self.roots[()] = top
+    self.rivals = [
+      '/'.join((*root, key))
+      for root in self.roots
+      for key in self._rival_keys(root)
+    ]
+
+  def _top(self) -> str | None:
+    return next((k for k in ('target', 'params') if (k,) in self._nodes), None)
+
+  def _find_states(self) -> dict[_trees.Names, str]:
+    leaves = set(self._names.values())
+    found = {}
+    for *above, key in sorted(filter(None, self._nodes)):
+      root = tuple(above)
+      flax = (*root, 'step') in leaves or (*root, 'opt_state') in self._nodes
+      t5x = (*root, 'state', 'step') in leaves
+      if (key == 'params' and flax) or (key == 'target' and t5x):
+        found[root] = key
+    # What looks like a state inside another one, or among parameters, is only a
+    # part of that.
+    return {
+      root: key
+      for root, key in found.items()
+      if root[:1] != (self._top(),)
+      and not any(root[:n] in found for n in range(len(root)))
+    }
+
+  def _rival_keys(self, root: _trees.Names) -> list[str]:
+    """`target` is also the usual name for a delayed copy of a network."""
+    if self.roots[root] != 'target':
+      return []
+    depth = len(root)
+    below = [
+      names[depth:]
+      for path, names in self._names.items()
+      if names[:depth] == root and self._leaves[path].is_value
+    ]
+    own = {names[1:] for names in below if names[0] == 'target'}
+    copies = {names[0] for names in below if names[1:] in own}
+    if root in self.states:
+      copies = {'target'}
+    keys = copies | {names[0] for names in below if names[0] == 'params'}
+    return sorted(keys) if len(keys) > 1 else []
+
+  def root_of(self, path: str) -> _trees.Names | None:
+    """The root that a path lies under, if any."""
+    names = _leaves.names_of(path)
+    return _trees.find_prefix(self.roots, names[:-1]) if names else None
+
+  def role(self, path: str) -> str | None:
+    """A leaf's role, or `None` if its path does not tell."""
+    leaf, names = self._leaves[path], self._names[path]
+    if any(_leaves.is_under(path, f'{rival}/') for rival in self.rivals):
+      return None
+    root = self.root_of(path)
+    if root is not None:
+      role = _state_keys.role(names[len(root) :], self.roots[root])
+    else:
+      role = self._role_outside(names, leaf)
+    if role in (None, _leaves.MUTABLE) and is_random(path, leaf):
+      return _leaves.RANDOM
+    return role
+
+  def _role_outside(
+    self, names: _trees.Names, leaf: _leaves.Leaf
+  ) -> str | None:
+    if names in (('step',), ('state', 'step')) and not leaf.shape:
+      counts = getattr(leaf.dtype, 'kind', None) in ('i', 'u')
+      return _leaves.STEP if counts else None
+    for n, name in enumerate(names):
+      if name == 'opt_state':
+        return _leaves.SLOT
+      is_collection = (*names[:n], 'params') in self._nodes
+      if is_collection and name in _state_keys.LINEN_CACHES:
+        return _leaves.CACHE
+    return None
+
+  @functools.cached_property
+  def owners(self) -> dict[str, str]:
+    """The parameter to which each slot or extra belongs."""
+    result: dict[str, str] = {}
+    for root, key in self.roots.items():
+      params, followers = [], {}
+      for path, names in self._names.items():
+        if self.root_of(path) != root:
+          continue
+        role = _state_keys.role(names[len(root) :], key)
+        if role == _leaves.PARAMETER and self._leaves[path].kind != 'none':
+          params.append(path)
+        elif role in (_leaves.SLOT, _leaves.EXTRA):
+          depth = _state_keys.follower_depth(names[len(root) :])
+          followers[path] = len(root) + depth
+      home = '/'.join((*root, key))
+      result.update(_state_keys.owners([home], params, followers))
+    return result
+
+
+def is_random(path: str, leaf: _leaves.Leaf) -> bool:
+  """Whether a leaf is a PRNG key, or the plain integers of a random stream."""
+  if leaf.kind == 'key':
+    return True
+  return leaf.dtype == np.uint32 and bool(_RANDOM_NAME.search(path))

@@ -1,0 +1,212 @@
+"""Writes a model's weights as safetensors, in Hugging Face's layout."""
+
+from collections.abc import Mapping
+import contextlib
+import json
+import os
+import re
+
+from etils import epath
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainstate import _types
+from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import safetensors
+from trainstate.checkpoints._mapping import _table
+from trainstate.checkpoints._mapping import _weight_map
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._storage import _hosts
+from trainstate.checkpoints._tools import _gather
+
+_SINGLE = 'model.safetensors'
+_INDEX = 'model.safetensors.index.json'
+_CONFIG = 'config.json'
+_WEIGHTS = re.compile(r'model(-\d+-of-\d+)?\.safetensors(\.index\.json)?')
+
+
+def export(
+  state: _types.PyTree | epath.PathLike,
+  folder: epath.PathLike,
+  *,
+  weight_map: _table.WeightMap | None = None,
+  dtype: jax.typing.DTypeLike | None = None,
+  max_shard_bytes: int | None = 5 << 30,
+  allow_unused: _patterns.Patterns = (),
+  config: Mapping[str, object] | None = None,
+  step: int | None = None,
+  overwrite: bool = False,
+) -> None:
+  """Writes a model's weights as `model.safetensors`, or as indexed shards.
+
+  It holds one tensor at a time. On several hosts all call it, and the first
+  writes.
+
+  Args:
+    state: A state or another tree, or the path of a checkpoint.
+    folder: Where to write. Other files in it are left as they are.
+    weight_map: Is read from right to left. Without one, the parameters and the
+      mutable collections are written under their own paths.
+    dtype: The type for all floats; by default each keeps its own.
+    max_shard_bytes: The most bytes of tensors in a file, unless it has only
+      one. `None` always gives one file.
+    allow_unused: Regexes for parameters and mutables that need no rule.
+    config: JSON to write as `config.json`.
+    step: The step, if `state` is the path of a run; by default the latest.
+    overwrite: Replace the model that the folder holds.
+
+  Raises:
+    CheckpointError: A parameter has no rule, a rule does not fit or has `load`
+      without `save`, a value overflows `dtype`, or the folder holds a model.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> from trainstate import TrainState, checkpoints
+    >>> state = TrainState.create(None, {'params': {'w': jnp.ones((2, 3, 4))}})
+    >>> table = checkpoints.WeightMap([('h.{l}.w', 'target/w', 'o i -> l i o')])
+    >>> checkpoints.export(state, 'out', weight_map=table, dtype='bfloat16')
+    >>> {k: x.shape for k, x in checkpoints.inspect('out').leaves.items()}
+    {'h.0.w': (4, 3), 'h.1.w': (4, 3)}
+  """
+  with _hosts.Group('an export') as group:
+    writer = _Writer(folder, max_shard_bytes, config, overwrite)
+    floats = _float_type(dtype)
+
+    def write(source: _source.Source) -> None:
+      feeds = _weight_map.exported(source, weight_map, allow_unused, floats)
+      with _errors.translated('export to', writer.folder):
+        writer.write(source, feeds)
+
+    if isinstance(state, str | os.PathLike):
+      group.lead(lambda: _read.with_checkpoint(state, step, write))
+    elif step is not None:
+      raise _errors.CheckpointError(
+        '`step` picks a checkpoint of a run. Leave it out, or pass the path.'
+      )
+    else:
+      _gather.on_first_host(state, write, group)
+
+
+def _float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
+  if dtype is None:
+    return None
+  with contextlib.suppress(TypeError):
+    if _leaves.is_float(found := jnp.dtype(dtype)):
+      return found
+  raise _errors.CheckpointError(
+    f"`dtype` is {dtype!r}. Give a type of floats, such as 'bfloat16'."
+  )
+
+
+class _Writer:
+  """Puts the files of one model into a folder."""
+
+  def __init__(
+    self,
+    folder: epath.PathLike,
+    max_shard_bytes: int | None,
+    config: Mapping[str, object] | None,
+    overwrite: bool,
+  ):
+    self.folder = _files.absolute(folder)
+    self._storage = _storage.of(self.folder)
+    self._limit = float('inf') if max_shard_bytes is None else max_shard_bytes
+    if not isinstance(self._limit, int | float | np.number) or self._limit <= 0:
+      raise _errors.CheckpointError(
+        f'`max_shard_bytes` is {max_shard_bytes!r}. Give a positive number, '
+        'such as 5 << 30.'
+      )
+    with _errors.translated('write', '`config` as JSON'):
+      self._config = None if config is None else _json(dict(config))
+    self._overwrite = overwrite
+
+  def write(self, source: _source.Source, feeds: _weight_map.Feeds) -> None:
+    """Writes the shards, and then the file that makes them a model."""
+    old = self._old_files(source)
+    shards = self._shards(source, feeds)
+    if len(shards) > 1 and not old.isdisjoint(shards):
+      # Several files cannot be replaced at once. Meet every error in the data
+      # while the old model is intact, and never let an index list a mix.
+      for shard in shards.values():
+        for name in shard.entries:
+          shard.check(name)
+      self._storage.delete(self.folder / _INDEX)
+    written = []
+    try:
+      for name, shard in shards.items():
+        safetensors.write(shard, self.folder / name)
+        written.append(name)
+    except BaseException:
+      for name in written:
+        with contextlib.suppress(OSError):
+          self._storage.delete(self.folder / name)
+      raise
+    if len(shards) > 1:
+      self._storage.write(self.folder / _INDEX, [_index(shards)])
+      written.append(_INDEX)
+    if self._config is not None:
+      self._storage.write(self.folder / _CONFIG, [self._config])
+    for name in sorted(old - set(written), key=lambda name: name != _INDEX):
+      self._storage.delete(self.folder / name)
+    # If the source turns out to have changed, it is exported again.
+    self._overwrite = True
+
+  def _old_files(self, source: _source.Source) -> set[str]:
+    """The weights that the folder holds, if they may be replaced."""
+    entry = _files.stat(self.folder)
+    if (entry and not entry.is_folder) or self.folder.suffix == '.safetensors':
+      raise _errors.CheckpointError(
+        f'{self.folder} names a file. Give a folder, for {_SINGLE} to go in.'
+      )
+    names = _files.children(self.folder)
+    old = set(filter(_WEIGHTS.fullmatch, names))
+    if source.path.name in old and (
+      _storage.of(source.path).resolve(source.path.parent)
+      == self._storage.resolve(self.folder)
+    ):
+      raise _errors.CheckpointError(
+        f'{self.folder} holds the source of the export. Write elsewhere.'
+      )
+    taken = old or (self._config is not None and _CONFIG in names)
+    if taken and not self._overwrite:
+      raise _errors.CheckpointError(
+        f'{self.folder} holds a model. Choose another folder, or pass '
+        'overwrite=True (on the command line, --overwrite).'
+      )
+    return old
+
+  def _shards(
+    self, source: _source.Source, feeds: _weight_map.Feeds
+  ) -> dict[str, _source.Source]:
+    """What goes into each file."""
+    groups: list[_weight_map.Feeds] = [{}]
+    size = 0
+    for name, feed in feeds.items():
+      if groups[-1] and size + feed.leaf.nbytes > self._limit:
+        groups.append({})
+        size = 0
+      groups[-1][name] = feed
+      size += feed.leaf.nbytes
+    shards: dict[str, _source.Source] = {}
+    for number, group in enumerate(groups, 1):
+      name = f'model-{number:05}-of-{len(groups):05}.safetensors'
+      shard = _weight_map.View(source, group)
+      shard.metadata = {'format': 'pt'}  # transformers 4 insists on this.
+      shards[name if len(groups) > 1 else _SINGLE] = shard
+    return shards
+
+
+def _index(shards: Mapping[str, _source.Source]) -> bytes:
+  files = {name: file for file, x in shards.items() for name in x.entries}
+  total = sum(shard.nbytes for shard in shards.values())
+  return _json({'metadata': {'total_size': total}, 'weight_map': files})
+
+
+def _json(value: object) -> bytes:
+  return json.dumps(value, indent=2).encode() + b'\n'

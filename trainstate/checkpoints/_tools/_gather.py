@@ -1,0 +1,119 @@
+"""A live tree as a checkpoint, whose regions are fetched as they are read."""
+
+from collections.abc import Callable
+import functools
+
+from etils import epath
+import jax
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate import _types
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _live
+from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._restore import _targets
+from trainstate.checkpoints._storage import _hosts
+
+
+def on_first_host(
+  tree: _types.PyTree,
+  use: Callable[[_source.Source], None],
+  group: _hosts.Group,
+) -> None:
+  """Calls `use` on the first host. The others join in the gathers it needs."""
+  with _errors.translated('read', 'the state'):
+    source = _LiveSource(tree, group)
+  if group.index == 0:
+    use(source)
+    group.lead(lambda: None)
+    return
+  while request := group.lead(list):
+    path, spans = request
+    source.fetch(path, tuple(slice(*span) for span in spans))
+
+
+class _LiveSource(_source.Source):
+  """Announces each read of an array that other hosts hold part of."""
+
+  def __init__(self, tree: _types.PyTree, group: _hosts.Group):
+    super().__init__(epath.Path('the state'))
+    flat = _serialization.FlatTree(tree)
+    self.entries = _live.leaves(flat, flat.entries, axes=False)
+    self._values = {path: x.value for path, x in flat.entries.items()}
+    self._group = group
+
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    value = self._values[path]
+    if _targets.is_abstract(value) or isinstance(value, jax.core.Tracer):
+      raise _errors.CheckpointError(
+        f'`{path}` is abstract or was donated, and has no data. Pass a real '
+        'state, outside jit.'
+      )
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+      self._group.lead(lambda: [path, [(s.start, s.stop) for s in region]])
+    return self.fetch(path, region)
+
+  def fetch(self, path: str, region: _regions.Region) -> np.ndarray:
+    """A region on the host. All hosts that hold part of it must call this."""
+    value = self._values[path]
+    if not isinstance(value, jax.Array):
+      return np.asarray(value, self.entries[path].dtype)[region]
+    if _trees.is_key(value):
+      value = jax.random.key_data(value)
+    on_host = value.sharding.memory_kind in ('pinned_host', 'unpinned_host')
+    on_cpu = next(iter(value.sharding.device_set)).platform == 'cpu'
+    if value.is_fully_addressable and on_cpu:
+      return _from_shards(value, region)
+    if on_host:
+      value = jax.device_put(value, value.sharding.with_memory_kind('device'))
+    return _through_devices(value, region)
+
+
+def _from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
+  """For shards in the host's memory, which NumPy sees without a copy."""
+  result = np.empty(_regions.extent(region), array.dtype)
+  for shard in array.addressable_shards:
+    held = _regions.bounded(shard.index, array.shape)
+    common = _regions.overlap(held, region)
+    if shard.replica_id == 0 and 0 not in _regions.extent(common):
+      part = np.asarray(shard.data)[_regions.within(common, held)]
+      if common == region:
+        return part
+      result[_regions.within(common, region)] = part
+  return result
+
+
+def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
+  """Cuts the region out on the devices.
+
+  Reading the array itself would bring all of it to the host, and JAX would keep
+  that copy for as long as the array lives.
+  """
+  sharding, mesh = array.sharding, None
+  if isinstance(sharding, jax.sharding.NamedSharding):
+    # Explicit axes would refuse a slice that does not divide among them.
+    mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    array = jax.make_array_from_single_device_arrays(
+      array.shape,
+      jax.sharding.NamedSharding(mesh, sharding.spec),
+      [shard.data for shard in array.addressable_shards],
+      dtype=array.dtype,
+    )
+  starts = [np.int32(span.start) for span in region]
+  with jax.set_mesh(mesh):
+    part = _slicer(mesh)(array, starts, _regions.extent(region))
+  return np.asarray(part if mesh is None else part.addressable_data(0))
+
+
+@functools.lru_cache(8)
+def _slicer(mesh: jax.sharding.Mesh | None) -> Callable[..., jax.Array]:
+  """Takes its offsets as data, so that all layers share one compilation."""
+  if mesh is None:
+    return jax.jit(jax.lax.dynamic_slice, static_argnums=2)
+  replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+  return jax.jit(
+    jax.lax.dynamic_slice, static_argnums=2, out_shardings=replicated
+  )
