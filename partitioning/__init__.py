@@ -6,8 +6,11 @@ from trainstate.partitioning._base import BasePartitioner
 from trainstate.partitioning._hosts import DataLayout
 from trainstate.partitioning._hosts import LocalChunker
 from trainstate.partitioning._hosts import LocalChunkInfo
+from trainstate.partitioning._jit import PartitionedCallable
+from trainstate.partitioning._jit import PjittedFnWithContext
 from trainstate.partitioning._jit import global_mesh_defined
 from trainstate.partitioning._jit import with_sharding_constraint
+from trainstate.partitioning._mesh import HardwareMesh
 from trainstate.partitioning._mesh import bounds_from_last_device
 from trainstate.partitioning._mesh import default_mesh
 from trainstate.partitioning._mesh import get_coords
@@ -17,6 +20,7 @@ from trainstate.partitioning._mesh import get_mesh
 from trainstate.partitioning._pjit import BasePjitPartitioner
 from trainstate.partitioning._pjit import PjitPartitioner
 from trainstate.partitioning._rules import AxisNames
+from trainstate.partitioning._rules import LogicalAxisRules
 from trainstate.partitioning._rules import standard_logical_axis_rules
 
 __all__ = [
@@ -24,10 +28,14 @@ __all__ = [
   'BasePartitioner',
   'BasePjitPartitioner',
   'DataLayout',
+  'HardwareMesh',
   'LocalChunkInfo',
   'LocalChunker',
+  'LogicalAxisRules',
   'PartitionSpec',
+  'PartitionedCallable',
   'PjitPartitioner',
+  'PjittedFnWithContext',
   'bounds_from_last_device',
   'default_mesh',
   'get_coords',

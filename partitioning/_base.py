@@ -1,29 +1,37 @@
 """What every partitioner has: a mesh, data layouts and a sharded `init`."""
 
 from collections.abc import Callable, Sequence
-import contextlib
 import copy
 import functools
 import math
-import sys
 from typing import Any, Self, TypeVar
-import warnings
 
-from flax import core
 import jax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec
 import numpy as np
 
+from trainstate import _shardings
+from trainstate import _trees
+from trainstate._types import PyTree
 from trainstate.partitioning import _hosts
+from trainstate.partitioning import _init
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _mesh
+from trainstate.partitioning import _rules
+from trainstate.partitioning import _specs
 
 State = TypeVar('State')
 
 
 class BasePartitioner:
-  """The mesh and this host's place in it. Subclasses add `partition`."""
+  """The mesh and this host's place in it. Subclasses add `partition`.
+
+  The arguments are those of `PjitPartitioner`.
+  """
 
   _offload = False
+  _explicit = False
 
   def __init__(
     self,
@@ -34,7 +42,8 @@ class BasePartitioner:
     ici_mesh_shape: Sequence[int] | None = None,
     dcn_mesh_shape: Sequence[int] | None = None,
     *,
-    mesh: Any = None,
+    mesh: _shardings.AnyMesh | None = None,
+    explicit: bool = False,
   ):
     sized = num_partitions is not None or model_parallel_submesh
     if not sized and ici_mesh_shape is None and mesh is None:
@@ -42,9 +51,10 @@ class BasePartitioner:
         'At least one of `num_partitions` or `model_parallel_submesh` must be '
         'set, unless you pass `mesh`.'
       )
-    if isinstance(mesh, jax.sharding.Mesh):
-      # On the explicit axes of `jax.make_mesh`, constraints are assertions.
+    if isinstance(mesh, jax.sharding.Mesh) and not explicit:
+      # On the Explicit axes of `jax.make_mesh`, constraints are assertions.
       mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    self._explicit = explicit
     self._given_mesh = mesh
     self._num_partitions = num_partitions
     self._model_parallel_submesh = model_parallel_submesh
@@ -54,17 +64,24 @@ class BasePartitioner:
     self._dcn_mesh_shape = dcn_mesh_shape
 
   @functools.cached_property
-  def mesh(self) -> Any:
-    """Built at first use, so a config may be read before devices exist."""
+  def mesh(self) -> jax.sharding.Mesh:
+    """The mesh, built at first use, so a config may precede the devices."""
     if self._given_mesh is not None:
-      return self._given_mesh
-    return _mesh.default_mesh(
-      self._num_partitions,
-      self._model_parallel_submesh,
-      self._backend,
-      self._ici_mesh_shape,
-      self._dcn_mesh_shape,
+      return self._given_mesh  # type: ignore[return-value]
+    return self._typed(
+      _mesh.default_mesh(
+        self._num_partitions,
+        self._model_parallel_submesh,
+        self._backend,
+        self._ici_mesh_shape,
+        self._dcn_mesh_shape,
+      )
     )
+
+  def _typed(self, mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
+    if not self._explicit:
+      return mesh
+    return _shardings.with_axis_type(mesh, AxisType.Explicit)
 
   def _on(self, devices: Sequence[Any]) -> Self:
     """A partitioner with the same settings, for other devices."""
@@ -74,31 +91,32 @@ class BasePartitioner:
         'laid over other devices.'
       )
     result = copy.copy(self)
-    for cached in ('_local_chunker', '_active_rules'):
-      vars(result).pop(cached, None)
+    vars(result).pop('_local_chunker', None)
     if self._model_parallel_submesh:
-      result.mesh = _mesh.get_mesh(self._model_parallel_submesh, devices)
+      mesh = _mesh.get_mesh(self._model_parallel_submesh, devices)
     else:
-      result.mesh = _mesh.mesh_of(devices, self._num_partitions or 1)
+      mesh = _mesh.mesh_of(devices, self._num_partitions or 1)
+    result.mesh = self._typed(mesh)
     return result
 
   @property
   def params_on_devices(self) -> bool:
+    """Whether `Checkpointer` restores to devices, and not to NumPy."""
     return self._params_on_devices
 
   @property
   def _data_axes(self) -> tuple[str, ...]:
-    return tuple(a for a in ('replica', 'data') if a in self.mesh.axis_names)
+    return _rules.batch_axes((), self.mesh.axis_names)
 
   @functools.cached_property
   def _local_chunker(self) -> _hosts.LocalChunker:
     return _hosts.LocalChunker(self.mesh)
 
   @property
-  def data_partition_spec(self) -> jax.sharding.PartitionSpec:
+  def data_partition_spec(self) -> PartitionSpec:
     """The spec of a batch."""
     axes = self._data_axes
-    return jax.sharding.PartitionSpec(axes[0] if len(axes) == 1 else axes)
+    return PartitionSpec(axes[0] if len(axes) == 1 else axes)
 
   @property
   def data_mesh_size(self) -> int:
@@ -118,7 +136,19 @@ class BasePartitioner:
   def get_data_layout(
     self, batch_size: int | None = None, host_index: int | None = None
   ) -> _hosts.DataLayout:
-    """This host's share of a global batch; by default one example a device."""
+    """Tells this host which part of each global batch to load.
+
+    Args:
+      batch_size: The global batch size; by default `data_mesh_size`.
+      host_index: Must be `None`.
+
+    Returns:
+      This host's share.
+
+    Raises:
+      ValueError: If `data_mesh_size` does not divide the batch size.
+      NotImplementedError: If `host_index` is given.
+    """
     if host_index is not None:
       raise NotImplementedError('Only this host has a layout: omit host_index.')
     batch_size = batch_size or self.data_mesh_size
@@ -133,17 +163,31 @@ class BasePartitioner:
     )
 
   def get_local_chunk_info(
-    self, global_shape: Sequence[int], mesh_axes: Sequence[Any]
+    self, global_shape: Sequence[int], mesh_axes: _hosts.MeshAxes
   ) -> _hosts.LocalChunkInfo:
-    """This host's part of an array with the given shape and spec."""
+    """Finds this host's part of an array.
+
+    Args:
+      global_shape: The array's shape.
+      mesh_axes: Its spec.
+
+    Returns:
+      The host's region, and its rank among the hosts that share it.
+    """
     return self._local_chunker.get_local_chunk_info(global_shape, mesh_axes)
 
-  def make_global_batch(self, local_batch: Any) -> Any:
+  def make_global_batch(self, local_batch: PyTree) -> PyTree:
     """Joins the hosts' shards of a batch into global arrays.
 
     Args:
       local_batch: A tree of arrays that hold this host's examples, which are
         shard `data_shard_id` of `data_shards`.
+
+    Returns:
+      The tree of global arrays, sharded by `data_partition_spec`.
+
+    Raises:
+      ValueError: If `data_mesh_size` does not divide the global batch size.
     """
     sharding = jax.sharding.NamedSharding(self.mesh, self.data_partition_spec)
 
@@ -154,8 +198,18 @@ class BasePartitioner:
 
     return jax.tree.map(join, local_batch)
 
-  def get_logical_axes(self, train_state: Any) -> Any:
-    """The state with a logical spec or `None` for each leaf."""
+  def get_logical_axes(self, train_state: State) -> State:
+    """Gives each leaf of a state its logical axis names.
+
+    Args:
+      train_state: A state, which may be abstract.
+
+    Returns:
+      The state with a logical `PartitionSpec` or `None` for each leaf.
+
+    Raises:
+      TypeError: If it is no state.
+    """
     if not hasattr(train_state, 'as_logical_axes'):
       raise TypeError(
         f'A {type(train_state).__name__} has no logical axes. Make the state '
@@ -163,18 +217,29 @@ class BasePartitioner:
       )
     return train_state.as_logical_axes()
 
-  def get_mesh_axes(self, train_state: Any) -> Any:
-    """The state with a spec of mesh axes or `None` for each leaf."""
+  def get_mesh_axes(self, train_state: State) -> State:
+    """Gives each leaf the mesh axes over which it is split.
+
+    Args:
+      train_state: A state or another tree, which may be abstract.
+
+    Returns:
+      The tree with a `PartitionSpec` for each leaf. In a state, `None` stands
+      for a replicated leaf.
+
+    Raises:
+      ValueError: If a leaf's names do not fit its shape or the mesh.
+    """
     raise NotImplementedError
 
   def partition(
     self,
     fn: Callable[..., Any],
-    in_axis_resources: Any,
-    out_axis_resources: Any,
+    in_axis_resources: PyTree,
+    out_axis_resources: PyTree,
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
-  ) -> Any:
+  ) -> _jit.PartitionedCallable:
     """Compiles `fn` for the mesh.
 
     Args:
@@ -190,76 +255,119 @@ class BasePartitioner:
     """
     raise NotImplementedError
 
-  def compile(self, partitioned_fn: Any, *args: Any) -> Any:
-    """Compiles ahead of time, for arguments that may be abstract."""
+  def compile(
+    self, partitioned_fn: _jit.PjittedFnWithContext, *args: Any
+  ) -> jax.stages.Compiled:
+    """Compiles a function ahead of time.
+
+    Args:
+      partitioned_fn: A result of `partition`.
+      *args: Its arguments, which may be abstract.
+
+    Returns:
+      The executable.
+    """
     return partitioned_fn.lower(*args).compile()
 
   def move_params_to_devices(
-    self, train_state: State, train_state_axes: Any
+    self, train_state: State, train_state_axes: State
   ) -> State:
-    """Shards a state, and donates it."""
+    """Shards a state, and donates it.
+
+    Args:
+      train_state: The state.
+      train_state_axes: The result of `get_mesh_axes` for it.
+
+    Returns:
+      The state on the mesh.
+    """
     shardings = _jit.shardings(
       train_state_axes, train_state, self.mesh, self._offload
     )
     return jax.device_put(train_state, shardings, donate=True)
 
   def get_shardings(self, state: State) -> State:
-    """The state with a `NamedSharding` for each leaf.
+    """Gives each leaf its sharding.
 
-    In a tree that holds states, whatever lies outside them is replicated.
+    Args:
+      state: A state, or any tree of states, modules, boxes and arrays. It may
+        be abstract.
+
+    Returns:
+      The tree with a `NamedSharding` for each leaf.
+
+    Raises:
+      ValueError: If a leaf's names do not fit its shape or the mesh.
     """
-
-    def is_box(x: Any) -> bool:
-      return isinstance(x, core.meta.Partitioned)
-
-    parts = jax.tree.leaves(state, lambda x: is_box(x) or _jit.is_state(x))
-    if any(map(is_box, parts)):
-      warnings.warn(
-        'Axis names outside a state have no effect, so those arrays are '
-        'replicated. Pass the variables to `trainstate.TrainState.create`.',
-        stacklevel=3,
-      )
-    whole = jax.sharding.PartitionSpec()
-    specs = jax.tree.map(
-      lambda x: self.get_mesh_axes(x) if _jit.is_state(x) else whole,
-      state,
-      is_leaf=_jit.is_state,
-    )
+    specs = self._specs_of_tree(state)
     return _jit.shardings(specs, state, self.mesh, self._offload)
+
+  def _specs_of_tree(self, tree: PyTree) -> PyTree:
+    is_state = _jit.is_state
+    outside = self._specs_outside_states(
+      jax.tree.map(lambda x: None if is_state(x) else x, tree, is_leaf=is_state)
+    )
+
+    def spec(path: Any, x: Any) -> Any:
+      if is_state(x):
+        return self.get_mesh_axes(x)
+      return outside[_trees.names_of(path)] or PartitionSpec()
+
+    return jax.tree.map_with_path(spec, tree, is_leaf=is_state)
+
+  def _specs_outside_states(self, tree: PyTree) -> _specs.Specs:
+    resolver = _specs.Resolver(tree, self.mesh, keep_placed=True)
+    specs = resolver.resolve()
+    resolver.report()
+    return specs
+
+  def _traced_init(
+    self, make_state: Callable[..., PyTree], *args: Any
+  ) -> tuple[_init.Init, PyTree]:
+    """The traced function, and the shardings of its result."""
+    init = _init.Init(make_state, args, self.mesh)
+    shardings = self.get_shardings(init.shapes)
+    init.warn_of_overruled(shardings)
+    return init, shardings
 
   def abstract_init(
     self, make_state: Callable[..., State], *args: Any
   ) -> State:
-    """The shapes, dtypes and shardings of `make_state(*args)`, with no data."""
-    with _jit.enter(self.mesh):
-      shapes = jax.jit(_for_init(make_state)).eval_shape(*args)
-    return jax.tree.map(
-      lambda x, sharding: x.update(sharding=sharding),
-      shapes,
-      self.get_shardings(shapes),
-    )
+    """Describes the result of `init`, and allocates nothing.
+
+    Args:
+      make_state: Builds the state. It is traced, as by `jax.jit`.
+      *args: Its arguments.
+
+    Returns:
+      The state with a sharded `jax.ShapeDtypeStruct` for each leaf, which is a
+      target for `checkpoints.restore`.
+
+    Raises:
+      ValueError: If a leaf's names do not fit its shape or the mesh.
+    """
+    init, shardings = self._traced_init(make_state, *args)
+    return init.abstract(shardings)
 
   def init(self, make_state: Callable[..., State], *args: Any) -> State:
-    """Runs `make_state(*args)` so that each device makes only its own part."""
-    fn = _for_init(make_state)
-    with _jit.enter(self.mesh):
-      shardings = self.get_shardings(jax.jit(fn).eval_shape(*args))
-      return jax.jit(fn, out_shardings=shardings)(*args)
+    """Runs `make_state(*args)` so that each device makes only its own part.
+
+    Args:
+      make_state: Builds a state, or any other tree. It is traced, as by
+        `jax.jit`.
+      *args: Its arguments.
+
+    Returns:
+      The sharded result.
+
+    Raises:
+      ValueError: If a leaf's names do not fit its shape or the mesh.
+    """
+    init, shardings = self._traced_init(make_state, *args)
+    return init.run(shardings)
 
   def _init_into(
-    self, shardings: Any, make: Callable[..., Any], *args: Any
-  ) -> Any:
+    self, shardings: PyTree, make: Callable[..., PyTree], *args: Any
+  ) -> PyTree:
     """`init` for some of a state's leaves, whose shardings are known."""
-    with _jit.enter(self.mesh):
-      return jax.jit(_for_init(make), out_shardings=shardings)(*args)
-
-
-def _for_init(make_state: Callable[..., Any]) -> Callable[..., Any]:
-  """Leaves placement to `out_shardings`, whose errors name the parameter."""
-
-  def init(*args: Any) -> Any:
-    nnx = sys.modules.get('flax.nnx')
-    with nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext():
-      return make_state(*args)
-
-  return init
+    return _init.Init(make, args, self.mesh).run(shardings)

@@ -3,16 +3,29 @@
 from collections.abc import Sequence
 import dataclasses
 import math
-from typing import Any
+from typing import TypeAlias
 
+import jax
 import numpy as np
 
-from trainstate.partitioning import _rules
+from trainstate import _shardings
+
+MeshAxes: TypeAlias = (
+  jax.sharding.PartitionSpec | Sequence[str | Sequence[str] | None]
+)
 
 
 @dataclasses.dataclass
 class DataLayout:
-  """This host reads shard `shard_id` of `num_shards` of each global batch."""
+  """The part of each global batch that this host loads.
+
+  Attributes:
+    batch_size: The global batch size.
+    shard_id: This host's shard.
+    num_shards: The number of distinct shards among the hosts.
+    is_first_host_in_replica_set: Whether this host is the first of those that
+      load the same shard.
+  """
 
   batch_size: int
   shard_id: int
@@ -22,7 +35,12 @@ class DataLayout:
 
 @dataclasses.dataclass
 class LocalChunkInfo:
-  """This host's slice of an array, and its rank among those that share it."""
+  """This host's part of an array.
+
+  Attributes:
+    slice: The region that it holds.
+    replica_id: Its rank among the hosts that hold the same region.
+  """
 
   slice: tuple[slice, ...]
   replica_id: int
@@ -31,12 +49,15 @@ class LocalChunkInfo:
 class LocalChunker:
   """Sees a mesh as a grid of hosts.
 
+  Args:
+    global_mesh: A mesh in which each host's devices form one block.
+
   Attributes:
     num_chunks: For each mesh axis, the number of hosts along it.
     chunk_ids: For each mesh axis, this host's position among them.
   """
 
-  def __init__(self, global_mesh: Any):
+  def __init__(self, global_mesh: jax.sharding.Mesh):
     self.global_mesh = global_mesh
     local = global_mesh.local_mesh
     corner = np.argwhere(global_mesh.devices == local.devices.flat[0])[0]
@@ -48,27 +69,51 @@ class LocalChunker:
       self.chunk_ids[axis] = int(start) // local.shape[axis]
 
   def get_local_chunk_info(
-    self, global_shape: Sequence[int], mesh_axes: Sequence[Any]
+    self, global_shape: Sequence[int], mesh_axes: MeshAxes
   ) -> LocalChunkInfo:
-    """This host's part of an array with the given shape and spec."""
+    """Finds this host's part of an array.
+
+    Args:
+      global_shape: The array's shape.
+      mesh_axes: Its spec.
+
+    Returns:
+      The host's region, and its rank among the hosts that share it.
+    """
     slices = [slice(None)] * len(global_shape)
     used: list[str] = []
     for dim, entry in enumerate(mesh_axes):
-      if axes := _rules.as_tuple(entry):
+      if axes := _shardings.as_tuple(entry):
         size = global_shape[dim] // math.prod(self.num_chunks[a] for a in axes)
         start = self.get_shard_id(axes) * size
         slices[dim] = slice(start, start + size)
         used += axes
     return LocalChunkInfo(tuple(slices), self.get_replica_id(used))
 
-  def get_shard_id(self, sharded_mesh_axes: str | Sequence[Any]) -> int:
-    """This host's position among the distinct parts along these axes."""
+  def get_shard_id(self, sharded_mesh_axes: str | Sequence[str | None]) -> int:
+    """Numbers the distinct parts that the hosts have of an array.
+
+    Args:
+      sharded_mesh_axes: The mesh axes over which it is split.
+
+    Returns:
+      The number of this host's part.
+    """
     shard_id = 0
-    for axis in _rules.as_tuple(sharded_mesh_axes):
+    for axis in _shardings.as_tuple(sharded_mesh_axes):
       shard_id = shard_id * self.num_chunks[axis] + self.chunk_ids[axis]
     return shard_id
 
-  def get_replica_id(self, sharded_mesh_axes: str | Sequence[Any]) -> int:
-    """This host's position among the hosts that hold the same part."""
-    sharded = _rules.as_tuple(sharded_mesh_axes)
+  def get_replica_id(
+    self, sharded_mesh_axes: str | Sequence[str | None]
+  ) -> int:
+    """Numbers the hosts that have the same part of an array.
+
+    Args:
+      sharded_mesh_axes: The mesh axes over which it is split.
+
+    Returns:
+      This host's number among them.
+    """
+    sharded = _shardings.as_tuple(sharded_mesh_axes)
     return self.get_shard_id([a for a in self.mesh_axes if a not in sharded])

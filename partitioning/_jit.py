@@ -1,36 +1,70 @@
 """`jax.jit` with specs that are matched to the arguments by path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 from flax import linen as nn
 import jax
 
+from trainstate import _shardings
 from trainstate import _trees
+from trainstate._types import PyTree
 from trainstate.partitioning import _rules
+
+#: A function that has been partitioned.
+PartitionedCallable: TypeAlias = Callable[..., Any]
 
 HOST_MEMORY = 'pinned_host'
 
 
 def global_mesh_defined() -> bool:
-  """Whether a mesh is in force, as it is inside a partitioned function."""
+  """Returns whether a mesh is in force, as it is in a partitioned function."""
   return not jax.sharding.get_abstract_mesh().empty
 
 
-def with_sharding_constraint(x: Any, axis_resources: Any) -> Any:
-  """Constrains `x` to a spec of mesh axes. Does nothing without a mesh."""
-  if axis_resources is None or not global_mesh_defined():
+def with_sharding_constraint(x: PyTree, axis_resources: PyTree) -> PyTree:
+  """Shards a value inside a partitioned function.
+
+  Along Explicit axes it reshards, where JAX's function would only assert.
+
+  Args:
+    x: An array, or a tree of them.
+    axis_resources: A `PartitionSpec` of mesh axes or a sharding, or a tree of
+      them that is a prefix of `x`.
+
+  Returns:
+    `x` with that sharding; unchanged, if it is `None` or no mesh is in force.
+  """
+  mesh = jax.sharding.get_abstract_mesh()
+  if axis_resources is None or mesh.empty:
     return x
-  return jax.lax.with_sharding_constraint(x, axis_resources)
+  if not mesh.explicit_axes:
+    return jax.lax.with_sharding_constraint(x, axis_resources)
+
+  def constrain(sharding: Any, part: PyTree) -> PyTree:
+    spec = getattr(sharding, 'spec', sharding)
+    return jax.tree.map(lambda y: _shardings.constrain(y, mesh, spec), part)
+
+  return jax.tree.map(constrain, axis_resources, x)
 
 
-def enter(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+  """Surrounds the user's function while a partitioner traces it."""
+  all_auto = jax.sharding.get_abstract_mesh().are_all_axes_auto
   try:
-    return jax.set_mesh(mesh)
-  except ValueError:  # Inside another jit, or with no devices at all.
-    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    with _shardings.partitioner_in_charge():
+      yield
+  except Exception as error:
+    if all_auto and any(x in str(error) for x in ('AxisType.Auto', 'Explicit')):
+      error.add_note(
+        'A partitioner makes all the axes of its mesh Auto. For code that is '
+        'written for Explicit axes, use PjitPartitioner(mesh=..., '
+        'explicit=True).'
+      )
+    raise
 
 
 def is_state(x: Any) -> bool:
@@ -39,10 +73,15 @@ def is_state(x: Any) -> bool:
 
 def is_slot(names: _trees.Names) -> bool:
   """Whether a leaf with this path within a state is one of its optimizer's."""
-  return names[0] == 'param_states' or names[1:3] == ('state', 'param_states')
+  return names[:1] == ('param_states',) or names[1:3] == (
+    'state',
+    'param_states',
+  )
 
 
-def shardings(specs: Any, tree: Any, mesh: Any, offload: bool) -> Any:
+def shardings(
+  specs: PyTree, tree: PyTree, mesh: _shardings.AnyMesh, offload: bool
+) -> PyTree:
   """`tree` with a sharding for each leaf, or `None` where jit may choose.
 
   Args:
@@ -85,17 +124,20 @@ def _to_device(x: Any) -> Any:
   return x
 
 
-class PartitionedFunction:
-  """A function that runs under a mesh and its logical axis rules."""
+class PjittedFnWithContext:
+  """A compiled function that runs under a mesh and its logical axis rules.
+
+  `PjitPartitioner.partition` makes one, and describes the arguments.
+  """
 
   def __init__(
     self,
     fn: Callable[..., Any],
-    in_specs: Any,
-    out_specs: Any,
+    in_specs: PyTree,
+    out_specs: PyTree,
     *,
-    mesh: Any,
-    rules: _rules.Rules,
+    mesh: _shardings.AnyMesh,
+    rules: _rules.LogicalAxisRules,
     offload: bool,
     static_argnums: int | Sequence[int],
     donate_argnums: int | Sequence[int],
@@ -108,7 +150,7 @@ class PartitionedFunction:
           x if i in static else jax.tree.map(_to_device, x)
           for i, x in enumerate(args)
         )
-      with nn.logical_axis_rules(rules):
+      with tracing(), nn.logical_axis_rules(rules):  # type: ignore[arg-type]
         return fn(*args)
 
     if isinstance(static_argnums, int):
@@ -128,7 +170,7 @@ class PartitionedFunction:
     self._only: Any = None
 
   def __call__(self, *args: Any) -> Any:
-    with enter(self._mesh):
+    with _shardings.enter(self._mesh):
       if self._only is None:
         return self._jitted(args)(*args)
       # Most functions only ever see one structure, and finding it would cost as
@@ -142,8 +184,15 @@ class PartitionedFunction:
       return self._jitted(args)(*args)
 
   def lower(self, *args: Any) -> jax.stages.Lowered:
-    """Lowers the function for these arguments, which may be abstract."""
-    with enter(self._mesh):
+    """Lowers the function, as `jax.jit(fn).lower` does.
+
+    Args:
+      *args: Its arguments, which may be abstract.
+
+    Returns:
+      The lowered function, which has `compile`.
+    """
+    with _shardings.enter(self._mesh):
       return self._jitted(args).lower(*args)
 
   def _static(self, args: tuple[Any, ...]) -> set[int]:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 import itertools
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.experimental import mesh_utils
 import numpy as np
 
 Mesh = jax.sharding.Mesh
-Box = tuple[int, ...]
+Extent = tuple[int, ...]
+
+#: The size of a tile of TPU devices along `x`, `y`, `z` and `core`.
+HardwareMesh: TypeAlias = tuple[int, int, int, int]
 
 _AXES = ('data', 'model')
 
@@ -38,21 +41,35 @@ def _has_coords(device: Any) -> bool:
   return hasattr(device, 'coords') and hasattr(device, 'core_on_chip')
 
 
-def bounds_from_last_device(last_device: Any) -> Box:
-  """The size of the topology, as `get_coords` measures it."""
+def bounds_from_last_device(last_device: jax.Device) -> Extent:
+  """Gives the size of the physical topology.
+
+  Args:
+    last_device: The device with the highest coordinates.
+
+  Returns:
+    The size along each of the coordinates of `get_coords`.
+  """
   if _has_coords(last_device):
     return tuple(x + 1 for x in get_coords(last_device))
   return jax.process_count(), jax.local_device_count()
 
 
-def get_coords(device: Any) -> Box:
-  """`(x, y, z, core)` on a TPU, and otherwise `(process, local index)`."""
+def get_coords(device: jax.Device) -> Extent:
+  """Gives a device's place in the physical topology.
+
+  Args:
+    device: The device.
+
+  Returns:
+    `(x, y, z, core)` on a TPU, and otherwise `(process, local index)`.
+  """
   if _has_coords(device):
     return (*device.coords, device.core_on_chip)
   return device.process_index, device.id % jax.local_device_count()
 
 
-def _grouped(devices: Sequence[Any], attribute: str) -> list[list[Any]]:
+def _grouped(devices: Sequence[jax.Device], attribute: str) -> list[list[Any]]:
   def key(device: Any) -> int:
     return getattr(device, attribute, None) or 0
 
@@ -60,7 +77,7 @@ def _grouped(devices: Sequence[Any], attribute: str) -> list[list[Any]]:
   return [list(group) for _, group in itertools.groupby(ordered, key)]
 
 
-def _grids(devices: Sequence[Any]) -> list[np.ndarray]:
+def _grids(devices: Sequence[jax.Device]) -> list[np.ndarray]:
   """For each slice, its devices in an array laid out as they are wired."""
   if not _has_coords(devices[0]):
     hosts = _grouped(devices, 'process_index')
@@ -77,7 +94,7 @@ def _grids(devices: Sequence[Any]) -> list[np.ndarray]:
     grid = np.empty(coords.max(axis=0) + 1, object)
     if grid.size != len(members):
       raise ValueError(
-        f'The {len(members)} devices do not fill their box of {grid.shape}. '
+        f'The {len(members)} devices do not fill their grid of {grid.shape}. '
         'Build the mesh yourself and pass it as `mesh=`.'
       )
     grid[tuple(coords.T)] = members
@@ -85,7 +102,9 @@ def _grids(devices: Sequence[Any]) -> list[np.ndarray]:
   return grids
 
 
-def _host_box(grid: np.ndarray, local_devices: Sequence[Any] = ()) -> Box:
+def _host_extent(
+  grid: np.ndarray, local_devices: Sequence[jax.Device] = ()
+) -> Extent:
   """The extent of one host's devices in the grid."""
   local = {d.id for d in local_devices} & {d.id for d in grid.flat}
   first = grid.flat[0].process_index
@@ -95,13 +114,13 @@ def _host_box(grid: np.ndarray, local_devices: Sequence[Any] = ()) -> Box:
   return tuple(int(np.ptp(indices)) + 1 for indices in np.nonzero(here))
 
 
-def _divides(tile: Sequence[int], bounds: Box) -> bool:
+def _divides(tile: Sequence[int], bounds: Extent) -> bool:
   return len(tile) == len(bounds) and all(
     t > 0 and b % t == 0 for t, b in zip(tile, bounds)
   )
 
 
-def _tile(grid: np.ndarray, tile: Sequence[int], host: Box) -> np.ndarray:
+def _tile(grid: np.ndarray, tile: Sequence[int], host: Extent) -> np.ndarray:
   """Cuts the grid into tiles, one to a row, keeping each host together."""
   sizes = []
   for bound, side, local in zip(grid.shape, tile, host):
@@ -126,12 +145,12 @@ def _tile_plainly(grid: np.ndarray, tile: Sequence[int]) -> np.ndarray:
   return _tile(grid, tile, (1,) * grid.ndim)
 
 
-def _compact_tile(count: int, bounds: Box, host: Box) -> Box:
-  """The box of `count` devices with the fewest hosts, then the fewest hops."""
+def _compact_tile(count: int, bounds: Extent, host: Extent) -> Extent:
+  """The tile of `count` devices with the fewest hosts, then the fewest hops."""
   sides = [[n for n in range(1, b + 1) if b % n == 0] for b in bounds]
   tiles = [t for t in itertools.product(*sides) if math.prod(t) == count]
 
-  def cost(tile: Box) -> tuple[int, int]:
+  def cost(tile: Extent) -> tuple[int, int]:
     hosts = math.prod(math.ceil(t / h) for t, h in zip(tile, host))
     return hosts, sum(tile[:-1])  # The cores of a chip are no hop apart.
 
@@ -139,8 +158,8 @@ def _compact_tile(count: int, bounds: Box, host: Box) -> Box:
 
 
 def _check_count(num_partitions: int, total: int) -> None:
-  whole = isinstance(num_partitions, int | np.integer) and num_partitions > 0
-  if not whole or total % num_partitions:
+  valid = isinstance(num_partitions, int | np.integer) and num_partitions > 0
+  if not valid or total % num_partitions:
     options = [n for n in range(1, total + 1) if total % n == 0]
     raise ValueError(
       f'num_partitions={num_partitions!r} does not divide the {total} devices. '
@@ -148,7 +167,7 @@ def _check_count(num_partitions: int, total: int) -> None:
     )
 
 
-def mesh_of(devices: Sequence[Any], num_partitions: int) -> Mesh:
+def mesh_of(devices: Sequence[jax.Device], num_partitions: int) -> Mesh:
   """The default mesh over `devices`."""
   grids = _grids(devices)
   grid = grids[0]
@@ -159,14 +178,14 @@ def mesh_of(devices: Sequence[Any], num_partitions: int) -> Mesh:
   if devices[0].device_kind == 'TPU v4' and grid.shape[-1] > 1:
     known = []
   tile = next((t for t in known if _divides(t, grid.shape)), None)
-  compact = _compact_tile(num_partitions, grid.shape, _host_box(grid))
+  compact = _compact_tile(num_partitions, grid.shape, _host_extent(grid))
   return get_mesh(tile or compact, devices)
 
 
 def get_mesh(
   model_parallel_submesh: Sequence[int],
-  input_devices: Sequence[Any] = (),
-  input_local_devices: Sequence[Any] = (),
+  input_devices: Sequence[jax.Device] = (),
+  input_local_devices: Sequence[jax.Device] = (),
   tile_by_host_if_needed: bool = True,
   backend: str | None = None,
 ) -> Mesh:
@@ -177,8 +196,14 @@ def get_mesh(
     input_devices: The devices; by default all of the backend's.
     input_local_devices: One host's devices; by default the first host's.
     tile_by_host_if_needed: Order the mesh so that each host's devices form one
-      box in it, which per-host data loading needs.
+      block in it, which per-host data loading needs.
     backend: The JAX backend.
+
+  Returns:
+    A mesh with the Auto axes `data` and `model`.
+
+  Raises:
+    ValueError: If the tile does not divide the topology.
   """
   rows = []
   for grid in _grids(list(input_devices) or jax.devices(backend)):
@@ -188,8 +213,8 @@ def get_mesh(
         f'the devices, which form {grid.shape}. Give a divisor of each side.'
       )
     tiled = _tile_plainly(grid, model_parallel_submesh)
-    host = _host_box(grid, input_local_devices)
-    scattered = math.prod(_host_box(tiled, input_local_devices)) > math.prod(
+    host = _host_extent(grid, input_local_devices)
+    scattered = math.prod(_host_extent(tiled, input_local_devices)) > math.prod(
       host
     )
     if tile_by_host_if_needed and scattered:
@@ -199,12 +224,22 @@ def get_mesh(
 
 
 def get_cpu_mesh() -> Mesh:
-  """Processes along `data`, and each one's devices along `model`."""
+  """Returns a mesh with processes along `data` and their devices on `model`."""
   return Mesh(_grids(jax.devices())[0], _AXES)
 
 
 def get_gpu_mesh(num_partitions: int) -> Mesh:
-  """A mesh whose `model` axis stays inside a host where it fits."""
+  """Builds a mesh whose `model` axis stays inside a host where it fits.
+
+  Args:
+    num_partitions: The size of `model`.
+
+  Returns:
+    A mesh with the Auto axes `data` and `model`.
+
+  Raises:
+    ValueError: If `num_partitions` does not divide the number of devices.
+  """
   return mesh_of(jax.devices(), num_partitions)
 
 
@@ -215,7 +250,7 @@ def default_mesh(
   ici_mesh_shape: Sequence[int] | None = None,
   dcn_mesh_shape: Sequence[int] | None = None,
 ) -> Mesh:
-  """A mesh with the axes `data` and `model`, for any backend.
+  """Builds a mesh with the axes `data` and `model`, for any backend.
 
   Args:
     num_partitions: The size of `model`.
@@ -224,6 +259,17 @@ def default_mesh(
     ici_mesh_shape: The sizes of `replica`, `data` and `model` within a slice.
     dcn_mesh_shape: Their sizes across slices. With both shapes the mesh has all
       three axes.
+
+  Returns:
+    The mesh, with Auto axes.
+
+  Raises:
+    ValueError: If the sizes are incomplete, or do not divide the devices.
+
+  Examples:
+    >>> from trainstate import partitioning
+    >>> dict(partitioning.default_mesh(2).shape)
+    {'data': 4, 'model': 2}
   """
   devices = jax.devices(backend)
   if ici_mesh_shape is not None and dcn_mesh_shape is not None:

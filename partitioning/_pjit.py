@@ -1,34 +1,36 @@
 """Partitioners on `jax.jit`, which shard a state by its logical axes."""
 
-import collections
 from collections.abc import Callable, Sequence
-import dataclasses
-import functools
 from typing import Any
 import warnings
 
+from flax import linen as nn
+
+from trainstate import _shardings
 from trainstate import _trees
+from trainstate._types import PyTree
 from trainstate.partitioning import _base
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _rules
+from trainstate.partitioning import _specs
 
 
 class BasePjitPartitioner(_base.BasePartitioner):
   """A partitioner on `jax.jit`. Subclasses add `get_mesh_axes`."""
 
   @property
-  def _active_rules(self) -> _rules.Rules:
+  def _active_rules(self) -> _rules.LogicalAxisRules:
     return ()
 
   def partition(
     self,
     fn: Callable[..., Any],
-    in_axis_resources: Any,
-    out_axis_resources: Any,
+    in_axis_resources: PyTree,
+    out_axis_resources: PyTree,
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
-  ) -> _jit.PartitionedFunction:
-    return _jit.PartitionedFunction(
+  ) -> _jit.PjittedFnWithContext:
+    return _jit.PjittedFnWithContext(
       fn,
       in_axis_resources,
       out_axis_resources,
@@ -41,7 +43,42 @@ class BasePjitPartitioner(_base.BasePartitioner):
 
 
 class PjitPartitioner(BasePjitPartitioner):
-  """Shards a state by rules that map its logical axes to mesh axes."""
+  """Shards a state by rules that map its logical axes to mesh axes.
+
+  Args:
+    num_partitions: The size of the `model` axis.
+    model_parallel_submesh: The physical tile of that axis.
+    params_on_devices: Whether `Checkpointer` restores to devices or to NumPy.
+    backend: The JAX backend.
+    ici_mesh_shape: The mesh within a slice, as for `default_mesh`.
+    dcn_mesh_shape: The mesh across slices.
+    logical_axis_rules: By default those of Flax's `logical_axis_rules` context,
+      and then `standard_logical_axis_rules()`. The rule for `batch` says how a
+      batch is split.
+    mesh: A mesh of your own, with any axes, in place of the sizes above.
+    explicit: Keep the axis types of `mesh`, which otherwise become Auto. A mesh
+      that the partitioner builds becomes Explicit.
+    shard_optimizer_state: ZeRO-1: also split the slots as a batch is split.
+    offload_optimizer_state: Keep the slots in pinned host memory.
+    strict_axes: Raise, and not just warn, at an axis that has no rule.
+
+  Raises:
+    ValueError: If nothing says which mesh to use.
+
+  Examples:
+    >>> from flax import linen as nn
+    >>> import jax
+    >>> from trainstate import TrainState, optimizers, partitioning
+    >>> def make_state():
+    ...   kernel = nn.Partitioned(jax.numpy.ones((8, 8)), ('embed', 'mlp'))
+    ...   return TrainState.create(optimizers.adam(0.1), {'params': kernel})
+    >>> partitioner = partitioning.PjitPartitioner(
+    ...   mesh=jax.make_mesh((2, 4), ('fsdp', 'tensor')),
+    ...   logical_axis_rules=[('embed', 'fsdp'), ('mlp', 'tensor')],
+    ... )
+    >>> partitioner.init(make_state).params.sharding.shard_shape((8, 8))
+    (4, 2)
+  """
 
   def __init__(
     self,
@@ -51,28 +88,14 @@ class PjitPartitioner(BasePjitPartitioner):
     backend: str | None = None,
     ici_mesh_shape: Sequence[int] | None = None,
     dcn_mesh_shape: Sequence[int] | None = None,
-    logical_axis_rules: _rules.Rules | None = None,
+    logical_axis_rules: _rules.LogicalAxisRules | None = None,
     *,
-    mesh: Any = None,
+    mesh: _shardings.AnyMesh | None = None,
+    explicit: bool = False,
     shard_optimizer_state: bool = False,
     offload_optimizer_state: bool = False,
     strict_axes: bool = False,
   ):
-    """Sets the layout. `default_mesh` describes the arguments that it shares.
-
-    Args:
-      num_partitions: The size of the `model` axis.
-      model_parallel_submesh: The physical tile of that axis.
-      params_on_devices: Whether `Checkpointer` restores to devices or to NumPy.
-      backend: The JAX backend.
-      ici_mesh_shape: The mesh within a slice.
-      dcn_mesh_shape: The mesh across slices.
-      logical_axis_rules: By default `standard_logical_axis_rules()`.
-      mesh: A mesh of your own, in place of the arguments above.
-      shard_optimizer_state: ZeRO-1: also split the slots over `data`.
-      offload_optimizer_state: Keep the slots in pinned host memory.
-      strict_axes: Raise, and not just warn, at an axis that has no rule.
-    """
     super().__init__(
       num_partitions,
       model_parallel_submesh,
@@ -81,73 +104,96 @@ class PjitPartitioner(BasePjitPartitioner):
       ici_mesh_shape,
       dcn_mesh_shape,
       mesh=mesh,
+      explicit=explicit,
     )
+    self._has_default_rules = logical_axis_rules is None
     if logical_axis_rules is None:
       logical_axis_rules = _rules.standard_logical_axis_rules()
-      if mesh is not None:  # A mesh for data parallelism may lack `model`.
-        logical_axis_rules = [
-          (name, axis if axis in mesh.axis_names else None)
-          for name, axis in logical_axis_rules
-        ]
+      if mesh is not None:
+        logical_axis_rules = _rules.adapted(logical_axis_rules, mesh.axis_names)
     self._logical_axis_rules = tuple(logical_axis_rules)
     self._zero = shard_optimizer_state
     self._offload = offload_optimizer_state
     self._strict = strict_axes
 
   @property
-  def logical_axis_rules(self) -> _rules.Rules:
+  def logical_axis_rules(self) -> _rules.LogicalAxisRules:
+    """The rules that were given, or the standard ones."""
     return self._logical_axis_rules
+
+  def _after_context(
+    self, rules: _rules.LogicalAxisRules
+  ) -> _rules.LogicalAxisRules:
+    """Default rules give way to those that the user put in force."""
+    context = nn.get_logical_axis_rules() if self._has_default_rules else ()
+    return (*_rules.fitting(context, self.mesh.axis_names), *rules)
 
   @property
   def _data_axes(self) -> tuple[str, ...]:
-    batch = (axes for name, axes in self._logical_axis_rules if name == 'batch')
-    return super()._data_axes or _rules.as_tuple(next(batch, None))
+    rules = self._after_context(self._logical_axis_rules)
+    return _rules.batch_axes(rules, self.mesh.axis_names)
 
-  @functools.cached_property
-  def _active_rules(self) -> _rules.Rules:
+  @property
+  def _own_rules(self) -> _rules.LogicalAxisRules:
     # Where there are replicas, a batch is split over them as well.
-    batch = self.data_partition_spec[0]
+    usual = tuple(a for a in _rules.DATA_AXES if a in self.mesh.axis_names)
     return tuple(
-      (name, batch if (name, axes) == ('batch', 'data') and batch else axes)
-      for name, axes in self._logical_axis_rules
+      ('batch', usual)
+      if 'replica' in usual and tuple(rule) == ('batch', 'data')
+      else rule
+      for rule in self._logical_axis_rules
     )
+
+  @property
+  def _active_rules(self) -> _rules.LogicalAxisRules:
+    return self._after_context(self._own_rules)
+
+  def _resolve(self, tree: PyTree) -> _specs.Specs:
+    state = _jit.is_state(tree)
+    if self._has_default_rules:
+      resolver = _specs.Resolver(
+        tree, self.mesh, defaults=self._own_rules, keep_placed=not state
+      )
+    else:
+      resolver = _specs.Resolver(tree, self.mesh, self._own_rules)
+    specs = resolver.resolve(self.get_logical_axes if state else None)
+    resolver.report(strict=self._strict)
+    return specs
 
   @_trees.collector_paused()
-  def get_mesh_axes(self, train_state: Any) -> Any:
-    logical = _trees.flatten_specs(self.get_logical_axes(train_state))
-    rules, sizes = self._active_rules, dict(self.mesh.shape)
-    unknown = collections.defaultdict(list)
-    resolved: dict[Any, Any] = {}
-
-    def spec(names: _trees.Names, leaf: Any) -> Any:
-      found = _trees.find_prefix(logical, names)
-      axes = None if found is None else logical[found]
-      shape, result = _trees.shape_of(leaf), None
-      if axes is not None:
-        path = '/'.join(names).removeprefix('_optimizer/')
-        if (shape, axes) not in resolved:
-          resolved[shape, axes] = (
-            _rules.mesh_spec(path, shape, axes, rules, sizes),
-            _rules.unknown_axes(axes, rules, sizes),
+  def get_mesh_axes(self, train_state: _base.State) -> _base.State:
+    if not _jit.is_state(train_state):
+      return self._specs_of_tree(train_state)
+    specs = self._resolve(train_state)
+    if self._zero:
+      data_axes, sizes = self._data_axes, dict(self.mesh.shape)
+      if not data_axes:
+        warnings.warn(
+          '`shard_optimizer_state` splits nothing, as a batch is split over '
+          f'none of the axes {self.mesh.axis_names}. Add a rule for `batch` '
+          'to `logical_axis_rules`.',
+          stacklevel=3,
+        )
+      for names, leaf in _trees.flatten(train_state).items():
+        if _jit.is_slot(names):
+          shape = _trees.shape_of(leaf)
+          specs[names] = _rules.split_over_data(
+            specs[names], shape, data_axes, sizes
           )
-        result, names_without_rule = resolved[shape, axes]
-        for name in names_without_rule:
-          unknown[name].append(path)
-      if self._zero and _jit.is_slot(names):
-        return _rules.split_over_data(result, shape, self._data_axes, sizes)
-      return result
+    return _specs.as_tree(specs, train_state)
 
-    # Slots go last, so that a mistake is reported for the parameter itself.
-    leaves = _trees.flatten(train_state)
-    table = {n: spec(n, leaves[n]) for n in sorted(leaves, key=_jit.is_slot)}
-    specs = _trees.map_with_names(lambda names, _: table[names], train_state)
-    for name, paths in unknown.items():
-      message = _rules.unknown_axis_message(name, paths, rules)
-      if self._strict:
-        raise ValueError(message)
-      warnings.warn(message, stacklevel=3)
-    fields = getattr(specs, '__dataclass_fields__', ())
-    named = [f for f in ('params_axes', 'flax_mutables_axes') if f in fields]
-    return (
-      dataclasses.replace(specs, **dict.fromkeys(named)) if named else specs
-    )
+  def _specs_outside_states(self, tree: PyTree) -> _specs.Specs:
+    flags = {
+      'shard_optimizer_state': self._zero,
+      'offload_optimizer_state': self._offload,
+    }
+    if any(flags.values()) and any(
+      'opt_state' in n for n in _trees.flatten(tree)
+    ):
+      warnings.warn(
+        f'`{"` and `".join(name for name in flags if flags[name])}` cannot '
+        'reach the `opt_state` of this tree. Make it with '
+        "`trainstate.TrainState.create`, or use NNX's `optimizer_sharding`.",
+        stacklevel=4,
+      )
+    return self._resolve(tree)

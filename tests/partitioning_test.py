@@ -227,12 +227,6 @@ class ErrorsTest(support.TestCase):
     with self.assertSays("'vocabb' of `target/mlp/w`"):
       self.axes((4,), ('vocabb',), strict_axes=True)
 
-  def test_names_outside_a_state(self):
-    with self.assertWarnsRegex(UserWarning, 'outside a state'):
-      support.partitioner(2, 4).get_shardings(
-        nn.Partitioned(X, ('embed', 'mlp'))
-      )
-
   def test_batch(self):
     with self.assertSays('Batch size (3) must be divisible'):
       support.partitioner(2, 4).make_global_batch(X[:3])

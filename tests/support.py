@@ -54,12 +54,9 @@ class TestCase(parameterized.TestCase):
 
 
 def import_nnx():
-  try:
-    from flax import nnx
-  except ImportError as error:
-    raise unittest.SkipTest(
-      f'This Flax and this JAX have no NNX: {error}'
-    ) from None
+  """NNX, which every supported pair of Flax and JAX has: no test skips it."""
+  from flax import nnx
+
   return nnx
 
 

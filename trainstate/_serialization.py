@@ -15,6 +15,8 @@ from flax import serialization
 import jax
 import numpy as np
 
+from trainstate import _axes
+from trainstate import _nnx
 from trainstate import _trees
 
 MAX_DEPTH = 100
@@ -68,17 +70,39 @@ def split(x: Any) -> Node | None:
     return x._split_for_checkpoint()
   if is_state(x):
     return Node(x.state_dict(), x.restore_state)
-  if isinstance(x, core.meta.AxisMetadata):
+  if _nnx.is_ref(x):
+    return Node({_INSIDE: x[...]}, lambda new: _as_ref(new[_INSIDE]))
+  if _nnx.is_module(x) and jax.tree_util.all_leaves([x]):  # `pytree=False`.
+    nnx = _nnx.imported()
+    graph, state = nnx.split(x)
+    return Node({_INSIDE: state}, lambda new: nnx.merge(graph, new[_INSIDE]))
+  if _axes.is_box(x):
+    return _split_box(_axes.bound(x))
+  return _split_object(x)
+
+
+def _as_ref(x: Any) -> Any:
+  return jax.new_ref(x) if isinstance(x, jax.Array | np.ndarray) else x
+
+
+def _split_box(x: Any) -> Node | None:
+  if _axes.is_linen_box(x):
     inside = x.value if isinstance(x, core.meta.Partitioned) else x.unbox()
     return Node({_INSIDE: inside}, lambda new: x.replace_boxed(new[_INSIDE]))
-  return _split_object(x)
+  node = _split_object(x)
+  if node is None or not x.ref or _nnx.is_ref(_nnx.raw(x)):
+    return node
+  # An abstract variable has no ref, although it stands for one that does.
+  return Node(
+    node.children, lambda new: node.rebuild(jax.tree.map(_as_ref, new))
+  )
 
 
 def _has_own_handler(cls: type) -> bool:
   # Flax has no public way to tell a handler that someone wrote from those that
   # it and we generate, which lose container types and `serialize: False`.
   handlers = serialization._STATE_DICT_REGISTRY.get(cls)
-  generated = ('flax.struct', 'trainstate.train_state')
+  generated = ('flax.struct', 'trainstate._state_base')
   return (
     handlers is not None
     and getattr(handlers[0], '__module__', None) not in generated
@@ -158,17 +182,25 @@ class FlatTree:
   def __init__(self, tree: Any):
     self.entries: dict[str, Entry] = {}
     self.nodes: dict[tuple[Key, ...], Any] = {}
+    # An NNX object that the tree holds twice is rebuilt as one, and stays tied.
+    self._shared: dict[int, Any] = {}
     self._shape = self._walk(tree, (), (), '', 0)
 
   def rebuild(self, values: Mapping[str, Any]) -> Any:
     """The tree, with the entries that `values` names replaced."""
-    return self._build(self._shape, values)
+    return self._build(self._shape, values, {})
 
-  def _build(self, shape: Any, values: Mapping[str, Any]) -> Any:
+  def _build(
+    self, shape: Any, values: Mapping[str, Any], built: dict[int, Any]
+  ) -> Any:
     if isinstance(shape, str):
       return values.get(shape, self.entries[shape].value)
     children = shape.children.items()
-    return shape.rebuild({k: self._build(v, values) for k, v in children})
+    node = shape.rebuild(
+      {k: self._build(v, values, built) for k, v in children}
+    )
+    shared = self._shared.get(id(shape))
+    return node if shared is None else built.setdefault(id(shared), node)
 
   def _walk(
     self,
@@ -201,7 +233,10 @@ class FlatTree:
       plain = _plain_key(key, path)
       below = f'{path}/{escape(plain)}' if keys else escape(plain)
       shapes[key] = self._walk(child, (*keys, plain), inner, below, depth + 1)
-    return Node(shapes, node.rebuild)
+    shape = Node(shapes, node.rebuild)
+    if type(x) is not dict and (_nnx.is_variable(x) or _nnx.is_module(x)):
+      self._shared[id(shape)] = x
+    return shape
 
 
 def _plain_key(key: Any, path: str) -> Key:

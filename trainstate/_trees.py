@@ -6,6 +6,7 @@ import gc
 from typing import Any
 
 import jax
+import numpy as np
 
 Names = tuple[str, ...]
 
@@ -89,7 +90,12 @@ def conform(grads: Any, params: Any) -> Any:
   """Puts `grads` into the containers of `params`, matching leaves by path."""
   if jax.tree.structure(grads) == jax.tree.structure(params):
     return grads
-  have, want = flatten(grads), flatten(params)
+  return from_names(flatten(grads), params)
+
+
+def from_names(have: Mapping[Names, Any], params: Any) -> Any:
+  """Puts gradients, given by path, into the containers of `params`."""
+  want = flatten(params)
   if have.keys() != want.keys():
     raise ValueError(
       'The gradients do not match the parameters. Without a gradient: '
@@ -119,6 +125,13 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 def is_array(leaf: Any) -> bool:
   """Whether `leaf` is an array, real or abstract."""
   return hasattr(leaf, 'shape') and hasattr(leaf, 'dtype')
+
+
+def has_value(leaf: Any) -> bool:
+  """Whether `leaf` is a number or an array, neither abstract nor donated."""
+  if isinstance(leaf, jax.Array):
+    return isinstance(leaf, jax.core.Tracer) or not leaf.is_deleted()
+  return isinstance(leaf, np.ndarray | np.generic | int | float)
 
 
 def is_key(leaf: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 import re
-import sys
 from typing import Any, NamedTuple
 
 from flax import core
@@ -10,16 +9,21 @@ from flax import traverse_util
 from flax.linen import partitioning as flax_partitioning
 import jax
 
+from trainstate import _axes
+from trainstate import _nnx
+from trainstate import _serialization
 from trainstate import _trees
+from trainstate._types import PyTree
 
-_SUFFIX = '_axes'
+#: The collection of Flax's fp8 layers, whose "gradient" is its next value.
+OVERWRITTEN = '_overwrite_with_gradient'
 
 
 class Variables(NamedTuple):
-  params: Any
-  params_axes: Any
+  params: PyTree
+  params_axes: PyTree
   mutables: core.FrozenDict
-  mutables_axes: Any
+  mutables_axes: PyTree
 
 
 def read(model_variables: Any) -> Variables:
@@ -29,144 +33,121 @@ def read(model_variables: Any) -> Variables:
     raise ValueError(
       "The model's variables have no 'params' collection, only "
       f'{sorted(map(str, collections))}. Pass the whole result of '
-      "`model.init`, or {'params': params}."
+      "`model.init`, {'params': params}, or a module with an `nnx.Param`."
     )
   axes = {
-    name.removesuffix(_SUFFIX): collections.pop(name)
+    name.removesuffix(_axes.SUFFIX): collections.pop(name)
     for name in list(collections)
-    if name.endswith(_SUFFIX)
+    if name.endswith(_axes.SUFFIX)
   }
   for name, tree in collections.items():
-    given = axes.get(name)
     if _has_boxes(tree):
-      axes[name] = _axes_of_boxes(tree, given)
+      axes[name] = _axes_of_boxes(tree, axes.get(name))
       collections[name] = unbox(tree)
   params = collections.pop('params')
   params_axes = axes.pop('params', None)
   if params_axes is not None:
-    specs(params, params_axes, complete=True)
+    named = _axes.in_collection(params, params_axes)
+    if missing := [n for n in _trees.flatten(params) if n not in named]:
+      paths = ', '.join(repr('/'.join(names)) for names in missing)
+      raise ValueError(f'Missing axis names for parameters: {{{paths}}}')
   frozen = isinstance(model_variables, core.FrozenDict)
   mutables_axes = (core.freeze(axes) if frozen else axes) or None
   return Variables(params, params_axes, core.freeze(collections), mutables_axes)
 
 
-def specs(tree: Any, axes: Any, *, complete: bool = False) -> Any:
-  """`tree` with a logical `PartitionSpec` or `None` for each leaf."""
-  table = _names_by_path(axes)
-  missing = []
-
-  def spec(names: _trees.Names, _: Any) -> Any:
-    path = '/'.join(names)
-    found = table.get(path + _SUFFIX, table.get(path))
-    if found is None:
-      missing.append(path)
-      return None
-    return jax.sharding.PartitionSpec(*found)
-
-  result = _trees.map_with_names(spec, tree)
-  if complete and missing:
-    paths = ', '.join(map(repr, missing))
-    raise ValueError(f'Missing axis names for parameters: {{{paths}}}')
-  return result
+def _has_boxes(tree: PyTree) -> bool:
+  is_box = _axes.is_linen_box
+  return any(map(is_box, jax.tree.leaves(tree, is_leaf=is_box)))
 
 
-def _names_by_path(axes: Any) -> dict[str, Any]:
-  def is_names(x: Any) -> bool:
-    return isinstance(x, flax_partitioning.AxisMetadata | tuple)
+def unbox(tree: PyTree) -> PyTree:
+  """The tree without Linen's boxes."""
 
-  return {
-    '/'.join(path): getattr(entry, 'names', entry)
-    for path, entry in _trees.flatten(axes, is_leaf=is_names).items()
-  }
-
-
-def _is_box(x: Any) -> bool:
-  return isinstance(x, core.meta.AxisMetadata)
-
-
-def _has_boxes(tree: Any) -> bool:
-  return any(map(_is_box, jax.tree.leaves(tree, is_leaf=_is_box)))
-
-
-def unbox(tree: Any) -> Any:
   def inside(x: Any) -> Any:
     # `Partitioned.unbox` would also apply a constraint, which needs a mesh.
     if isinstance(x, core.meta.Partitioned):
       return unbox(x.value)
-    return unbox(x.unbox()) if _is_box(x) else x
+    return unbox(x.unbox()) if _axes.is_linen_box(x) else x
 
-  return (
-    jax.tree.map(inside, tree, is_leaf=_is_box) if _has_boxes(tree) else tree
-  )
+  if not _has_boxes(tree):
+    return tree
+  return jax.tree.map(inside, tree, is_leaf=_axes.is_linen_box)
 
 
-def _axes_of_boxes(tree: Any, given: Any) -> Any:
+def _axes_of_boxes(tree: PyTree, given: PyTree) -> PyTree:
   """An axes collection for `tree`, in which unnamed leaves are replicated."""
-  boxes = _trees.flatten(tree, is_leaf=_is_box)
-  named = _trees.flatten_specs(specs(unbox(tree), given))
-  axes = {}
-  for path, leaf in boxes.items():
-    names = getattr(leaf, 'names', named.get(path))
-    if names is None:
-      names = (None,) * len(_trees.shape_of(unbox(leaf)))
-    metadata = flax_partitioning.AxisMetadata(tuple(names))
-    if not path:
-      return metadata
-    axes[(*path[:-1], path[-1] + _SUFFIX)] = metadata
-  nested = traverse_util.unflatten_dict(axes)
+  named = _axes.in_collection(unbox(tree), given)
+  table = {}
+  for path, node in _trees.flatten(tree, is_leaf=_axes.is_linen_box).items():
+    if (axes := _axes.of_box(node)) is not None:
+      table[path] = axes
+      continue
+    for below, leaf in _trees.flatten(unbox(node)).items():
+      unnamed = _axes.Axes((None,) * len(_trees.shape_of(leaf)))
+      table[path + below] = named.get(path + below, unnamed)
+  nested = _axes.to_collection(table)
   return core.freeze(nested) if isinstance(tree, core.FrozenDict) else nested
 
 
-def _is_nnx_state(x: Any) -> bool:
-  # Whoever holds an NNX state has imported NNX; nobody else should pay for it.
-  nnx = sys.modules.get('flax.nnx')
-  return nnx is not None and isinstance(x, nnx.State)
+def is_nnx(x: object) -> bool:
+  return _nnx.is_state(x) or _nnx.is_module(x)
 
 
-def _collections(variables: Any) -> Mapping[str, Any]:
+def _collections(variables: Any) -> Mapping[str, PyTree]:
   """Linen collections; those made from NNX hold their names in boxes."""
-  if not _is_nnx_state(variables):
+  if not is_nnx(variables):
     if not isinstance(variables, Mapping):
       raise TypeError(
-        'Expected the result of `model.init` or of `nnx.state(model)`, got a '
-        f'{type(variables).__name__}.'
+        'Expected the result of `model.init`, an `nnx.Module` or an '
+        f'`nnx.State`, got a {type(variables).__name__}.'
       )
     return variables
-  nnx = sys.modules['flax.nnx']
   flat = {}
-  for path, variable in nnx.to_flat_state(variables):
-    value = variable
-    if isinstance(variable, nnx.Variable):
-      value = variable.get_raw_value()
-      names = variable.get_metadata().get('out_sharding')
-      if names is not None:
-        names = tuple(getattr(names, 'spec', names))
-        padding = (None,) * (value.ndim - len(names))
-        value = core.meta.Partitioned(value, names + padding)
-    flat[(_nnx_collection(variable), *path)] = value
+  for path, variable in _nnx.variables(variables):
+    value, axes = _nnx.value_of(variable), _axes.of_box(variable)
+    key = (_nnx.collection_of(variable), *path)
+    flat[key] = value if axes is None else _axes.Box(value, axes)
   return traverse_util.unflatten_dict(flat)
 
 
-def _nnx_collection(variable: Any) -> str:
-  nnx = sys.modules['flax.nnx']
-  if isinstance(variable, nnx.Param):
-    return 'params'
-  if isinstance(variable, nnx.BatchStat):
-    return 'batch_stats'
-  if isinstance(variable, nnx.Variable):
-    return type(variable).__name__
-  return 'arrays'
+def plain_collections(variables: Any) -> dict[str, PyTree]:
+  """Collections of plain arrays, from those of Linen or from NNX's objects."""
+  return dict(unbox(_collections(variables)))
 
 
-def plain_params(tree: Any) -> Any:
+def split_gradients(grads: Any) -> tuple[PyTree, PyTree]:
+  """The parameters' plain gradients, and fp8's next values or `None`."""
+  with_fp8 = isinstance(grads, Mapping) and {'params', OVERWRITTEN} <= {*grads}
+  if not (with_fp8 or is_nnx(grads)):
+    return unbox(grads), None
+  collections = plain_collections(grads)
+  return collections.get('params', {}), collections.get(OVERWRITTEN)
+
+
+def plain_params(tree: Any) -> PyTree:
   """Parameters or their gradients, out of their boxes or their NNX state."""
-  return read(tree).params if _is_nnx_state(tree) else unbox(tree)
+  return tree if _nnx.is_module(tree) else split_gradients(tree)[0]
 
 
-def plain_mutables(mutables: Any, like: Any) -> Any:
+def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:
+  """`tree` in the containers of `like`, if it is a state dict of such a tree.
+
+  A state dict has strings where there were integer keys, and dicts where there
+  were lists or other nodes. Any other tree is returned as it is.
+  """
+  if not isinstance(tree, dict | core.FrozenDict) or not jax.tree.leaves(like):
+    return tree
+  have, want = (jax.tree.structure(core.unfreeze(x)) for x in (tree, like))
+  if have == want or _trees.flatten(tree).keys() != _trees.flatten(like).keys():
+    return tree
+  return _trees.conform(tree, like)
+
+
+def plain_mutables(mutables: Any, like: PyTree) -> PyTree:
   """New mutable collections, in the kind of container that `like` is."""
-  if _is_nnx_state(mutables):
-    mutables = dict(unbox(_collections(mutables)))
+  if is_nnx(mutables):
+    mutables = plain_collections(mutables)
     mutables.pop('params', None)
   if not isinstance(mutables, dict | core.FrozenDict):
     return mutables
@@ -177,33 +158,37 @@ def plain_mutables(mutables: Any, like: Any) -> Any:
   return _trees.conform(new, like) if same else new
 
 
-def fill_nnx(like: Any, collections: Mapping[str, Any]) -> Any:
+def value_at(collections: PyTree, collection: str, path: _nnx.Path) -> PyTree:
+  """An NNX variable's value, whose integer keys may have become strings."""
+  value = collections
+  for key in (collection, *path):
+    if not isinstance(value, Mapping) or not {key, str(key)} & value.keys():
+      raise ValueError(
+        f'The state has no value for `{_serialization.path_of(path)}` in '
+        f"'{collection}'. It needs all the variables of its model."
+      )
+    value = value[key if key in value else str(key)]
+  return core.unfreeze(value) if isinstance(value, core.FrozenDict) else value
+
+
+def fill_nnx(like: Any, collections: Mapping[str, PyTree]) -> Any:
   """The NNX state `like`, holding the values of `collections`."""
-  if not _is_nnx_state(like):
+  if not _nnx.is_state(like):
     raise TypeError(
       f'Expected an `nnx.State`, got a {type(like).__name__}. Pass the second '
       'result of `nnx.split(model)`; an abstract model will do.'
     )
-  nnx = sys.modules['flax.nnx']
+  plain = core.unfreeze(dict(collections))
 
-  def fill(path: tuple[Any, ...], variable: Any) -> Any:
-    value: Any = collections
-    try:
-      for key in (_nnx_collection(variable), *path):
-        value = value[key]
-    except KeyError:
-      raise ValueError(
-        f'The state has no value for `{"/".join(map(str, path))}`. Pass the '
-        'NNX state of the model that it was created from.'
-      ) from None
-    treedef = jax.tree.structure(variable)
-    return treedef.unflatten(jax.tree.leaves(value))
+  def fill(path: _nnx.Path, variable: Any) -> Any:
+    value = value_at(plain, _nnx.collection_of(variable), path)
+    return jax.tree.structure(variable).unflatten(jax.tree.leaves(value))
 
-  return nnx.map_state(fill, like)
+  return _nnx.imported().map_state(fill, like)
 
 
 def override_params_axes_names(
-  model_variables: Any,
+  model_variables: Mapping[str, PyTree],
   params_axes_names_override: Sequence[tuple[str, Sequence[str]]] = (),
 ) -> core.FrozenDict:
   """Adds or replaces the axis names of the parameters that a regex matches.
@@ -215,8 +200,11 @@ def override_params_axes_names(
 
   Returns:
     The variables, frozen, with the changed `params_axes`.
+
+  Raises:
+    ValueError: If the number of names is not the parameter's rank.
   """
-  variables = core.unfreeze(model_variables)
+  variables = core.unfreeze(dict(model_variables))
   axes = traverse_util.flatten_dict(variables.get('params_axes', {}))
   params = traverse_util.flatten_dict(variables['params'])
   for keys, param in params.items():
@@ -224,7 +212,7 @@ def override_params_axes_names(
     for pattern, names in params_axes_names_override:
       if not re.fullmatch(pattern, path):
         continue
-      rank = unbox(param).ndim
+      rank = _axes.rank_of(unbox(param))
       if len(names) != rank:
         raise ValueError(
           f'Provided axis name override for {path} does not match param rank '
@@ -235,7 +223,7 @@ def override_params_axes_names(
       else:
         axes.pop(keys, None)
         metadata = flax_partitioning.AxisMetadata(tuple(names))
-        axes[(*keys[:-1], f'{keys[-1]}{_SUFFIX}')] = metadata
+        axes[(*keys[:-1], f'{keys[-1]}{_axes.SUFFIX}')] = metadata
       break
   variables['params'] = traverse_util.unflatten_dict(params)
   if axes:

@@ -6,59 +6,46 @@ import copy
 import dataclasses
 import inspect
 import typing
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
+import warnings
 
-from flax import core
-from flax import serialization as flax_serialization
-from flax import struct
 import jax
 import jax.numpy as jnp
 
+from trainstate import _axes
+from trainstate import _gradients
+from trainstate import _module
 from trainstate import _serialization
-from trainstate import _state_node
-from trainstate import _summary
+from trainstate import _shardings
+from trainstate import _state_axes
+from trainstate import _state_base
+from trainstate import _state_interface
 from trainstate import _trees
 from trainstate import _variables
 from trainstate import optimizers
-from trainstate.optimizers import _base as optimizer_base
+from trainstate._state_base import EMPTY_DICT
+from trainstate._types import PyTree
+from trainstate.optimizers import _multi
+
+if typing.TYPE_CHECKING:
+  from flax import nnx
 
 __all__ = ['EMPTY_DICT', 'FlaxOptimTrainState', 'InferenceState', 'TrainState']
 
-EMPTY_DICT: core.FrozenDict = core.freeze({})
-
-_INTERFACE = (
-  'apply_gradient',
-  'as_logical_axes',
-  'replace_flax_mutables',
-  'replace_params',
-  'replace_step',
-  'restore_state',
-  'state_dict',
-)
+_Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State'
 
 
-class TrainState(abc.ABC):  # noqa: B024 - the interface is structural.
+class TrainState(_state_interface.Interface, abc.ABC):
   """What trainers, partitioners and checkpoints expect of a state.
 
-  `isinstance` accepts any class that has the methods below, whether or not it
+  `isinstance` accepts any class that has these methods, whether or not it
   derives from this one.
   """
 
-  if typing.TYPE_CHECKING:
-    # Declared for type checkers only: a real property here would become the
-    # default of a subclass's dataclass field.
-    @property
-    def step(self) -> Any: ...
-    @property
-    def params(self) -> Any: ...
-    @property
-    def param_states(self) -> Any: ...
-    @property
-    def flax_mutables(self) -> Any: ...
-
   @classmethod
   def __subclasshook__(cls, other: type) -> bool:
-    if cls is TrainState and all(hasattr(other, m) for m in _INTERFACE):
+    methods = _state_interface.METHODS
+    if cls is TrainState and all(hasattr(other, m) for m in methods):
       return True
     return NotImplemented
 
@@ -66,313 +53,158 @@ class TrainState(abc.ABC):  # noqa: B024 - the interface is structural.
   @staticmethod
   def create(
     optimizer_def: None,
-    model_variables: Any,
+    model_variables: _Model,
     *,
-    extras: Mapping[str, Any] | None = None,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
   ) -> 'InferenceState': ...
 
   @typing.overload
   @staticmethod
   def create(
     optimizer_def: optimizers.OptimizerDef,
-    model_variables: Any,
+    model_variables: _Model,
     *,
-    extras: Mapping[str, Any] | None = None,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
   ) -> 'FlaxOptimTrainState': ...
 
   @staticmethod
   def create(
-    optimizer_def: Any,
-    model_variables: Any,
+    optimizer_def: optimizers.OptimizerDef | None,
+    model_variables: _Model,
     *,
-    extras: Mapping[str, Any] | None = None,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
   ) -> 'TrainState':
     """Makes a state at step 0.
 
+    Under `jax.set_mesh`, variables with axis names are sharded as those say,
+    and slots follow their parameters.
+
     Args:
       optimizer_def: The optimizer, or `None` for an `InferenceState`.
-      model_variables: The result of `model.init`, or an `nnx.State`.
+      model_variables: The result of `model.init`, an `nnx.Module`, or an
+        `nnx.State`.
       extras: Named pytrees to carry along; see `trainstate.extras`.
+      wrt: The parameters to train, by default all: an NNX filter, or a regex
+        for a whole path. The rest have no slots and need no gradient.
+
+    Returns:
+      A `FlaxOptimTrainState`, or an `InferenceState`.
+
+    Raises:
+      TypeError: If the optimizer or the variables are of the wrong kind.
+      ValueError: If there are no parameters, `wrt` matches none, or axis names
+        are missing or do not fit the mesh in force.
+
+    Examples:
+      >>> from flax import nnx
+      >>> from trainstate import TrainState, optimizers
+      >>> model = nnx.LoRALinear(4, 4, lora_rank=2, rngs=nnx.Rngs(0))
+      >>> adam = optimizers.adam(0.1)
+      >>> state = TrainState.create(adam, model, wrt=nnx.LoRAParam)
+      >>> sorted(state.params), sorted(state.param_states[0].mu)
+      (['bias', 'kernel', 'lora'], ['lora'])
     """
     if optimizer_def is None:
       return InferenceState.create(model_variables, extras=extras)
     return FlaxOptimTrainState.create(
-      optimizer_def, model_variables, extras=extras
+      optimizer_def, model_variables, extras=extras, wrt=wrt
     )
 
-  def state_dict(self) -> dict[str, Any]:
-    """Plain nested dicts that hold the state's own arrays."""
-    raise NotImplementedError
 
-  def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
-    """A state like this one, with the leaves of `state_dict`."""
-    raise NotImplementedError
+class FlaxOptimTrainState(_state_base.StateBase, TrainState):
+  """A state that trains: an `Optimizer` and the model's other collections.
 
-  def replace_params(self, params: Any) -> Self:
-    """Swaps the parameters."""
-    raise NotImplementedError
-
-  def replace_flax_mutables(self, flax_mutables: Any) -> Self:
-    """Swaps the collections other than the parameters."""
-    raise NotImplementedError
-
-  def replace_step(self, step: Any) -> Self:
-    """Swaps the step. An optax optimizer's own counters stay as they are."""
-    raise NotImplementedError
-
-  def apply_gradient(
-    self,
-    grads: Any,
-    learning_rate: Any = None,
-    flax_mutables: Any = None,
-    **extra: Any,
-  ) -> Self:
-    """Takes one optimizer step.
-
-    Args:
-      grads: Gradients with the same paths as `params`.
-      learning_rate: This step's rate, unless the optimizer was built with one.
-      flax_mutables: The new mutable collections. By default they are kept.
-      **extra: Such as `value=`, for the optax transformations that take it.
-    """
-    raise NotImplementedError
-
-  def as_logical_axes(self) -> Self:
-    """The state with a logical `PartitionSpec` or `None` for each leaf."""
-    raise NotImplementedError
-
-
-@typing.dataclass_transform(
-  frozen_default=True, field_specifiers=(dataclasses.field, struct.field)
-)
-class _State(TrainState):
-  """What the two state classes share. Subclasses become dataclass pytrees."""
-
-  def __init_subclass__(cls, kw_only: bool = False, **kwargs: Any):
-    super().__init_subclass__(**kwargs)
-    _state_node.register(cls, kw_only)
-    flax_serialization.register_serialization_state(
-      cls, lambda x: x.state_dict(), lambda x, state: x.restore_state(state)
-    )
-
-  if typing.TYPE_CHECKING:
-    __dataclass_fields__: typing.ClassVar[dict[str, Any]]
-
-    @property
-    def params_axes(self) -> Any: ...
-    @property
-    def flax_mutables_axes(self) -> Any: ...
-    @property
-    def extras(self) -> Mapping[str, Any]: ...
-
-  def replace(self, **changes: Any) -> Self:
-    """Swaps fields, as `dataclasses.replace` does."""
-    return dataclasses.replace(self, **changes)
-
-  def replace_flax_mutables(self, flax_mutables: Any) -> Self:
-    new = _variables.plain_mutables(flax_mutables, self.flax_mutables)
-    return self.replace(flax_mutables=new)
-
-  def replace_extras(self, **values: Any) -> Self:
-    """Adds or swaps the named extras."""
-    extras = {**self.extras, **values}
-    frozen = isinstance(self.extras, core.FrozenDict)
-    return self.replace(extras=core.freeze(extras) if frozen else extras)
-
-  def for_inference(self) -> 'InferenceState':
-    """The state without its optimizer and its extras."""
-    return InferenceState(
-      self.step,
-      self.params,
-      self.params_axes,
-      self.flax_mutables,
-      self.flax_mutables_axes,
-    )
-
-  def variables(self, params: Any = None) -> dict[str, Any]:
-    """Variables for `model.apply`, with `params` for the state's if given."""
-    params = self.params if params is None else params
-    return {'params': params, **self.flax_mutables}
-
-  def to_nnx(self, like: Any, params: Any = None) -> Any:
-    """An `nnx.State` for `nnx.merge`.
-
-    Args:
-      like: The model's NNX state, abstract or not. It supplies the types and
-        the metadata of the variables.
-      params: Parameters to use in place of the state's.
-    """
-    return _variables.fill_nnx(like, self.variables(params))
-
-  def _own_fields(self) -> dict[str, Any]:
-    """The pytree fields that a subclass added."""
-    return {
-      field.name: getattr(self, field.name)
-      for field in dataclasses.fields(self)
-      if field.name not in _BUILT_IN_FIELDS
-      and not _serialization.is_static_field(field)
-    }
-
-  def _side_parts(self) -> dict[str, Any]:
-    """The state dict's entries beside `target` and `state`, unconverted."""
-    fields = {
-      name: value
-      for name, value in self._own_fields().items()
-      if _serialization.is_stored_field(self.__dataclass_fields__[name])
-    }
-    parts = dict(
-      flax_mutables=self.flax_mutables, extras=self.extras, fields=fields
-    )
-    return {name: part for name, part in parts.items() if part}
-
-  def _restore_side_parts(self, state_dict: Mapping[str, Any]) -> Self:
-    own = self._side_parts()
-
-    def restore(name: str) -> Any:
-      like, given = own.get(name, {}), state_dict.get(name, {})
-      if like is _serialization.UNUSED:
-        return like
-      _serialization.check_keys(name, like, given)
-      return {
-        key: _serialization.from_state_dict(
-          value, given[key], f'{name}/{key}', adopt=not jax.tree.leaves(value)
-        )
-        for key, value in like.items()
-      }
-
-    mutables = state_dict.get('flax_mutables') or EMPTY_DICT
-    return self.replace(
-      flax_mutables=_adopt(self.flax_mutables, mutables, 'flax_mutables'),
-      extras=restore('extras'),
-      **restore('fields'),
-    )
-
-  def _split_for_checkpoint(self) -> _serialization.Node:
-    """Like `state_dict` and `restore_state`, but keeping every container."""
-    side = self._side_parts()
-
-    def rebuild(new: dict[str, Any]) -> Any:
-      state = self.restore_state({**new, **_serialization.to_state_dict(side)})
-      if isinstance(self, InferenceState):  # It has frozen them.
-        params = _serialization.from_state_dict(
-          self.params, state.params, 'target'
-        )
-        state = state.replace_params(params)
-      return state.replace(
-        flax_mutables=new.get('flax_mutables', self.flax_mutables),
-        extras=new.get('extras', self.extras),
-        **new.get('fields', {}),
-      )
-
-    return _serialization.Node({**self.state_dict(), **side}, rebuild)
-
-  def _side_axes(self, param_axes: Any) -> Self:
-    """Replaces all but the optimizer's part by logical axes."""
-    params = _trees.flatten(self.params)
-    axes = _trees.flatten_specs(param_axes)
-
-    def mirror(names: _trees.Names, leaf: Any) -> Any:
-      for where in _trees.mirrored(names, params):
-        if _trees.shape_of(leaf) == _trees.shape_of(params[names[where]]):
-          return axes[names[where]]
-      return None
-
-    def of(tree: Any) -> Any:
-      return jax.tree.map(
-        lambda x, spec: x.as_logical_axes() if isinstance(x, _State) else spec,
-        tree,
-        _trees.map_with_names(mirror, tree),
-        is_leaf=lambda x: isinstance(x, _State),
-      )
-
-    named = self.flax_mutables_axes or {}
-    mutables = {
-      name: _variables.specs(collection, named[name])
-      for name, collection in (self.flax_mutables or {}).items()
-      if name in named
-    }
-    return self.replace(
-      params_axes=None,
-      flax_mutables=_variables.plain_mutables(mutables, self.flax_mutables),
-      flax_mutables_axes=None,
-      extras=of(self.extras),
-      **of(self._own_fields()),
-    )
-
-  def __repr__(self) -> str:
-    try:
-      parts = [f'step={_summary.describe_step(self.step)}']
-      trees = {'params': self.params}
-      if isinstance(self, FlaxOptimTrainState):
-        parts.append(f'optimizer={self._optimizer.optimizer_def.name}')
-        trees['param_states'] = self.param_states
-      trees.update(self._side_parts())
-    except AttributeError:  # Constructors accept stand-ins for the optimizer.
-      return f'{type(self).__name__}(...)'
-    parts += [f'{k}={_summary.describe_tree(v)}' for k, v in trees.items()]
-    return f'{type(self).__name__}({", ".join(parts)})'
-
-
-def _adopt(like: Any, given: Any, path: str) -> Any:
-  tree = _serialization.from_state_dict(like, given, path, adopt=True)
-  return core.freeze(tree) if isinstance(tree, dict) else tree
-
-
-class FlaxOptimTrainState(_State):
-  """A state that trains: an `Optimizer` and the model's other collections."""
+  Attributes:
+    params_axes: The parameters' axis names, or `None`.
+    flax_mutables: The collections other than the parameters.
+    flax_mutables_axes: Their axis names, or `None`.
+    extras: Named pytrees that are sharded and saved with the state.
+  """
 
   _optimizer: Any
-  params_axes: Any = None
-  flax_mutables: Any = EMPTY_DICT
-  flax_mutables_axes: Any = None
-  extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  params_axes: PyTree = None
+  flax_mutables: PyTree = EMPTY_DICT
+  flax_mutables_axes: PyTree = None
+  extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
+  _graph: _module.Graph | None = _state_base.graph_field()
 
   @classmethod
   def create(  # type: ignore[override]
     cls,
-    optimizer_def: Any,
-    model_variables: Any,
+    optimizer_def: optimizers.OptimizerDef,
+    model_variables: _Model,
     *,
-    extras: Mapping[str, Any] | None = None,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
     **fields: Any,
   ) -> Self:
-    """As `TrainState.create`; `fields` are those that a subclass adds."""
+    """Makes a state of this class at step 0.
+
+    Args:
+      optimizer_def: The optimizer.
+      model_variables: As for `TrainState.create`.
+      extras: As for `TrainState.create`.
+      wrt: As for `TrainState.create`, unless a subclass has such a field.
+      **fields: The fields that a subclass adds.
+
+    Returns:
+      The state.
+
+    Raises:
+      TypeError: As for `TrainState.create`.
+      ValueError: As for `TrainState.create`.
+    """
     if not hasattr(optimizer_def, 'create'):
       raise TypeError(
         f'Expected an optimizer def, got a {type(optimizer_def).__name__}. '
         'Wrap an optax transformation in `optimizers.OptaxWrapper`.'
       )
-    params, params_axes, *mutables = _variables.read(model_variables)
-    if hasattr(optimizer_def, 'set_param_axes'):
-      if params_axes is None:
-        raise ValueError(
-          'The optimizer supports params_axes for model-based partitioning, '
-          'but the model is not emitting them.'
-        )
-      optimizer_def.set_param_axes(_variables.specs(params, params_axes))
-      if isinstance(optimizer_def, optimizers.OptimizerDef):
-        # The caller's def changes again when it meets another model.
-        optimizer_def = copy.copy(optimizer_def)
-    return cls(
-      optimizer_def.create(params),
-      params_axes,
-      mutables[0] or EMPTY_DICT,
-      mutables[1],
-      dict(extras or {}),
-      **fields,
+    read = _variables.read(model_variables)
+    if wrt is not None and 'wrt' in cls.__dataclass_fields__:
+      fields['wrt'] = wrt
+    elif wrt is not None:
+      optimizer_def = _gradients.restricted(
+        optimizer_def, wrt, read.params, model_variables
+      )
+    return cls._of_model(
+      _with_axes(optimizer_def, read).create(read.params),
+      model=model_variables,
+      read=read,
+      extras=extras,
+      fields=fields,
     )
 
   @property
-  def step(self) -> Any:
+  def step(self) -> jax.Array:
+    """The number of steps taken."""
     return self._optimizer.state.step
 
   @property
-  def params(self) -> Any:
+  def params(self) -> PyTree:
+    """The parameters, as plain arrays."""
     return self._optimizer.target
 
   @property
-  def param_states(self) -> Any:
+  def param_states(self) -> PyTree:
+    """The optimizer's slots."""
     return self._optimizer.state.param_states
+
+  def for_inference(self) -> 'InferenceState':
+    """Drops the optimizer and the extras.
+
+    Returns:
+      A state with the weights to evaluate. Those are `params`, except with a
+      schedule-free optimizer, which evaluates an average.
+    """
+    params = self.params
+    if _has_values(params) and _has_values(self._optimizer.state):
+      params = _multi.evaluation_params(
+        self._optimizer.optimizer_def, params, self._optimizer.state
+      )
+    return _for_inference(self, params)
 
   def state_dict(self) -> dict[str, Any]:
     side = _serialization.to_state_dict(self._side_parts())
@@ -391,76 +223,134 @@ class FlaxOptimTrainState(_State):
     state = self.replace(_optimizer=self._optimizer.restore_state(main))
     return state._restore_side_parts(state_dict)
 
-  def replace_params(self, params: Any) -> Self:
-    target = _variables.unbox(params)
+  def replace_params(self, params: PyTree) -> Self:
+    target = self._plain_params(params)
     return self.replace(_optimizer=self._optimizer.replace(target=target))
 
-  def replace_step(self, step: Any) -> Self:
+  def replace_step(self, step: jax.typing.ArrayLike) -> Self:
     state = self._optimizer.state.replace(step=step)
     return self.replace(_optimizer=self._optimizer.replace(state=state))
 
   def apply_gradient(
     self,
-    grads: Any,
-    learning_rate: Any = None,
-    flax_mutables: Any = None,
+    grads: PyTree,
+    learning_rate: jax.typing.ArrayLike | None = None,
+    flax_mutables: PyTree = None,
     **extra: Any,
   ) -> Self:
     if inspect.isfunction(learning_rate):
       raise TypeError(
         '`learning_rate` is a schedule. Pass its value, `schedule(state.step)`.'
       )
+    grads, overwritten = self._plain_gradients(grads)
+    if 'grad' in extra:
+      extra['grad'] = self._plain_gradients(extra['grad'])[0]
     optimizer = self._optimizer.apply_gradient(
-      _variables.plain_params(grads), learning_rate=learning_rate, **extra
+      grads, learning_rate=learning_rate, **extra
     )
-    state = self.replace(_optimizer=optimizer)
-    if flax_mutables is None:
-      return state
-    return state.replace_flax_mutables(flax_mutables)
+    state = self._with_collections(flax_mutables, overwritten)
+    return state.replace(_optimizer=optimizer)
+
+  def _plain_gradients(self, grads: PyTree) -> tuple[PyTree, PyTree]:
+    """A gradient for every parameter, and fp8's next values or `None`."""
+    if _variables.is_nnx(grads) and not self._is_nnx_form(grads):
+      return grads, None
+    grads, overwritten = _variables.split_gradients(grads)
+    return _gradients.with_frozen(grads, self._optimizer), overwritten
+
+  def _with_collections(self, given: PyTree, overwritten: PyTree) -> Self:
+    """Replaces the collections that a step changed, and keeps the others."""
+    state = self.replace_flax_mutables({} if given is None else given)
+    old, new = self.flax_mutables or {}, state.flax_mutables
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+      return self if given is None else state
+    new = {name: tree for name, tree in new.items() if name != 'params'}
+    if overwritten is not None:
+      new[_variables.OVERWRITTEN] = overwritten
+    elif _variables.OVERWRITTEN in old.keys() - new.keys():
+      warnings.warn(
+        f"The fp8 scales in '{_variables.OVERWRITTEN}' do not change. "
+        'Differentiate with respect to `state.variables()`, and pass that as '
+        'the gradient; or pass their new values in `flax_mutables`.',
+        stacklevel=3,
+      )
+    if not new:
+      return self
+    merged = _variables.plain_mutables({**old, **new}, self.flax_mutables)
+    return state.replace(flax_mutables=_shardings.typed_like(merged, old))
 
   @_trees.collector_paused()
   def as_logical_axes(self) -> Self:
-    derive = optimizer_base.axes_method(self._optimizer.optimizer_def)
-    axes = _variables.specs(self.params, self.params_axes)
-    optimizer = derive(self._optimizer, axes)
-    return self._side_axes(axes).replace(_optimizer=optimizer)
+    optimizer = _state_axes.of_optimizer(self._optimizer, self.params_axes)
+    side = _state_axes.of_side_parts(
+      self, _state_axes.of_params(self), **self._own_fields()
+    )
+    return side.replace(_optimizer=optimizer)
 
 
-class InferenceState(_State):
-  """A state without an optimizer."""
+class InferenceState(_state_base.StateBase, TrainState):
+  """A state without an optimizer.
+
+  Attributes:
+    step: The number of steps taken.
+    params: The parameters, as plain arrays.
+    params_axes: The parameters' axis names, or `None`.
+    flax_mutables: The collections other than the parameters.
+    flax_mutables_axes: Their axis names, or `None`.
+    extras: Named pytrees that are sharded and saved with the state.
+  """
 
   step: Any
-  params: Any
-  params_axes: Any = None
-  flax_mutables: Any = EMPTY_DICT
-  flax_mutables_axes: Any = None
-  extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  params: PyTree
+  params_axes: PyTree = None
+  flax_mutables: PyTree = EMPTY_DICT
+  flax_mutables_axes: PyTree = None
+  extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
+  _graph: _module.Graph | None = _state_base.graph_field()
 
   @classmethod
   def create(  # type: ignore[override]
     cls,
-    model_variables: Any,
+    model_variables: _Model,
     *,
-    extras: Mapping[str, Any] | None = None,
+    extras: Mapping[str, PyTree] | None = None,
     **fields: Any,
   ) -> Self:
-    """As `TrainState.create`; `fields` are those that a subclass adds."""
-    params, params_axes, *mutables = _variables.read(model_variables)
-    return cls(
+    """Makes a state of this class at step 0.
+
+    Args:
+      model_variables: As for `TrainState.create`.
+      extras: As for `TrainState.create`.
+      **fields: The fields that a subclass adds.
+
+    Returns:
+      The state.
+
+    Raises:
+      TypeError: As for `TrainState.create`.
+      ValueError: As for `TrainState.create`.
+    """
+    read = _variables.read(model_variables)
+    return cls._of_model(
       jnp.zeros((), jnp.int32),
-      params,
-      params_axes,
-      mutables[0] or EMPTY_DICT,
-      mutables[1],
-      dict(extras or {}),
-      **fields,
+      read.params,
+      model=model_variables,
+      read=read,
+      extras=extras,
+      fields=fields,
     )
 
   @property
-  def param_states(self) -> Any:
+  def param_states(self) -> PyTree:
+    """Raises `NotImplementedError`, as there is no optimizer."""
     raise NotImplementedError('InferenceState has no optimizer states.')
 
+  def for_inference(self) -> 'InferenceState':
+    """Returns the state without its extras."""
+    return _for_inference(self, self.params)
+
   def apply_gradient(self, *args: Any, **kwargs: Any) -> Self:
+    """Raises `NotImplementedError`, as there is no optimizer."""
     raise NotImplementedError(
       'InferenceState does not support `apply_gradient`. Create the state '
       'with an optimizer.'
@@ -484,22 +374,56 @@ class InferenceState(_State):
         side[name] = {key: given[key] for key in own if key in given}
     return self._restore_side_parts(side).replace(
       step=state_dict['state']['step'],
-      params=_adopt(self.params, state_dict['target'], 'target'),
+      params=_state_base.adopt(self.params, state_dict['target'], 'target'),
     )
 
-  def replace_params(self, params: Any) -> Self:
-    return self.replace(params=_variables.unbox(params))
+  def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
+    state = self.restore_state(state_dict)  # It freezes the parameters.
+    params = _serialization.from_state_dict(self.params, state.params, 'target')
+    return state.replace_params(params)
 
-  def replace_step(self, step: Any) -> Self:
+  def replace_params(self, params: PyTree) -> Self:
+    return self.replace(params=self._plain_params(params))
+
+  def replace_step(self, step: jax.typing.ArrayLike) -> Self:
     return self.replace(step=step)
 
   def as_logical_axes(self) -> Self:
-    axes = _variables.specs(self.params, self.params_axes)
-    return self._side_axes(axes).replace(step=None, params=axes)
+    axes = _state_axes.of_params(self)
+    side = _state_axes.of_side_parts(self, axes, **self._own_fields())
+    return side.replace(step=None, params=axes)
 
 
-_BUILT_IN_FIELDS = {
-  field.name
-  for cls in (FlaxOptimTrainState, InferenceState)
-  for field in dataclasses.fields(cls)
-}
+def _with_axes(optimizer_def: Any, read: _variables.Variables) -> Any:
+  """Tells an optimizer that asks for them the parameters' axis names."""
+  if not hasattr(optimizer_def, 'set_param_axes'):
+    return optimizer_def
+  if read.params_axes is None:
+    raise ValueError(
+      'The optimizer supports params_axes for model-based partitioning, '
+      'but the model is not emitting them.'
+    )
+  table = _axes.in_collection(read.params, read.params_axes)
+  optimizer_def.set_param_axes(_axes.specs(read.params, table, 'names'))
+  # The caller's def changes again when it meets another model.
+  ours = isinstance(optimizer_def, optimizers.OptimizerDef)
+  return copy.copy(optimizer_def) if ours else optimizer_def
+
+
+def _has_values(tree: PyTree) -> bool:
+  """Whether `tree` holds arrays that are neither abstract nor donated."""
+  leaves = jax.tree.leaves(tree)
+  return bool(leaves) and all(map(_trees.has_value, leaves))
+
+
+def _for_inference(
+  state: _state_base.StateBase, params: PyTree
+) -> InferenceState:
+  return InferenceState(
+    state.step,
+    params,
+    state.params_axes,
+    state.flax_mutables,
+    state.flax_mutables_axes,
+    _graph=state._graph,
+  )

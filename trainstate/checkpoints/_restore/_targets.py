@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from trainstate import _shardings
 from trainstate.checkpoints._core import _errors
 
 
@@ -15,13 +16,25 @@ def is_abstract(x: Any) -> bool:
 
 def sharding_of(x: Any) -> Any:
   """Where a leaf lies, or `None` if JAX is free to move it."""
-  sharding = getattr(x, 'sharding', None)
+  sharding: Any = getattr(x, 'sharding', None)
   if isinstance(x, jax.Array) and not x.is_deleted():
-    free = len(sharding.device_set) == 1 and not x.committed  # type: ignore[union-attr]
+    free = len(sharding.device_set) == 1 and not x.committed
     return None if free else sharding
   if isinstance(getattr(sharding, 'mesh', None), jax.sharding.AbstractMesh):
-    raise _errors.CheckpointError(
-      'The target is sharded over an abstract mesh, which has no devices. Use '
-      "a partitioner's `abstract_init`, or `checkpoints.load`."
-    )
+    return _bound(sharding)
   return sharding
+
+
+def _bound(sharding: jax.sharding.NamedSharding) -> Any:
+  """A sharding over an abstract mesh, on the devices of the mesh in force."""
+  if sharding.mesh.empty:
+    return None
+  mesh, shape = _shardings.mesh_in_force(), dict(sharding.mesh.shape)
+  if isinstance(mesh, jax.sharding.Mesh) and dict(mesh.shape) == shape:
+    return sharding.update(mesh=mesh)
+  now = 'no mesh is' if mesh is None else f'the mesh {dict(mesh.shape)} is'
+  raise _errors.CheckpointError(
+    f'The target is sharded over an abstract mesh {shape}, which has no '
+    f'devices, and {now} in force. Restore under `jax.set_mesh` with a mesh of '
+    "that shape, or use a partitioner's `abstract_init`, or `checkpoints.load`."
+  )

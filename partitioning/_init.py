@@ -1,0 +1,161 @@
+"""Traces a function that makes a state, and runs it into its shards."""
+
+from collections.abc import Callable, Sequence
+import contextlib
+from typing import Any
+import warnings
+
+import jax
+from jax.sharding import AxisType
+from jax.sharding import NamedSharding
+
+from trainstate import _nnx
+from trainstate import _shardings
+from trainstate import _trees
+from trainstate._types import PyTree
+from trainstate.partitioning import _jit
+from trainstate.partitioning import _placements
+from trainstate.partitioning import _specs
+
+
+class _Trace:
+  """The function traced on a mesh, with or without NNX's eager sharding."""
+
+  def __init__(
+    self,
+    make: Callable[..., PyTree],
+    args: Sequence[Any],
+    mesh: _shardings.AnyMesh,
+    eager_sharding: bool,
+  ):
+    def leaves(*args: Any) -> list[Any]:
+      with contextlib.ExitStack() as stack:
+        stack.enter_context(_jit.tracing())
+        if not eager_sharding:
+          stack.enter_context(_nnx.without_eager_sharding())
+        flat, self.unflatten = _nnx.flatten(make(*args))
+        return flat
+
+    self.mesh, self._leaves, self._args = mesh, leaves, args
+    with _shardings.enter(mesh):
+      self.jaxpr = jax.jit(leaves).trace(*args).jaxpr
+
+  def run(self, shardings: Sequence[Any]) -> list[jax.Array]:
+    """The leaves, with these shardings whatever this mesh's axis types are."""
+
+    def here(sharding: Any) -> Any:
+      mesh = getattr(sharding, 'mesh', self.mesh)
+      if mesh == self.mesh or mesh.axis_names != self.mesh.axis_names:
+        return sharding
+      return sharding.update(mesh=mesh.update(axis_types=self.mesh.axis_types))
+
+    own = [here(x) for x in shardings]
+    with _shardings.enter(self.mesh):
+      leaves = jax.jit(self._leaves, out_shardings=own)(*self._args)
+    return leaves if own == shardings else jax.device_put(leaves, shardings)
+
+
+class Init:
+  """`make(*args)`, traced and not yet run.
+
+  Attributes:
+    shapes: The abstract result, with the shardings that `make` itself asks for.
+  """
+
+  def __init__(
+    self,
+    make: Callable[..., PyTree],
+    args: Sequence[Any],
+    mesh: _shardings.AnyMesh,
+  ):
+    self._make, self._args, self._mesh = make, args, mesh
+    self._trace = self._first_trace()
+    jaxpr = self._trace.jaxpr
+    self._placements = _placements.of_results(jaxpr, jax.tree.leaves(args))
+    self.shapes = self._abstract([_usable(x) for x in self._placements])
+
+  def _first_trace(self) -> _Trace:
+    """Traces as the user would run it, or else as a partitioner can."""
+    make, args, mesh = self._make, self._args, self._mesh
+    if _nnx.imported():
+      # Flax refuses names that only the partitioner has rules for.
+      with contextlib.suppress(Exception):
+        return _Trace(make, args, mesh, eager_sharding=True)
+    try:
+      return _Trace(make, args, mesh, eager_sharding=False)
+    except Exception:
+      # Linen's boxes constrain their values, which Explicit axes refuse.
+      if (trace := self._auto_trace()) is None:
+        raise
+      return trace
+
+  def _auto_trace(self) -> _Trace | None:
+    """A trace with the Explicit axes turned Auto, if `make` allows that."""
+    if self._mesh.explicit_axes:
+      auto = _shardings.with_axis_type(self._mesh, AxisType.Auto)
+      with contextlib.suppress(Exception):
+        return _Trace(self._make, self._args, auto, eager_sharding=False)
+    return None
+
+  def _abstract(self, shardings: Sequence[Any]) -> PyTree:
+    return self._trace.unflatten(
+      [
+        jax.ShapeDtypeStruct(
+          x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type
+        )
+        for x, sharding in zip(self._trace.jaxpr.out_avals, shardings)
+      ]
+    )
+
+  def abstract(self, shardings: PyTree) -> PyTree:
+    """The abstract result, with these shardings."""
+    return self._abstract(jax.tree.leaves(shardings))
+
+  def run(self, shardings: PyTree) -> PyTree:
+    """The result, of which each device makes only its part."""
+    trace, flat = self._trace, jax.tree.leaves(shardings)
+    types = trace.jaxpr.out_avals
+    if trace.mesh.explicit_axes and any(
+      _shardings.split_of(x) is None and not sharding.is_fully_replicated
+      for x, sharding in zip(types, flat)
+    ):
+      # Every device would compute the entire array, as its type demands.
+      trace = self._auto_trace() or trace
+    return self._trace.unflatten(trace.run(flat))
+
+  def warn_of_overruled(self, shardings: PyTree) -> None:
+    """Names the arrays that `make` placed, and that end up elsewhere."""
+    if not any(True for _ in _placements.destinations(self._trace.jaxpr.jaxpr)):
+      return  # Arguments that lie elsewhere are there to be moved.
+    paths = [
+      f'`{_specs.display(names)}`'
+      for (names, leaf), asked, given in zip(
+        _trees.flatten(self.shapes).items(),
+        self._placements,
+        jax.tree.leaves(shardings),
+      )
+      if not _honours(given, asked, leaf.ndim)
+    ]
+    if paths:
+      more = f' and {len(paths) - 5} more' if len(paths) > 5 else ''
+      warnings.warn(
+        f'The partitioner does not keep the sharding that the function gave to '
+        f'{", ".join(paths[:5])}{more}. It keeps one that is on its own mesh, '
+        'is the last thing done to the array, and has no axis names against '
+        'it. Name the axes, and give their rules as `logical_axis_rules`.',
+        stacklevel=4,
+      )
+
+
+def _usable(placement: _placements.Placement) -> NamedSharding | None:
+  return placement if isinstance(placement, NamedSharding) else None
+
+
+def _honours(given: Any, asked: _placements.Placement, rank: int) -> bool:
+  if not isinstance(asked, NamedSharding):
+    return asked is None or not given.is_fully_replicated
+  if asked.memory_kind == _jit.HOST_MEMORY != given.memory_kind:
+    return False
+  have = _shardings.entries(getattr(given, 'spec', None), rank)
+  want = _shardings.entries(asked.spec, rank)
+  return all(set(a) >= set(b) for a, b in zip(have, want))

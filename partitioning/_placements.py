@@ -1,0 +1,145 @@
+"""Reads from a traced function where it puts its arrays.
+
+Along Auto axes a traced value's type does not show its sharding, and inside jit
+`jax.device_put` has no effect. What the function asked for is in its jaxpr.
+"""
+
+from collections.abc import Iterator, Sequence
+import enum
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec
+
+from trainstate import _shardings
+
+
+class Unknown(enum.Enum):
+  DERIVED = 'Computed from a split array, in a way that hides its sharding.'
+
+
+Placement: TypeAlias = NamedSharding | Unknown | None
+
+# For each primitive that places arrays, the parameter that says where.
+_PLACING = {
+  'device_put': 'devices',
+  'sharding_constraint': 'sharding',
+  'reshard': 'concrete_mesh',
+  'jit': 'out_shardings',
+  'shard_map': 'mesh',
+}
+_DESTINATIONS = (
+  jax.sharding.Sharding,
+  jax.sharding.Mesh,
+  jax.Device,
+  jax.memory.Space,
+)
+
+
+def _destinations(equation: core.JaxprEqn) -> list[Any]:
+  given = equation.params.get(_PLACING.get(equation.primitive.name, ''))
+  each = given if isinstance(given, tuple | list) else [given]
+  return [x if isinstance(x, _DESTINATIONS) else None for x in each]
+
+
+def destinations(jaxpr: core.Jaxpr) -> Iterator[Any]:
+  """Every sharding, mesh, device and memory space that an equation names."""
+  for equation in jaxpr.eqns:
+    yield from (x for x in _destinations(equation) if x is not None)
+    for inner in core.jaxprs_in_params(equation.params):
+      yield from destinations(inner)
+
+
+def of_results(
+  closed: core.ClosedJaxpr, args: Sequence[Any]
+) -> list[Placement]:
+  """Where each result lies, or `None` if nothing splits it."""
+  given = [_shardings.split_of(x) for x in (*closed.consts, *args)]
+  return _follow(closed.jaxpr, given)
+
+
+def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
+  inputs = [*jaxpr.constvars, *jaxpr.invars]
+  known = dict(zip(reversed(inputs), reversed(given)))
+
+  def read(variable: Any) -> Placement:
+    return None if isinstance(variable, core.Literal) else known.get(variable)
+
+  for equation in jaxpr.eqns:
+    results = _of_equation(equation, [read(x) for x in equation.invars])
+    for variable, placement in zip(equation.outvars, results):
+      known[variable] = _with_type(placement, variable.aval)
+  return [read(x) for x in jaxpr.outvars]
+
+
+def _of_equation(
+  equation: core.JaxprEqn, operands: list[Placement]
+) -> list[Placement]:
+  inner = list(core.jaxprs_in_params(equation.params))
+  results: list[Placement]
+  if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
+    # A scan adds a leading dimension to results, and takes one from operands.
+    same = [
+      x if a.aval.shape == b.aval.shape or x is None else Unknown.DERIVED
+      for x, a, b in zip(operands, equation.invars, inner[0].invars)
+    ]
+    results = [
+      _padded(x, outer.aval.ndim - own.aval.ndim)
+      for x, outer, own in zip(
+        _follow(inner[0], same), equation.outvars, inner[0].outvars
+      )
+    ]
+  else:
+    results = [_inherited(equation, operands, x) for x in equation.outvars]
+  for i, where in enumerate(_destinations(equation)):
+    if isinstance(where, NamedSharding):
+      results[i] = where
+  return results
+
+
+def _padded(placement: Placement, count: int) -> Placement:
+  if not isinstance(placement, NamedSharding):
+    return placement
+  return placement.update(spec=PartitionSpec(*[None] * count, *placement.spec))
+
+
+def _inherited(
+  equation: core.JaxprEqn, operands: list[Placement], result: Any
+) -> Placement:
+  """An elementwise result lies where its operand does."""
+  split = [
+    (x, variable.aval)
+    for x, variable in zip(operands, equation.invars)
+    if x is Unknown.DERIVED or (x and _shardings.is_split(x.spec))  # type: ignore[union-attr]
+  ]
+  if not split or not getattr(result.aval, 'shape', ()):
+    return None
+  placement, aval = split[0]
+  name = equation.primitive.name
+  if isinstance(placement, NamedSharding) and name == 'transpose':
+    dims = _shardings.entries(placement.spec, aval.ndim)
+    order = equation.params['permutation']
+    return placement.update(spec=PartitionSpec(*(dims[i] for i in order)))
+  same = aval.shape == result.aval.shape and name != 'dot_general'
+  return placement if same else Unknown.DERIVED
+
+
+def _with_type(placement: Placement, aval: Any) -> Placement:
+  """Adds the Explicit axes, of which only the type tells the truth."""
+  typed = _shardings.of(aval)
+  if typed is not None and typed.mesh.are_all_axes_explicit:
+    if isinstance(placement, NamedSharding):
+      return placement.update(spec=typed.spec)  # It may name a memory kind.
+    return _shardings.split_of(aval)
+  if not isinstance(placement, NamedSharding):
+    return _shardings.split_of(aval) or placement
+  explicit = _shardings.entries(typed and typed.spec, aval.ndim)
+  dims = [
+    own + tuple(axis for axis in asked if axis not in own)
+    for own, asked in zip(
+      explicit, _shardings.entries(placement.spec, aval.ndim)
+    )
+  ]
+  return placement.update(spec=PartitionSpec(*dims))

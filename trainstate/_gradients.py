@@ -1,0 +1,95 @@
+"""Which parameters a state trains, and the gradients that it takes for them."""
+
+from collections.abc import Callable, Sequence
+import re
+from typing import Any, TypeAlias
+
+from flax import traverse_util
+import jax.numpy as jnp
+
+from trainstate import _nnx
+from trainstate import _trees
+from trainstate import _variables
+from trainstate import optimizers
+from trainstate._types import PyTree
+from trainstate.optimizers import _multi
+
+#: A regex for a parameter's whole path, a Flax traversal, or an NNX filter.
+Filter: TypeAlias = (
+  _multi.Selector | type | Callable[[_nnx.Path, Any], bool] | Sequence['Filter']
+)
+
+
+def restricted(
+  optimizer_def: optimizers.OptimizerDef,
+  wrt: Filter,
+  params: PyTree,
+  model_variables: Any,
+) -> optimizers.OptimizerDef:
+  """The optimizer for just the parameters that `wrt` selects."""
+  leaves = _trees.flatten(params)
+  if isinstance(wrt, str | re.Pattern | traverse_util.Traversal):
+    paths = _multi.select(wrt, leaves)
+  else:
+    chosen = _filtered(wrt, params, model_variables)
+    paths = [n for n in leaves if _trees.find_prefix(chosen, n) is not None]
+  if not paths:
+    raise ValueError(
+      f'wrt={wrt!r} matches no parameter. A regex has to match a whole path, '
+      f'such as {"/".join(next(iter(leaves), ()))!r}, and a type has to be '
+      'that of an `nnx.Param` in the model.'
+    )
+  if len(paths) == len(leaves):
+    return optimizer_def
+  return _multi.Subset(paths, optimizer_def)
+
+
+def _filtered(
+  wrt: Any, params: PyTree, model_variables: Any
+) -> dict[_trees.Names, Any]:
+  """The parameters that an NNX filter selects."""
+  from flax import nnx  # Its filters work on the paths of Linen models too.
+
+  try:
+    matches = nnx.filterlib.to_predicate(wrt)
+  except (TypeError, ValueError):
+    raise TypeError(
+      f'`wrt` is {wrt!r}. Give a regex, or an NNX filter such as '
+      '`nnx.LoRAParam`.'
+    ) from None
+  if not _variables.is_nnx(model_variables):
+    return {n: x for n, x in _trees.flatten(params).items() if matches(n, x)}
+  chosen = {}
+  for path, variable in _nnx.variables(model_variables):
+    if not matches(path, variable):
+      continue
+    if isinstance(variable, nnx.Param):
+      chosen[tuple(map(str, path))] = variable
+    elif _nnx.is_variable(variable) and not matches(
+      path, nnx.Param.from_metadata(_nnx.raw(variable), variable.get_metadata())
+    ):
+      raise ValueError(
+        f'wrt={wrt!r} selects `{"/".join(map(str, path))}`, which is a '
+        f'{variable.var_type.__name__}. Only parameters are trained: derive '
+        'its type from `nnx.Param`, or narrow the filter with '
+        '`nnx.All(nnx.Param, ...)`.'
+      )
+  return chosen
+
+
+def with_frozen(
+  tree: PyTree, optimizer: Any, stand_in: Callable[[Any], Any] = jnp.zeros_like
+) -> PyTree:
+  """`tree` with `stand_in(param)` for each frozen parameter that it lacks."""
+  optimizer_def = getattr(optimizer, 'optimizer_def', None)
+  if not isinstance(optimizer_def, optimizers.OptimizerDef):
+    return tree
+  params = optimizer.target
+  frozen = _multi.frozen_paths(optimizer_def, params)
+  if not frozen:
+    return tree
+  given, leaves = _trees.flatten(tree), _trees.flatten(params)
+  if not frozen <= given.keys():
+    filled = {n: stand_in(leaves[n]) for n in frozen - given.keys()} | given
+    return _trees.from_names(filled, params)
+  return tree

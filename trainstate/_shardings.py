@@ -1,0 +1,138 @@
+"""Reads and sets where an array lies, on mesh axes of any type.
+
+On an Explicit axis the sharding is part of an array's type, so a trace shows
+it. On an Auto axis only a real array does.
+"""
+
+from collections.abc import Container, Iterable, Iterator
+import contextlib
+import contextvars
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax.sharding import AbstractMesh
+from jax.sharding import Mesh
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec
+
+from trainstate import _trees
+from trainstate._types import PyTree
+
+AnyMesh: TypeAlias = Mesh | AbstractMesh
+T = TypeVar('T')
+M = TypeVar('M', bound=AnyMesh)
+
+_partitioned = contextvars.ContextVar('partitioned', default=False)
+
+
+@contextlib.contextmanager
+def partitioner_in_charge() -> Iterator[None]:
+  """Tells new states that a partitioner will place them, so they need not."""
+  token = _partitioned.set(True)
+  try:
+    yield
+  finally:
+    _partitioned.reset(token)
+
+
+def is_partitioner_in_charge() -> bool:
+  return _partitioned.get()
+
+
+def mesh_in_force() -> AnyMesh | None:
+  """The mesh of `jax.set_mesh`, which is abstract inside a trace."""
+  abstract = jax.sharding.get_abstract_mesh()
+  if abstract.empty:
+    return None
+  with contextlib.suppress(ValueError):  # Raised inside a trace.
+    concrete = jax.sharding.get_mesh()
+    if concrete.abstract_mesh == abstract:
+      return concrete
+  return abstract
+
+
+def enter(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
+  """Puts a mesh in force, inside a trace or outside."""
+  try:
+    return jax.set_mesh(mesh)
+  except ValueError:  # Inside another jit, or with no devices at all.
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def with_axis_type(mesh: M, axis_type: jax.sharding.AxisType) -> M:
+  """The same devices and names, with every axis of this type."""
+  return mesh.update(axis_types=(axis_type,) * len(mesh.axis_names))
+
+
+def as_tuple(entry: Any) -> tuple[str, ...]:
+  """The mesh axes in one entry of a spec."""
+  if isinstance(entry, str):
+    return (entry,)
+  axes = entry if isinstance(entry, Iterable) else ()  # Or `UNCONSTRAINED`.
+  return tuple(axis for axis in axes if axis is not None)
+
+
+def entries(spec: PartitionSpec | None, rank: int) -> list[tuple[str, ...]]:
+  """The mesh axes of each dimension."""
+  given = [as_tuple(entry) for entry in spec or ()]
+  return given + [()] * (rank - len(given))
+
+
+def is_split(spec: PartitionSpec | None) -> bool:
+  return any(entries(spec, 0))
+
+
+def of(leaf: Any) -> NamedSharding | None:
+  """A leaf's sharding over a mesh, as far as it shows."""
+  source = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+  sharding = getattr(source, 'sharding', None)
+  named = isinstance(sharding, NamedSharding) and not sharding.mesh.empty
+  return sharding if named else None
+
+
+def split_of(leaf: Any) -> NamedSharding | None:
+  """As `of`, but `None` for a replicated leaf."""
+  sharding = of(leaf)
+  return sharding if sharding and is_split(sharding.spec) else None
+
+
+def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
+  """Shards a real, traced or abstract array."""
+  sharding = NamedSharding(mesh, spec)
+  if isinstance(leaf, jax.ShapeDtypeStruct):
+    return leaf.update(sharding=sharding)
+  if isinstance(mesh, Mesh) and not isinstance(leaf, jax.core.Tracer):
+    return jax.device_put(leaf, sharding)
+  return constrain(leaf, mesh, spec)
+
+
+def constrain(x: jax.Array, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
+  """Reshards along Explicit axes, and constrains along Auto ones."""
+
+  def part(axes: Container[str]) -> NamedSharding:
+    kept = [tuple(a for a in e if a in axes) or None for e in entries(spec, 0)]
+    return NamedSharding(mesh, PartitionSpec(*kept))
+
+  NamedSharding(mesh, spec)  # Raises at an axis that the mesh lacks.
+  if mesh.explicit_axes:
+    x = jax.sharding.reshard(x, part(mesh.explicit_axes))
+  if mesh.auto_axes:
+    x = jax.lax.with_sharding_constraint(x, part(mesh.auto_axes))
+  return x
+
+
+def typed_like(tree: T, like: PyTree) -> T:
+  """Gives each array the Explicit sharding of the one at its path in `like`."""
+  if not jax.sharding.get_abstract_mesh().explicit_axes:
+    return tree
+  old = _trees.flatten(like)
+
+  def retyped(names: _trees.Names, x: Any) -> Any:
+    other = old.get(names)
+    if not (isinstance(x, jax.Array) and isinstance(other, jax.Array)):
+      return x
+    have, want = (jax.typeof(each).sharding.spec for each in (x, other))
+    same = have == want or x.shape != other.shape
+    return x if same else jax.sharding.reshard(x, want)
+
+  return _trees.map_with_names(retyped, tree)

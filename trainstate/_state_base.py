@@ -1,0 +1,267 @@
+"""What the training state and the inference state share."""
+
+from collections.abc import Mapping
+import dataclasses
+import typing
+from typing import Any, Self
+
+from flax import core
+from flax import serialization as flax_serialization
+from flax import struct
+import jax
+
+from trainstate import _gradients
+from trainstate import _module
+from trainstate import _nnx
+from trainstate import _serialization
+from trainstate import _state_axes
+from trainstate import _state_interface
+from trainstate import _state_node
+from trainstate import _summary
+from trainstate import _variables
+from trainstate._types import PyTree
+
+if typing.TYPE_CHECKING:
+  from flax import nnx
+
+EMPTY_DICT: core.FrozenDict = core.freeze({})
+
+
+def graph_field() -> Any:
+  """The field for the module that a state was made from."""
+  return struct.field(pytree_node=False, default=None, kw_only=True)
+
+
+def adopt(like: PyTree, given: PyTree, path: str) -> PyTree:
+  tree = _serialization.from_state_dict(like, given, path, adopt=True)
+  return core.freeze(tree) if isinstance(tree, dict) else tree
+
+
+@typing.dataclass_transform(
+  frozen_default=True, field_specifiers=(dataclasses.field, struct.field)
+)
+class StateBase(_state_interface.Interface):
+  """Subclasses become frozen dataclasses and pytrees."""
+
+  def __init_subclass__(cls, kw_only: bool = False, **kwargs: Any):
+    super().__init_subclass__(**kwargs)
+    _state_node.register(cls, kw_only)
+    flax_serialization.register_serialization_state(
+      cls, lambda x: x.state_dict(), lambda x, state: x.restore_state(state)
+    )
+
+  if typing.TYPE_CHECKING:
+    __dataclass_fields__: typing.ClassVar[dict[str, Any]]
+
+    @property
+    def params_axes(self) -> PyTree: ...
+    @property
+    def flax_mutables_axes(self) -> PyTree: ...
+    @property
+    def extras(self) -> Mapping[str, PyTree]: ...
+    @property
+    def _graph(self) -> _module.Graph | None: ...
+
+  @classmethod
+  def _of_model(
+    cls,
+    *first: Any,
+    model: Any,
+    read: _variables.Variables,
+    extras: Mapping[str, PyTree] | None,
+    fields: Mapping[str, Any],
+  ) -> Self:
+    """A new state, given its fields up to `params_axes`."""
+    if _nnx.is_module(model):
+      fields = {**fields, '_graph': _module.Graph(model)}
+    mutables = read.mutables or EMPTY_DICT
+    rest = read.params_axes, mutables, read.mutables_axes, dict(extras or {})
+    return _state_axes.placed(cls(*first, *rest, **fields))
+
+  def replace(self, **changes: Any) -> Self:
+    """Swaps fields, as `dataclasses.replace` does.
+
+    Args:
+      **changes: New values, by the field's name.
+
+    Returns:
+      A changed copy of the state.
+    """
+    return dataclasses.replace(self, **changes)
+
+  def replace_flax_mutables(self, flax_mutables: PyTree) -> Self:
+    state, graph = self, self._graph
+    if graph is not None and _variables.is_nnx(flax_mutables):
+      flax_mutables = graph.without_new_intermediates(flax_mutables)
+      if _nnx.is_module(flax_mutables) and graph.differs(flax_mutables):
+        state = self.replace(  # As after `init_cache`.
+          _graph=_module.Graph(flax_mutables),
+          flax_mutables_axes=_variables.read(flax_mutables).mutables_axes,
+        )
+    new = _variables.plain_mutables(flax_mutables, self.flax_mutables)
+    return state.replace(flax_mutables=new)
+
+  def replace_extras(self, **values: PyTree) -> Self:
+    """Adds or swaps extras.
+
+    Args:
+      **values: Any pytrees, by name.
+
+    Returns:
+      A changed copy of the state.
+    """
+    extras = {**self.extras, **values}
+    frozen = isinstance(self.extras, core.FrozenDict)
+    return self.replace(extras=core.freeze(extras) if frozen else extras)
+
+  def variables(self, params: PyTree = None) -> dict[str, PyTree]:
+    """Gives the variables for a Linen model's `apply`.
+
+    Args:
+      params: Parameters to use in place of the state's. Frozen ones may be left
+        out.
+
+    Returns:
+      The parameters and the mutable collections, by collection.
+    """
+    if params is None:
+      return {'params': self.params, **self.flax_mutables}
+    optimizer = getattr(self, '_optimizer', None)
+    params = _gradients.with_frozen(params, optimizer, lambda param: param)
+    return {'params': params, **self.flax_mutables}
+
+  def to_module(self, params: PyTree = None) -> 'nnx.Module':
+    """Gives back the NNX module that the state was made from.
+
+    Args:
+      params: Parameters to use in place of the state's. Frozen ones may be left
+        out.
+
+    Returns:
+      A new module that holds the state's arrays. Changing it, as a call or
+      `eval()` does, leaves the state as it is.
+
+    Raises:
+      ValueError: If the state was not made from a module, or lacks one of its
+        variables.
+
+    Examples:
+      >>> from flax import nnx
+      >>> from trainstate import TrainState
+      >>> state = TrainState.create(None, nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+      >>> state.to_module().kernel.shape
+      (2, 3)
+    """
+    if self._graph is None:
+      raise ValueError(
+        'This state was not made from an NNX module. Pass the module itself to '
+        '`TrainState.create`; or use `variables` for Linen, and `to_nnx` for '
+        'an `nnx.State`.'
+      )
+    params = None if params is None else self._plain_params(params)
+    return self._graph.build(self.variables(params))
+
+  def to_nnx(self, like: 'nnx.State', params: PyTree = None) -> 'nnx.State':
+    """Gives an `nnx.State` for `nnx.merge`. See also `to_module`.
+
+    Args:
+      like: The model's NNX state, abstract or not. It supplies the types and
+        the metadata of the variables.
+      params: Parameters to use in place of the state's.
+
+    Returns:
+      `like`, holding the state's arrays.
+
+    Raises:
+      TypeError: If `like` is no `nnx.State`.
+      ValueError: If the state lacks one of its variables.
+    """
+    return _variables.fill_nnx(like, self.variables(params))
+
+  def _is_nnx_form(self, tree: PyTree) -> bool:
+    """Whether `tree` is NNX's, although the state holds plain arrays."""
+    return _variables.is_nnx(tree) and not _variables.is_nnx(self.params)
+
+  def _plain_params(self, params: PyTree) -> PyTree:
+    if self._is_nnx_form(params):
+      params = _variables.plain_collections(params).get('params', {})
+    return _variables.with_keys_of(
+      getattr(self, 'params', None), _variables.unbox(params)
+    )
+
+  def _own_fields(self) -> dict[str, PyTree]:
+    """The pytree fields that a subclass added."""
+    # The library's class is the last in the order to be a dataclass.
+    built_in = [c for c in type(self).__mro__ if StateBase in c.__bases__][-1]
+    return {
+      field.name: getattr(self, field.name)
+      for field in dataclasses.fields(self)
+      if field.name not in built_in.__dataclass_fields__  # type: ignore[attr-defined]
+      and not _serialization.is_static_field(field)
+    }
+
+  def _side_parts(self) -> dict[str, PyTree]:
+    """The state dict's entries beside `target` and `state`, unconverted."""
+    fields = {
+      name: value
+      for name, value in self._own_fields().items()
+      if _serialization.is_stored_field(self.__dataclass_fields__[name])
+    }
+    parts = dict(
+      flax_mutables=self.flax_mutables, extras=self.extras, fields=fields
+    )
+    return {name: part for name, part in parts.items() if part}
+
+  def _restore_side_parts(self, state_dict: Mapping[str, Any]) -> Self:
+    own = self._side_parts()
+
+    def restore(name: str) -> Any:
+      like, given = own.get(name, {}), state_dict.get(name, {})
+      if like is _serialization.UNUSED:
+        return like
+      _serialization.check_keys(name, like, given)
+      return {
+        key: _serialization.from_state_dict(
+          value, given[key], f'{name}/{key}', adopt=not jax.tree.leaves(value)
+        )
+        for key, value in like.items()
+      }
+
+    mutables = state_dict.get('flax_mutables') or EMPTY_DICT
+    return self.replace(
+      flax_mutables=adopt(self.flax_mutables, mutables, 'flax_mutables'),
+      extras=restore('extras'),
+      **restore('fields'),
+    )
+
+  def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
+    """`restore_state`, with the parameters in the containers that they had."""
+    return self.restore_state(state_dict)
+
+  def _split_for_checkpoint(self) -> _serialization.Node:
+    """Like `state_dict` and `restore_state`, but keeping every container."""
+    own = _state_axes.bound(self)
+    side = own._side_parts()
+
+    def rebuild(new: dict[str, Any]) -> Any:
+      state_dict = {**new, **_serialization.to_state_dict(side)}
+      return own._restore_containers(state_dict).replace(
+        flax_mutables=new.get('flax_mutables', own.flax_mutables),
+        extras=new.get('extras', own.extras),
+        **new.get('fields', {}),
+      )
+
+    return _serialization.Node({**own.state_dict(), **side}, rebuild)
+
+  def __repr__(self) -> str:
+    try:
+      parts = [f'step={_summary.describe_step(self.step)}']
+      trees = {'params': self.params}
+      if hasattr(self, '_optimizer'):
+        parts.append(f'optimizer={self._optimizer.optimizer_def.name}')
+        trees['param_states'] = self.param_states
+      trees.update(self._side_parts())
+    except AttributeError:  # Constructors accept stand-ins for the optimizer.
+      return f'{type(self).__name__}(...)'
+    parts += [f'{k}={_summary.describe_tree(v)}' for k, v in trees.items()]
+    return f'{type(self).__name__}({", ".join(parts)})'
