@@ -1,5 +1,6 @@
 """Stochastic rounding of float32 to narrower floats, and to scaled int8."""
 
+import functools
 from typing import Any
 import zlib
 
@@ -22,8 +23,12 @@ def noise(step: jax.Array, path: str, shape: tuple[int, ...]) -> jax.Array:
   Unlike `jax.random`, this depends on no flag, and it is a few operations that
   fuse with the update.
   """
-  name = _U32(zlib.crc32(path.encode()))
-  offset = _mix(_mix(jnp.asarray(step).astype(_U32)) ^ name)
+  return _noise(step, _U32(zlib.crc32(path.encode())), shape)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _noise(step: jax.Array, name: Any, shape: tuple[int, ...]) -> jax.Array:
+  offset = _mix(_mix(step.astype(_U32)) ^ name)
   index, stride = offset, 1
   for dim in reversed(range(len(shape))):
     index += jax.lax.broadcasted_iota(_U32, shape, dim) * _U32(stride % 2**32)
@@ -44,6 +49,7 @@ def _uniform(bits: jax.Array) -> jax.Array:
   return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def to_float(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
   """One of the two `dtype` neighbours of each float32, with mean `x`."""
   info, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
@@ -102,8 +108,29 @@ def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
   return (xp.sign(x) * xp.clip(code, 1, LEVELS)).astype(np.int8)
 
 
+@jax.jit
 def to_int8(x: jax.Array, bits: jax.Array | None = None) -> Int8:
   """Rounds to nearest or, given `bits`, stochastically with the mean `x`."""
-  scales = abs(x).max(row_axis(x.shape), keepdims=True)
+  axis = row_axis(x.shape)
+  scales = jax.lax.platform_dependent(
+    x, cpu=lambda x: _fused_max(x, axis), default=lambda x: abs(x).max(axis)
+  )
+  scales = jnp.expand_dims(scales, axis)
   uniform = 0.5 if bits is None else _uniform(bits)
   return Int8(int8_codes(x, scales, uniform), scales)
+
+
+def _fused_max(x: jax.Array, axis: int) -> jax.Array:
+  """`abs(x).max(axis)`, for which XLA on CPU would write `x` to memory.
+
+  It fuses a reduction of two arrays with what computes them. Magnitudes are in
+  the order of their bits, which unlike floats it compares many at a time.
+  """
+  bits, zero = abs(x).view(jnp.int32), np.int32(0)
+  pair = jax.lax.reduce(
+    (bits, jnp.zeros_like(bits)),
+    (zero, zero),
+    lambda a, b: tuple(map(jax.lax.max, a, b)),
+    (axis,),
+  )
+  return jnp.maximum(*pair).view(jnp.float32)
