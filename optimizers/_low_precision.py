@@ -16,20 +16,11 @@ from trainstate.optimizers import _base
 from trainstate.optimizers import _dataflow
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
-from trainstate.optimizers import _optax_states
+from trainstate.optimizers import _refusals
 from trainstate.optimizers import _rounding
 
 #: The key, among the slots of a state dict, of the float32 parameters.
 MASTER = 'master_weights'
-
-# The optax states that do not survive rounding: a name, and the reason.
-_REFUSED: dict[type, tuple[str, str]] = {
-  optax.ScaleByLBFGSState: (
-    'lbfgs',
-    'it estimates curvature from the differences of successive parameters and '
-    'gradients, which rounding swamps',
-  ),
-}
 
 
 def low_precision(
@@ -176,8 +167,13 @@ class LowPrecision(_base.OptimizerDef):
     state = self.inner.init_state(wide)
     trained = _trained(self.inner, params)
     narrow = {n for n, x in trained.items() if _leaf_kinds.is_narrow(x)}
-    if self.slots or narrow:
-      _check_supported(state.param_states)
+    _refusals.check(
+      _within(self.inner),
+      state.param_states,
+      narrow_params=bool(narrow),
+      narrow_slots=self.slots,
+      master_weights=self.master_weights,
+    )
     slots = self._narrowed(state.param_states, wide, trained)
     if self.master_weights and narrow:
       masters = _trees.map_with_names(
@@ -299,15 +295,6 @@ def _trained(
   if not isinstance(optimizer, _multi.MultiOptimizer):
     return leaves
   return {n: leaves[n] for _, paths in optimizer._assign(params) for n in paths}
-
-
-def _check_supported(slots: PyTree) -> None:
-  for state in _optax_states.find(slots, *_REFUSED):
-    name, reason = _REFUSED[type(state)]
-    raise ValueError(
-      f'`low_precision` does not support {name}: {reason}. Train it with '
-      'float32 parameters and slots, or choose another optimizer.'
-    )
 
 
 def _is_int8(x: Any) -> bool:

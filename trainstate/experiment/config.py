@@ -6,7 +6,7 @@ import difflib
 import logging
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 import warnings
 
 import gin
@@ -14,6 +14,8 @@ import jax
 
 from trainstate import configs
 from trainstate import gin_utils
+from trainstate import optimizers
+from trainstate import partitioning
 from trainstate.experiment import checks
 from trainstate.experiment import data
 from trainstate.experiment import t5
@@ -25,9 +27,9 @@ class Experiment:
 
   model: t5.T5Config
   task: data.Task
-  optimizer: Any
-  learning_rate: Callable[[Any], Any] | None
-  partitioner: Any
+  optimizer: optimizers.OptimizerDef
+  learning_rate: Callable[[jax.Array], jax.Array] | None
+  partitioner: partitioning.PjitPartitioner
   steps: int
   batch_size: int
   microbatches: int
@@ -43,6 +45,9 @@ class Experiment:
   tensorboard: bool
   pretrained: str | None
   init_checkpoint: str | None
+  param_dtype: str = 'float32'
+  slots: Literal['bfloat16', 'int8'] | None = None
+  master_weights: bool = False
 
   def __post_init__(self) -> None:
     checks.check_fields(self, may_be_zero=('seed', 'steps'))
@@ -58,10 +63,23 @@ class Experiment:
         )
     if self.pretrained and self.init_checkpoint:
       raise ValueError('Set only one of PRETRAINED and INIT_CHECKPOINT.')
+    if self.param_dtype not in ('float32', 'bfloat16'):
+      raise ValueError(
+        f"PARAM_DTYPE is {self.param_dtype!r}. Give 'float32' or 'bfloat16'."
+      )
+    if self.slots not in (None, 'bfloat16', 'int8'):
+      raise ValueError(
+        f"SLOTS is {self.slots!r}. Give None, 'bfloat16' or 'int8'."
+      )
+    if self.master_weights and self.param_dtype == 'float32':
+      raise ValueError(
+        "MASTER_WEIGHTS copies narrow parameters. Set PARAM_DTYPE = 'bfloat16' "
+        'as well, or leave it out.'
+      )
 
 
 def two_way_if_possible() -> int:
-  """A `num_partitions` that suits any number of devices."""
+  """Returns a `num_partitions` that suits any number of devices."""
   return 2 - jax.device_count() % 2
 
 
@@ -70,7 +88,19 @@ def load(
   bindings: Sequence[str] = (),
   search_paths: Sequence[str] = (),
 ) -> Experiment:
-  """Parses `defaults.gin`, then the files, then the bindings."""
+  """Parses `defaults.gin`, then the files, then the bindings.
+
+  Args:
+    files: Gin files, by path or by the name of one that ships with trainstate.
+    bindings: Lines of gin, such as `BATCH_SIZE = 8`.
+    search_paths: More folders in which to look for files.
+
+  Returns:
+    The experiment that they describe.
+
+  Raises:
+    ValueError: If a file, a binding or a value is wrong.
+  """
   defaults = os.path.join(os.path.dirname(configs.__file__), 'defaults.gin')
   paths = [*search_paths, *filter(None, map(os.path.dirname, files))]
   gin.clear_config()

@@ -1,5 +1,6 @@
 """An experiment's state, and its training and evaluation steps."""
 
+from collections.abc import Callable, Mapping
 import functools
 from typing import Any
 
@@ -9,18 +10,37 @@ import jax.numpy as jnp
 import optax
 
 from trainstate import extras
+from trainstate import optimizers
 from trainstate import train_state
+from trainstate._types import PyTree
 from trainstate.experiment import config
 from trainstate.experiment import t5
 
 State = train_state.FlaxOptimTrainState
+Batch = Mapping[str, jax.Array]
 
 
 def make_state(experiment: config.Experiment) -> State:
+  """Creates the experiment's state at step 0.
+
+  Args:
+    experiment: The settings.
+
+  Returns:
+    The state, with random parameters and the extras that are switched on.
+  """
   init_key, step_key = jax.random.split(jax.random.key(experiment.seed))
   batch = experiment.task.pack([((), ())])
   variables = t5.T5(experiment.model).init(init_key, batch)
-  state = train_state.TrainState.create(experiment.optimizer, variables)
+  optimizer = experiment.optimizer
+  if experiment.param_dtype != 'float32' or experiment.slots:
+    variables = optax.tree.cast(variables, experiment.param_dtype)
+    optimizer = optimizers.low_precision(
+      optimizer,
+      slots=experiment.slots,
+      master_weights=experiment.master_weights,
+    )
+  state = train_state.TrainState.create(optimizer, variables)
   more: dict[str, Any] = {'rng': step_key}
   if experiment.ema_decay is not None:
     more['ema'] = extras.Ema.create(state.params, experiment.ema_decay)
@@ -32,9 +52,22 @@ def make_state(experiment: config.Experiment) -> State:
 
 
 def token_loss(
-  model: t5.T5Config, params: Any, batch: Any, dropout_keys: Any = None
+  model: t5.T5Config,
+  params: PyTree,
+  batch: Batch,
+  dropout_keys: jax.Array | None = None,
 ) -> metrics.Average:
-  """The cross-entropy of the target tokens, as a sum and a count."""
+  """Computes the cross-entropy of the target tokens.
+
+  Args:
+    model: The model's sizes.
+    params: Its parameters.
+    batch: The examples.
+    dropout_keys: A key for each example, or `None` for no dropout.
+
+  Returns:
+    The sum over the tokens that are not padding, and their number.
+  """
   logits = t5.T5(model).apply({'params': params}, batch, dropout_keys)
   targets = batch['decoder_target_tokens']
   one_hot = jax.nn.one_hot(targets, model.vocab_size)
@@ -42,7 +75,9 @@ def token_loss(
   return metrics.Average.from_model_output(losses, mask=targets > 0)
 
 
-def _gradients(experiment: config.Experiment, state: State, batch: Any) -> Any:
+def _gradients(
+  experiment: config.Experiment, state: State, batch: Batch
+) -> Any:
   """The loss and gradient, the next loss scale, and whether all is finite."""
   tokens = jnp.sum(batch['decoder_target_tokens'] > 0)
   keys = jax.random.split(extras.step_rng(state), experiment.batch_size)
@@ -71,25 +106,36 @@ def _gradients(experiment: config.Experiment, state: State, batch: Any) -> Any:
     # Every nth example, so that each part stays spread over the devices.
     return x.reshape(-1, experiment.microbatches, *x.shape[1:]).swapaxes(0, 1)
 
-  start = (0.0, optax.tree.zeros_like(state.params)), scale, True
+  start = (0.0, optax.tree.zeros_like(state.params, jnp.float32)), scale, True
   return jax.lax.scan(add, start, jax.tree.map(split, (batch, keys)))[0]
 
 
 def train_step(
-  experiment: config.Experiment, state: State, batch: Any
-) -> tuple[State, dict[str, Any]]:
-  """The next state, and numbers about the step."""
+  experiment: config.Experiment, state: State, batch: Batch
+) -> tuple[State, dict[str, jax.Array]]:
+  """Takes one training step.
+
+  Args:
+    experiment: The settings.
+    state: The state.
+    batch: The examples.
+
+  Returns:
+    The next state, and scalars about the step, such as `loss` and `finite`.
+  """
   (loss, grads), scale, finite = _gradients(experiment, state, batch)
   rate = experiment.learning_rate
   rate = rate(state.step) if callable(rate) else rate
   report = {
     'loss': loss,
     'learning_rate': experiment.optimizer._applied_rate(rate, state.step),
-    'gradient_norm': optax.tree.norm(grads),
+    'gradient_norm': optax.tree.norm(optax.tree.cast(grads, jnp.float32)),
   }
   if scale is None:
     state = extras.apply_gradient(state, grads, rate)
-    checked = [loss, state.params, state.param_states]
+    # A slot overflows only if the gradient's norm or a parameter does, and a
+    # check of each one would take long to compile.
+    checked = [loss, report['gradient_norm'], state.params]
   else:
     report['loss_scale'] = state.extras['loss_scale'].scale
     state = state.replace_extras(loss_scale=scale)
@@ -102,15 +148,35 @@ def train_step(
   return state, {name: x for name, x in report.items() if x is not None}
 
 
-def eval_step(experiment: config.Experiment, state: State, batch: Any) -> Any:
-  """The loss of the parameters, and of their average if there is one."""
-  result = {'eval_loss': token_loss(experiment.model, state.params, batch)}
+def eval_step(
+  experiment: config.Experiment, state: State, batch: Batch
+) -> dict[str, metrics.Average]:
+  """Evaluates one batch.
+
+  Args:
+    experiment: The settings.
+    state: The state.
+    batch: The examples.
+
+  Returns:
+    `eval_loss`, and `ema_eval_loss` if the state has an average.
+  """
+  params = state.for_inference().params
+  result = {'eval_loss': token_loss(experiment.model, params, batch)}
   if ema := state.extras.get('ema'):
     result['ema_eval_loss'] = token_loss(experiment.model, ema.params, batch)
   return result
 
 
 def check_batch_size(experiment: config.Experiment) -> None:
+  """Checks that the batch divides among the microbatches and the devices.
+
+  Args:
+    experiment: The settings.
+
+  Raises:
+    ValueError: If it does not.
+  """
   partitioner = experiment.partitioner
   parts = experiment.microbatches * partitioner.data_mesh_size
   if experiment.batch_size % parts:
@@ -121,15 +187,30 @@ def check_batch_size(experiment: config.Experiment) -> None:
     )
 
 
-def partition(experiment: config.Experiment, state: State) -> tuple[Any, Any]:
-  """The training and the evaluation step, for the experiment's mesh."""
+def partition(
+  experiment: config.Experiment, state: State
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+  """Partitions the two steps over the experiment's mesh.
+
+  Args:
+    experiment: The settings.
+    state: The state, which may be abstract.
+
+  Returns:
+    `train_step` and `eval_step`, as functions of the state and a batch.
+  """
   partitioner = experiment.partitioner
-  axes, whole = partitioner.get_mesh_axes(state), jax.sharding.PartitionSpec()
+  axes, replicated = (
+    partitioner.get_mesh_axes(state),
+    jax.sharding.PartitionSpec(),
+  )
   arguments = axes, partitioner.data_partition_spec
   train = functools.partial(train_step, experiment)
   return (
-    partitioner.partition(train, arguments, (axes, whole), donate_argnums=0),
     partitioner.partition(
-      functools.partial(eval_step, experiment), arguments, whole
+      train, arguments, (axes, replicated), donate_argnums=0
+    ),
+    partitioner.partition(
+      functools.partial(eval_step, experiment), arguments, replicated
     ),
   )

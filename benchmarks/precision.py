@@ -1,0 +1,132 @@
+"""AdamW's update in each precision: its peak memory, and its time on CPU."""
+
+from collections.abc import Callable
+import functools
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks import states
+from benchmarks import timing
+import trainstate
+from trainstate import optimizers
+from trainstate._types import PyTree
+from trainstate.experiment import tpu
+
+# The parameters' dtype, and the options of `low_precision`.
+FORMS = {
+  'bfloat16, bfloat16 slots': (jnp.bfloat16, dict(slots='bfloat16')),
+  'bfloat16, int8 slots': (jnp.bfloat16, dict(slots='int8')),
+  'master weights, int8 slots': (
+    jnp.bfloat16,
+    dict(slots='int8', master_weights=True),
+  ),
+}
+
+
+def transformer(
+  width: int, layers: int, vocab: int, stacked: bool, dtype: jnp.dtype
+) -> PyTree:
+  """The shapes of a Llama's parameters."""
+  mlp = width * 11 // 4
+  layer = {
+    **dict.fromkeys(('q', 'k', 'v', 'o'), (width, width)),
+    **dict.fromkeys(('gate', 'up'), (width, mlp)),
+    **dict.fromkeys(('attention_norm', 'mlp_norm'), (width,)),
+    'down': (mlp, width),
+  }
+  shapes = {'embedding': (vocab, width), 'head': (width, vocab)}
+  for name, shape in layer.items():
+    if stacked:
+      shapes[name] = (layers, *shape)
+    else:
+      shapes.update({f'{name}_{i}': shape for i in range(layers)})
+  return {k: jax.ShapeDtypeStruct(shape, dtype) for k, shape in shapes.items()}
+
+
+def make_state(options: dict | None, params: PyTree) -> PyTree:
+  optimizer = optimizers.adamw(1e-3)
+  if options is not None:
+    optimizer = optimizers.low_precision(optimizer, **options)
+  return trainstate.TrainState.create(optimizer, {'params': params})
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def update(state: PyTree, grads: PyTree) -> PyTree:
+  return state.apply_gradient(grads)
+
+
+def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
+  """What XLA allocates for one update, less the gradients."""
+  sharding = jax.sharding.SingleDeviceSharding(device)
+  state = jax.eval_shape(functools.partial(make_state, options), params)
+  state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
+  memory = update.lower(state, state.params).compile().memory_analysis()
+  return (
+    memory.argument_size_in_bytes
+    + memory.output_size_in_bytes
+    - memory.alias_size_in_bytes
+    + memory.temp_size_in_bytes
+    - sum(x.size * x.dtype.itemsize for x in params.values())
+  )
+
+
+def report_memory(name: str, device: jax.Device) -> None:
+  for stacked in (False, True):
+    billion = functools.partial(transformer, 2048, 17, 32000, stacked)
+    # A float32 update and its gradients fill most of a v5e's 16 GiB.
+    wide = peak_bytes(device, None, billion(jnp.float32))
+    for form, (dtype, options) in FORMS.items():
+      peak = peak_bytes(device, options, billion(dtype))
+      print(
+        f'Peak on {name}, 1B {"stacked" if stacked else "unrolled"}, {form}: '
+        f"{peak / 1e9:.2f} GB, {peak / wide:.1%} of float32's {wide / 1e9:.2f}",
+        flush=True,
+      )
+
+
+def timed(step: Callable, state: PyTree, grads: PyTree) -> Callable[[], float]:
+  def work() -> None:
+    nonlocal state
+    state = jax.block_until_ready(step(state, grads))
+
+  return lambda: timing.seconds(work)
+
+
+def report_times() -> None:
+  small = functools.partial(transformer, 512, 4, 8000, False)
+  tx = optax.adamw(1e-3)
+
+  @functools.partial(jax.jit, donate_argnums=0)
+  def plain(state: PyTree, grads: PyTree) -> PyTree:
+    updates, slots = tx.update(grads, state[1], state[0])
+    return optax.apply_updates(state[0], updates), slots
+
+  def arrays(dtype: jnp.dtype) -> PyTree:
+    return jax.device_put(states.random_like(small(dtype)))
+
+  params = arrays(jnp.float32)
+  rivals = {'optax': timed(plain, (params, tx.init(params)), arrays('float32'))}
+  for form, (dtype, options) in FORMS.items():
+    state = make_state(options, arrays(dtype))
+    rivals[form] = timed(update, state, arrays(dtype))
+  times = timing.in_turn(rivals, 9)
+  for form in FORMS:
+    timing.report(
+      f'{form} / optax in float32', times[form], times['optax'], 'none'
+    )
+
+
+def main() -> None:
+  report_times()
+  report_memory('CPU', jax.devices('cpu')[0])
+  if importlib.util.find_spec('libtpu') is None:
+    print('Peak on TPU v5e: not compiled, since libtpu is not installed.')
+  else:
+    report_memory('TPU v5e', tpu.describe_devices('v5e:2x2')[0])
+
+
+if __name__ == '__main__':
+  main()
