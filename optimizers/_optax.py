@@ -88,7 +88,7 @@ class OptaxWrapper(_base.OptimizerDef):
     Raises:
       ValueError: If `optax.lookahead` is not given `optax.LookaheadParams`.
     """
-    slots = _unshared(self._init(params), params)
+    slots = _unshared(_strong(self._init(params)), params)
     paired = isinstance(params, optax.LookaheadParams)
     if isinstance(slots, optax.LookaheadState) and not paired:
       raise ValueError(
@@ -174,7 +174,7 @@ class OptaxWrapper(_base.OptimizerDef):
     updates, slots = _in_either_container(update, params)
     floats = _leaf_kinds.hide_integers(params, params)
     stepped = optax.apply_updates(floats, _trees.conform(updates, floats))
-    new_state = state.replace(step=state.step + 1, param_states=slots)
+    new_state = state.replace(step=state.step + 1, param_states=_strong(slots))
     return _leaf_kinds.show_integers(stepped, params), new_state
 
   def derive_logical_axes(
@@ -221,6 +221,13 @@ class OptaxWrapper(_base.OptimizerDef):
 def _init(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
   floats = _leaf_kinds.hide_integers(params, params)
   return _in_either_container(tx.init, floats)
+
+
+def _strong(slots: PyTree) -> PyTree:
+  """Without weak types, in which a fresh and a stepped state may differ."""
+  return jax.tree.map(
+    lambda x: x.astype(x.dtype) if getattr(x, 'weak_type', False) else x, slots
+  )
 
 
 def _unshared(slots: PyTree, params: PyTree) -> PyTree:

@@ -44,7 +44,11 @@ def make_state(optimizer, dtype=np.float32):
     for name, (shape, spec) in LEAVES.items()
   }
   params['ids'] = jax.device_put(np.arange(8), P('x') if sharded else None)
-  return trainstate.TrainState.create(optimizer, {'params': params})
+  axes = support.axes_collection(
+    {k: [None] * x.ndim for k, x in params.items()}
+  )
+  variables = {'params': params, 'params_axes': axes}
+  return trainstate.TrainState.create(optimizer, variables)
 
 
 def loss(params):
@@ -53,7 +57,7 @@ def loss(params):
 
 
 def types(tree):
-  return jax.tree.map(jax.typeof, tree)
+  return [(path, jax.typeof(x)) for path, x in jax.tree.leaves_with_path(tree)]
 
 
 class ExplicitTest(support.TestCase):

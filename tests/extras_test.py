@@ -1,8 +1,11 @@
+from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from tests import support
+import trainstate
 from trainstate import checkpoints
 from trainstate import extras
 from trainstate import optimizers
@@ -130,3 +133,107 @@ class ExtrasTest(support.TestCase):
       self.tmp / 'on', support.abstract(trained), allow_unused='extras/.*'
     )
     testing.assert_states_equal(off.state, trained)
+
+
+def followed(optimizer, params):
+  """A state with an average and statistics."""
+  state = trainstate.TrainState.create(optimizer, {'params': params})
+  return state.replace_extras(
+    ema=extras.Ema.create(state.params, 0.5),
+    statistics=extras.Statistics.create(state.params),
+  )
+
+
+SGD, wrap = optax.sgd(1.0), optimizers.OptaxWrapper
+
+
+class RealUpdatesTest(support.TestCase):
+  @parameterized.parameters(
+    (3, wrap(optax.MultiSteps(SGD, 3))),
+    (2, wrap(optax.chain(optax.apply_every(2), optax.sgd(0.5)))),
+    (4, wrap(optax.MultiSteps(optax.MultiSteps(SGD, 2), 2))),
+    (2, wrap(optax.apply_if_finite(optax.MultiSteps(SGD, 2), 1))),
+    (2, wrap(optax.contrib.sam(SGD, optax.sgd(0.25)))),
+    (2, optimizers.low_precision(wrap(optax.MultiSteps(SGD, 2)))),
+    (
+      2,
+      wrap(
+        optax.partition(
+          {'on': optax.MultiSteps(SGD, 2), 'off': optax.set_to_zero()},
+          {'w': 'on'},
+        )
+      ),
+    ),
+  )
+  def test_steps_that_are_held_back_do_not_count(self, period, optimizer):
+    state, step = (
+      followed(optimizer, {'w': jnp.zeros(())}),
+      jax.jit(extras.apply_gradient),
+    )
+    for _ in range(2 * period):
+      state = step(state, {'w': -jnp.ones(())})
+    statistics = state.extras['statistics']
+    self.assertEqual(state.params['w'], 2)
+    self.assertEqual(state.extras['ema'].params['w'], 1.25)
+    self.assertEqual(
+      (statistics.count, statistics.values['w']['grad_norm']), (2, 1)
+    )
+
+  def test_a_step_that_optax_skips_does_not_count(self):
+    state = followed(wrap(optax.apply_if_finite(SGD, 3)), {'w': jnp.zeros(())})
+    state = extras.apply_gradient(state, {'w': -jnp.ones(())})
+    after = extras.apply_gradient(state, {'w': jnp.full((), jnp.nan)})
+    testing.assert_states_equal(after.extras, state.extras)
+
+
+class LeafKindsTest(support.TestCase):
+  def test_integers_booleans_and_keys_are_copied(self):
+    fixed = {
+      'ids': jnp.array([1, 2**24 + 1]),
+      'mask': jnp.array([True, False]),
+      'key': jax.random.key(3),
+    }
+    params = {'w': jnp.ones(2), **fixed}
+    grads = jax.grad(lambda p: p['w'].sum(), allow_int=True)(params)
+    state = extras.apply_gradient(
+      followed(optimizers.adamw(0.1), params), grads
+    )
+    averaged = state.extras['ema'].for_inference(state).params
+    testing.assert_states_equal({name: averaged[name] for name in fixed}, fixed)
+    values = state.extras['statistics'].values['ids']
+    self.assertEqual((values['grad_norm'], values['update_norm']), (0, 0))
+    jax.jit(lambda state: state, donate_argnums=0)(state)
+
+  def test_complex_numbers_keep_their_imaginary_part(self):
+    state = followed(optimizers.sgd(1.0), {'z': jnp.array([3 + 4j])})
+    state = extras.apply_gradient(state, {'z': jnp.array([2j])})
+    self.assertEqual(state.extras['ema'].params['z'], 3 + 3j)
+    values = state.extras['statistics'].values['z']
+    self.assertEqual((values['param_norm'], values['update_norm']), (5, 2))
+
+  def test_statistics_take_gradients_in_every_form(self):
+    params, grads = {'a': jnp.ones(4), 'b': jnp.ones(4)}, {'a': jnp.ones(4)}
+    statistics = extras.Statistics.create(params)
+    fp8 = {'params': grads, '_overwrite_with_gradient': {'scale': jnp.ones(1)}}
+    for given in (grads, {**grads, 'b': None}, fp8):
+      values = statistics.update(params, params, given).values
+      self.assertEqual([values[k]['grad_norm'] for k in 'ab'], [2, 0])
+    with self.assertSays('belong to no parameter: c'):
+      statistics.update(params, params, {'c': jnp.ones(4)})
+
+  def test_statistics_take_nnx_gradients_of_some_parameters(self):
+    nnx = support.import_nnx()
+    params = {'a': jnp.ones(4), 'b': jnp.ones(4)}
+    grads = nnx.State({'a': nnx.LoRAParam(jnp.ones(4))})
+    values = (
+      extras.Statistics.create(params).update(params, params, grads).values
+    )
+    self.assertEqual([values[k]['grad_norm'] for k in 'ab'], [2, 0])
+
+  def test_lookahead(self):
+    params = optax.LookaheadParams.init_synced({'w': jnp.ones(4)})
+    state = followed(wrap(optax.lookahead(SGD, 2, 0.5)), params)
+    state = extras.apply_gradient(state, {'w': jnp.ones(4)})
+    self.assertEqual(
+      state.extras['statistics'].values.fast['w']['grad_norm'], 2
+    )

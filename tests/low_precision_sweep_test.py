@@ -96,7 +96,7 @@ class SweepTest(support.TestCase):
     self.assertLess(wide, 3.0)  # It starts at over 4.
     narrow = optimizers.low_precision(optimizer, **options)
     got = final_loss(narrow, jnp.bfloat16, name)
-    print(name, wide, f'{got / wide - 1:+.2%}')
+    print(name, wide, f'{got / wide - 1:+.2%}')  # Shown by `pytest -s`.
     self.assertAlmostEqual(got / wide, 1, delta=0.01)
     return wide
 

@@ -79,9 +79,9 @@ OPTIMIZERS = _optimizers()
 
 
 def step(name, state, loss):
-  """One step, with the extra arguments that the named optimizer needs."""
+  """One step, with the arguments that the named optimizer, if any, needs."""
   value, grads = jax.value_and_grad(loss, allow_int=True)(state.params)
-  extra = {} if name == 'sam' else dict(value=value)
+  extra = {} if name in ('sam', '') else dict(value=value)
   if name.startswith('lbfgs'):
     extra.update(grad=grads, value_fn=loss)
   if name == 'sophia':

@@ -278,6 +278,100 @@ class MultiOptimizerTest(support.TestCase):
     )
 
 
+class LeafKindsTest(support.TestCase):
+  @parameterized.parameters(
+    optimizers.adamw(0.1, weight_decay=0.5),
+    optimizers.noisy_sgd(0.1, key=0),
+    optimizers.OptaxWrapper(optax.contrib.schedule_free_adamw(0.1)),
+    adafactor.Adafactor(
+      0.1, weight_decay_rate=0.5, global_norm_clip_threshold=1
+    ),
+    optimizers.low_precision(optimizers.lion(0.1), slots='int8'),
+  )
+  def test_integers_change_nothing_and_are_not_changed(self, optimizer):
+    w, codes = jnp.arange(4.0), jnp.full(4, 100, jnp.int8)
+    expected = optimizer.create({'w': w}).apply_gradient({'w': w}).target['w']
+    fresh = optimizer.create({'w': w, 'codes': codes})
+    for grad in (np.zeros(4, jax.dtypes.float0), jnp.ones(4)):
+      new = fresh.apply_gradient({'w': w, 'codes': grad})
+      testing.assert_states_equal(new.target, {'w': expected, 'codes': codes})
+      self.assertEqual(support.abstract(new), support.abstract(fresh))
+
+  def test_masks_may_speak_of_integers(self):
+    params = {'w': jnp.ones(2), 'codes': jnp.ones(2, jnp.int8)}
+
+    def by_path(params):
+      return traverse_util.path_aware_map(
+        lambda _, x: x.ndim == 1 and x.dtype == jnp.float32, params
+      )
+
+    for mask in (by_path, {'w': True, 'codes': False}):
+      optimizer = optimizers.adamw(0.5, weight_decay=1.0, mask=mask)
+      state = trainstate.TrainState.create(optimizer, {'params': params})
+      state = state.apply_gradient(optax.tree.zeros_like(params))
+      self.assertEqual([x[0] for x in jax.tree.leaves(state.params)], [1, 0.5])
+    testing.assert_round_trips(state)
+    self.assertEqual(len(jax.tree.leaves(state.param_states)), 3)
+
+  def test_complex_parameters_step_as_in_optax_or_are_refused(self):
+    params, tx = {'z': jnp.full(5000, 1 + 2j)}, optax.adam(0.1)
+    expected = optax.apply_updates(
+      params, tx.update(params, tx.init(params))[0]
+    )
+    adam = optimizers.adam(0.1)
+    for optimizer in (adam, optimizers.low_precision(adam, slots='int8')):
+      new = optimizer.create(params).apply_gradient(params)
+      testing.assert_states_equal(new.target, expected)
+    with self.assertSays('`z` is complex'):
+      adafactor.Adafactor(0.1).create(params)
+
+  @parameterized.parameters(optimizers.sgd, adafactor.Adafactor)
+  def test_training_bfloat16_as_it_is_warns_once(self, factory):
+    params = {'w': jnp.ones(2, jnp.bfloat16), 'b': jnp.ones(2)}
+    optimizer = factory(0.1).create(params)
+    with self.assertWarnsRegex(UserWarning, 'optimizers.low_precision'):
+      optimizer = optimizer.apply_gradient(params)
+    self.assertEqual(optimizer.optimizer_def, factory(0.1))
+    frozen = optimizers.MultiOptimizer([('b', factory(0.1))])
+    with self.assertNoWarnings():
+      optimizer.apply_gradient(params)
+      frozen.create(params).apply_gradient(params)
+      optimizers.low_precision(factory(0.1)).create(params).apply_gradient(
+        params
+      )
+
+  def test_slots_that_start_as_the_parameters_can_be_donated(self):
+    state = support.make_state(optimizers.OptaxWrapper(optax.contrib.dog()))
+    self.assertEqual(jax.jit(lambda x: x, donate_argnums=0)(state).step, 0)
+
+
+class ScheduleFreeTest(support.TestCase):
+  @parameterized.parameters(
+    lambda tx: optimizers.OptaxWrapper(tx),
+    lambda tx: optimizers.chain([optax.clip(9.0), optax.masked(tx, True)]),
+    lambda tx: optimizers.low_precision(optimizers.OptaxWrapper(tx)),
+    lambda tx: optimizers.MultiOptimizer([('.*', optimizers.OptaxWrapper(tx))]),
+  )
+  def test_for_inference_gives_the_evaluation_weights(self, wrap):
+    tx = optax.contrib.schedule_free_sgd(0.5)
+    state = support.make_state(wrap(tx))
+    params, slots = state.params, tx.init(state.params)
+    for _ in range(3):
+      state = support.stepped(state)
+      updates, slots = tx.update(jax.tree.map(jnp.sin, params), slots, params)
+      params = optax.apply_updates(params, updates)
+    expected = optax.contrib.schedule_free_eval_params(slots, params)
+    self.assertGreater(optax.tree.norm(optax.tree.sub(expected, params)), 0.1)
+    testing.assert_states_equal(
+      state.for_inference().params, expected, atol=1e-5
+    )
+
+  def test_weights_that_cannot_be_found_are_refused(self):
+    tx = optax.flatten(optax.contrib.schedule_free_sgd(0.5))
+    with self.assertSays('Cannot find the evaluation weights'):
+      support.make_state(optimizers.OptaxWrapper(tx)).for_inference()
+
+
 class ScheduleTest(support.TestCase):
   @parameterized.parameters(
     ('constant', 7, 0.5),

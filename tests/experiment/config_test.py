@@ -87,6 +87,40 @@ gin_utils.sum_fn.var2 = 3
     ):
       self.assertEqual(optimizer._applied_rate(0.1, 7), expected)
 
+  def test_precision_macros(self):
+    experiment = config.load(
+      ['adamw'],
+      [
+        "PARAM_DTYPE = 'bfloat16'",
+        "SLOTS = 'int8'",
+        'MASTER_WEIGHTS = True',
+        'MICROBATCHES = 2',
+      ],
+    )
+    state = jax.eval_shape(functools.partial(steps.make_state, experiment))
+    batch = experiment.task.pack([((), ())] * experiment.batch_size)
+    with self.assertNoWarnings():
+      step = functools.partial(steps.train_step, experiment)
+      stepped, report = jax.eval_shape(step, state, batch)
+    self.assertEqual(stepped, state)
+    self.assertEqual(report['gradient_norm'].dtype, 'float32')
+    leaves, name = support.flat(state.state_dict()), 'token_embedder/embedding'
+    for path, dtype in {
+      f'target/{name}': 'bfloat16',
+      f'state/param_states/0/nu/{name}/int8_codes': 'int8',
+      f'state/param_states/master_weights/{name}': 'float32',
+    }.items():
+      self.assertEqual(leaves[path].dtype, dtype)
+
+  @parameterized.parameters(
+    ("PARAM_DTYPE = 'int8'", "Give 'float32' or 'bfloat16'"),
+    ("SLOTS = 'int4'", "Give None, 'bfloat16' or 'int8'"),
+    ('MASTER_WEIGHTS = True', "Set PARAM_DTYPE = 'bfloat16'"),
+  )
+  def test_mistaken_precision(self, binding, message):
+    with self.assertSays(message):
+      config.load([], [binding])
+
   def test_gin_utils(self):
     gin.clear_config()
     self.assertEqual(
