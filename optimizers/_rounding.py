@@ -86,14 +86,14 @@ def row_axis(shape: tuple[int, ...]) -> int:
 
 
 def _level(code: Any) -> Any:
-  square = code * code
-  return square * square * np.float32(LEVELS**-4.0)
+  """The share of its scale that a code stands for: exactly 1 for the last."""
+  x = code * np.float32(1 / LEVELS)
+  return (x * abs(x)) * (x * x)
 
 
 def from_int8(codes: Any, scales: Any) -> Any:
   """The float32 values, for NumPy and JAX arrays alike."""
-  x = codes.astype(np.float32)
-  return (x * abs(x)) * (x * x) * np.float32(LEVELS**-4.0) * scales
+  return _level(codes.astype(np.float32)) * scales
 
 
 def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
