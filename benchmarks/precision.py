@@ -58,33 +58,37 @@ def update(state: PyTree, grads: PyTree) -> PyTree:
   return state.apply_gradient(grads)
 
 
-def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
+def peak_bytes(
+  device: jax.Device, options: dict | None, params: PyTree, flags: dict
+) -> int:
   """What XLA allocates for one update, less the gradients."""
   sharding = jax.sharding.SingleDeviceSharding(device)
   state = jax.eval_shape(functools.partial(make_state, options), params)
   state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
-  memory = update.lower(state, state.params).compile().memory_analysis()
-  return (
+  memory = update.lower(state, state.params).compile(flags).memory_analysis()
+  # On CPU the peak leaves out temporaries. On TPU they are only in the peak.
+  buffers = (
     memory.argument_size_in_bytes
     + memory.output_size_in_bytes
     - memory.alias_size_in_bytes
     + memory.temp_size_in_bytes
-    - sum(x.size * x.dtype.itemsize for x in params.values())
   )
+  grads = sum(x.size * x.dtype.itemsize for x in params.values())
+  return max(buffers, memory.peak_memory_in_bytes) - grads
 
 
-def report_memory(name: str, device: jax.Device) -> None:
-  for stacked in (False, True):
-    billion = functools.partial(transformer, 2048, 17, 32000, stacked)
-    # A float32 update and its gradients fill most of a v5e's 16 GiB.
-    wide = peak_bytes(device, None, billion(jnp.float32))
-    for form, (dtype, options) in FORMS.items():
-      peak = peak_bytes(device, options, billion(dtype))
-      print(
-        f'Peak on {name}, 1B {"stacked" if stacked else "unrolled"}, {form}: '
-        f"{peak / 1e9:.2f} GB, {peak / wide:.1%} of float32's {wide / 1e9:.2f}",
-        flush=True,
-      )
+def report_memory(
+  name: str, device: jax.Device, stacked: bool = True, **flags: bool
+) -> None:
+  billion = functools.partial(transformer, 2048, 17, 32000, stacked)
+  wide = peak_bytes(device, None, billion(jnp.float32), flags)
+  for form, (dtype, options) in FORMS.items():
+    peak = peak_bytes(device, options, billion(dtype), flags)
+    print(
+      f'Peak for 1B on {name}, {form}: {peak / 1e9:.2f} GB, '
+      f"{peak / wide:.1%} of float32's {wide / 1e9:.2f} GB",
+      flush=True,
+    )
 
 
 def timed(step: Callable, state: PyTree, grads: PyTree) -> Callable[[], float]:
@@ -121,11 +125,19 @@ def report_times() -> None:
 
 def main() -> None:
   report_times()
-  report_memory('CPU', jax.devices('cpu')[0])
+  cpu = jax.devices('cpu')[0]
+  report_memory('CPU', cpu)
+  report_memory(
+    'CPU with region analysis',
+    cpu,
+    xla_cpu_copy_insertion_use_region_analysis=True,
+  )
   if importlib.util.find_spec('libtpu') is None:
     print('Peak on TPU v5e: not compiled, since libtpu is not installed.')
-  else:
-    report_memory('TPU v5e', tpu.describe_devices('v5e:2x2')[0])
+    return
+  chip = tpu.describe_devices('v5e:2x2')[0]
+  report_memory('TPU v5e', chip)
+  report_memory('TPU v5e, unrolled layers', chip, stacked=False)
 
 
 if __name__ == '__main__':

@@ -8,10 +8,15 @@ from typing import Any, NamedTuple
 from flax import core
 
 from trainstate import _trees
+from trainstate._types import PyTree
 
 
 class FactorDim(enum.Enum):
-  """The part that a dimension plays in the second-moment estimate."""
+  """What a dimension is to Adafactor's estimate of the second moment.
+
+  `ROW` and `COLUMN` dimensions are averaged over in turn. Each position along a
+  `BATCH` dimension, such as a layer, is treated as a parameter of its own.
+  """
 
   NONE = None
   BATCH = 1
@@ -36,8 +41,18 @@ _BY_NAME = {
 }
 
 
-def factor_name_to_factordim(name: Any) -> Any:
-  """The `FactorDim` that a string names. Anything else passes through."""
+def factor_name_to_factordim(name: str | FactorDim | None) -> FactorDim | None:
+  """Converts a name such as `'row'` to its `FactorDim`.
+
+  Args:
+    name: `row`, `col`, `column`, `batch`, `none` or `unfactorized`.
+
+  Returns:
+    The `FactorDim`. A `name` that is no string is returned as it is.
+
+  Raises:
+    ValueError: If the string is none of those.
+  """
   if not isinstance(name, str):
     return name
   if name.lower() not in _BY_NAME:
@@ -48,7 +63,7 @@ def factor_name_to_factordim(name: Any) -> Any:
 
 
 def standard_logical_factor_rules() -> core.FrozenDict:
-  """The part that each of T5's logical axes plays."""
+  """Returns the `FactorDim` of each of T5's logical axes."""
   axes = {
     FactorDim.ROW: 'embed',
     FactorDim.COLUMN: (
@@ -64,18 +79,30 @@ def standard_logical_factor_rules() -> core.FrozenDict:
 
 
 class HParamMap:
-  """A value for each parameter: that of the first regex found in its path."""
+  """A hyperparameter with a value for each parameter, chosen by its path.
+
+  Args:
+    rules: `(regex, value)` pairs. The first regex found in a path decides.
+
+  Examples:
+    >>> from trainstate import adafactor
+    >>> relative = adafactor.HParamMap([('bias', False), ('.*', True)])
+    >>> relative['mlp/bias'], relative['mlp/kernel']
+    (False, True)
+  """
 
   def __init__(self, rules: Sequence[tuple[str, Any]]):
     self._rules = [(re.compile(regex), value) for regex, value in rules]
 
   def __getitem__(self, key: str) -> Any:
+    """Returns the value for a path, or raises `KeyError` if no rule matches."""
     for regex, value in self._rules:
       if regex.search(key):
         return value
     raise KeyError(f"No rule matches '{key}'. End the rules with '.*'.")
 
-  def __call__(self, params: Any) -> Any:
+  def __call__(self, params: PyTree) -> PyTree:
+    """Returns a tree like `params`, with each parameter's value."""
     return _trees.map_with_names(lambda names, _: self['/'.join(names)], params)
 
   def __eq__(self, other: object) -> bool:

@@ -14,6 +14,7 @@ import jax
 import optax
 
 from trainstate import _trees
+from trainstate._types import PyTree
 
 Shape = tuple[int, ...]
 # For each dimension of a slot, the parameter's dimension that it runs along.
@@ -126,11 +127,25 @@ def _by_size(slot: Shape, param: Shape) -> Origin:
 
 
 class OptaxStatePartitionRules:
-  """T5X's entry points, which see no parameters and so go by path and rank."""
+  """T5X's functions for the logical axes of an optax state.
+
+  They see no parameters, and so go by path and rank. `OptaxWrapper` does not
+  need them, and also finds the axes of factored slots.
+  """
 
   @classmethod
-  def derive_optax_logical_axes(cls, optax_state: Any, params_axes: Any) -> Any:
-    """The state with each leaf that mirrors a parameter given its axes."""
+  def derive_optax_logical_axes(
+    cls, optax_state: optax.OptState, params_axes: PyTree
+  ) -> PyTree:
+    """Gives each slot that is shaped like a parameter that parameter's axes.
+
+    Args:
+      optax_state: The state of an optax transformation.
+      params_axes: A `PartitionSpec` or `None` for each parameter.
+
+    Returns:
+      The state with a `PartitionSpec` or `None` for each leaf.
+    """
     axes = _trees.flatten_specs(params_axes)
 
     def spec(names: _trees.Names, leaf: Any) -> Any:
@@ -143,7 +158,17 @@ class OptaxStatePartitionRules:
     return _trees.map_with_names(spec, optax_state)
 
   @classmethod
-  def derive_params_axes(cls, optax_params: Any, params_axes: Any) -> Any:
-    """The axes of a tree shaped like the parameters, less what is masked."""
+  def derive_params_axes(
+    cls, optax_params: PyTree, params_axes: PyTree
+  ) -> PyTree:
+    """Gives a tree that is shaped like the parameters their axes.
+
+    Args:
+      optax_params: The tree, in which some parameters may be masked out.
+      params_axes: A `PartitionSpec` or `None` for each parameter.
+
+    Returns:
+      `optax_params` with a `PartitionSpec` or `None` for each leaf.
+    """
     axes = _trees.flatten_specs(params_axes)
     return _trees.map_with_names(lambda names, _: axes[names], optax_params)

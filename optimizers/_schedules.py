@@ -16,8 +16,8 @@ def create_learning_rate_scheduler(
   steps_per_cycle: int = 100000,
   step_offset: int = 0,
   min_learning_rate: float = 1e-8,
-) -> Callable[[Any], jax.Array]:
-  """A function from the step to the product of the named factors.
+) -> Callable[[jax.typing.ArrayLike], jax.Array]:
+  """Creates a learning rate schedule as a product of named factors.
 
   Args:
     factors: Names joined by `*`, out of `constant`, `linear_warmup`,
@@ -30,6 +30,18 @@ def create_learning_rate_scheduler(
     steps_per_cycle: The period of `cosine_decay`.
     step_offset: The step that counts as 0.
     min_learning_rate: The least value returned.
+
+  Returns:
+    A function from the step to the rate. It raises `ValueError` if a factor is
+    unknown.
+
+  Examples:
+    >>> from trainstate import utils
+    >>> schedule = utils.create_learning_rate_scheduler(
+    ...   'constant * linear_warmup', base_learning_rate=0.5, warmup_steps=4
+    ... )
+    >>> float(schedule(2))
+    0.25
   """
   warmup = warmup_steps
 
