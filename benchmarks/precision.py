@@ -58,14 +58,12 @@ def update(state: PyTree, grads: PyTree) -> PyTree:
   return state.apply_gradient(grads)
 
 
-def peak_bytes(
-  device: jax.Device, options: dict | None, params: PyTree, flags: dict
-) -> int:
+def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
   """What XLA allocates for one update, less the gradients."""
   sharding = jax.sharding.SingleDeviceSharding(device)
   state = jax.eval_shape(functools.partial(make_state, options), params)
   state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
-  memory = update.lower(state, state.params).compile(flags).memory_analysis()
+  memory = update.lower(state, state.params).compile().memory_analysis()
   # On CPU the peak leaves out temporaries. On TPU they are only in the peak.
   buffers = (
     memory.argument_size_in_bytes
@@ -77,13 +75,11 @@ def peak_bytes(
   return max(buffers, memory.peak_memory_in_bytes) - grads
 
 
-def report_memory(
-  name: str, device: jax.Device, stacked: bool = True, **flags: bool
-) -> None:
+def report_memory(name: str, device: jax.Device, stacked: bool = True) -> None:
   billion = functools.partial(transformer, 2048, 17, 32000, stacked)
-  wide = peak_bytes(device, None, billion(jnp.float32), flags)
+  wide = peak_bytes(device, None, billion(jnp.float32))
   for form, (dtype, options) in FORMS.items():
-    peak = peak_bytes(device, options, billion(dtype), flags)
+    peak = peak_bytes(device, options, billion(dtype))
     print(
       f'Peak for 1B on {name}, {form}: {peak / 1e9:.2f} GB, '
       f"{peak / wide:.1%} of float32's {wide / 1e9:.2f} GB",
@@ -125,13 +121,7 @@ def report_times() -> None:
 
 def main() -> None:
   report_times()
-  cpu = jax.devices('cpu')[0]
-  report_memory('CPU', cpu)
-  report_memory(
-    'CPU with region analysis',
-    cpu,
-    xla_cpu_copy_insertion_use_region_analysis=True,
-  )
+  report_memory('CPU', jax.devices('cpu')[0])
   if importlib.util.find_spec('libtpu') is None:
     print('Peak on TPU v5e: not compiled, since libtpu is not installed.')
     return

@@ -8,9 +8,9 @@ from trainstate.optimizers._base import OptimizerState
 from trainstate.optimizers._low_precision import low_precision
 from trainstate.optimizers._multi import MultiOptimizer
 from trainstate.optimizers._optax import OptaxWrapper
-from trainstate.optimizers._optax import chain
-from trainstate.optimizers._optax import wrap_optax_optimizer
 from trainstate.optimizers._optax_axes import OptaxStatePartitionRules
+from trainstate.optimizers._optax_factories import chain
+from trainstate.optimizers._optax_factories import wrap_optax_optimizer
 
 __all__ = [
   'MultiOptimizer',

@@ -165,7 +165,10 @@ class LowPrecision(_base.OptimizerDef):
   def init_state(self, params: PyTree) -> _base.OptimizerState:
     wide = _wide(params, {})
     state = self.inner.init_state(wide)
-    trained = _trained(self.inner, params)
+    frozen = _multi.frozen_paths(self.inner, params)
+    trained = {
+      n: x for n, x in _trees.flatten(params).items() if n not in frozen
+    }
     narrow = {n for n, x in trained.items() if _leaf_kinds.is_narrow(x)}
     _refusals.check(
       _within(self.inner),
@@ -234,16 +237,20 @@ class LowPrecision(_base.OptimizerDef):
         return after[names].astype(x.dtype)
       return _rounded(after[names], x, state.step, ('target', *names))
 
-    slots = new_state.param_states
+    new_params = _trees.map_with_names(new_param, params)
+    slots, step = new_state.param_states, state.step
+    if self.slots == 'int8':
+      written = _trees.flatten(new_params)
+      changed = [written[n] for n in written if after[n] is not before[n]]
+      step = _rounding.step_after(changed, step)
     if self.slots:
       forms = _trees.flatten(stored.param_states, is_leaf=_is_int8)
       slots = _trees.map_with_names(
-        lambda names, x: _rounded(x, forms[names], state.step, names), slots
+        lambda names, x: _rounded(x, forms[names], step, names), slots
       )
     if masters:
       like = state.param_states.master_weights
       slots = WithMaster(slots, _trees.map_with_names(after.get, like))
-    new_params = _trees.map_with_names(new_param, params)
     return new_params, new_state.replace(param_states=slots)
 
   def derive_logical_axes(
@@ -285,16 +292,6 @@ def _within(optimizer: _base.OptimizerDef) -> list[_base.OptimizerDef]:
   """The optimizer, and all its members."""
   members = getattr(optimizer, 'sub_optimizers', ())
   return [optimizer, *(x for member in members for x in _within(member))]
-
-
-def _trained(
-  optimizer: _base.OptimizerDef, params: PyTree
-) -> dict[_trees.Names, Any]:
-  """The parameters that are not frozen."""
-  leaves = _trees.flatten(params)
-  if not isinstance(optimizer, _multi.MultiOptimizer):
-    return leaves
-  return {n: leaves[n] for _, paths in optimizer._assign(params) for n in paths}
 
 
 def _is_int8(x: Any) -> bool:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from trainstate.optimizers import _leaf_kinds
+
 #: Slots of up to so many elements are never narrowed.
 SMALL = 4096
 LEVELS = 127
@@ -134,3 +136,25 @@ def _fused_max(x: jax.Array, axis: int) -> jax.Array:
     (axis,),
   )
   return jnp.maximum(*pair).view(jnp.float32)
+
+
+def step_after(params: list[jax.Array], step: jax.Array) -> jax.Array:
+  """`step`, as a value that XLA on CPU has only once `params` are written.
+
+  New parameters are computed from the old codes. Unless it sees that the new
+  codes come later, XLA on CPU copies all the old ones before overwriting them.
+  It ignores `optimization_barrier`, so this uses a branch that is never taken.
+  """
+  step = jnp.asarray(step)
+  # In `shard_map`, only one of the branches would vary between devices.
+  if jax.sharding.get_abstract_mesh().manual_axes:
+    return step
+
+  def never() -> jax.Array:
+    floats = filter(_leaf_kinds.is_float, params)
+    return step + sum(x.sum().astype(step.dtype) for x in floats)
+
+  return jax.lax.platform_dependent(
+    cpu=lambda: jax.lax.cond(step < 0, never, lambda: step),
+    default=lambda: step,
+  )

@@ -253,6 +253,19 @@ class PlacementTest(support.TestCase):
       },
     )
 
+  def test_steps_inside_shard_map(self):
+    optimizer = optimizers.low_precision(optimizers.adam(0.1), slots='int8')
+
+    def step(w):
+      return optimizer.create({'w': w}).apply_gradient({'w': w}).target['w']
+
+    mesh = support.partitioner(2, 1).mesh
+    mapped = jax.shard_map(
+      step, mesh=mesh, in_specs=P('data'), out_specs=P('data')
+    )
+    result = jax.jit(mapped)(np.ones((128, 128), jnp.bfloat16))
+    self.assertAlmostEqual(np.float32(result).mean(), 0.9, places=3)
+
   def test_offload(self):
     partitioner = support.partitioner(2, 4, offload_optimizer_state=True)
     state = partitioner.abstract_init(
