@@ -105,6 +105,10 @@ class BasePartitioner:
     return self._params_on_devices
 
   @property
+  def _active_rules(self) -> _rules.LogicalAxisRules:
+    return ()
+
+  @property
   def _data_axes(self) -> tuple[str, ...]:
     return _rules.batch_axes((), self.mesh.axis_names)
 
@@ -325,7 +329,7 @@ class BasePartitioner:
     self, make_state: Callable[..., PyTree], *args: Any
   ) -> tuple[_init.Init, PyTree]:
     """The traced function, and the shardings of its result."""
-    init = _init.Init(make_state, args, self.mesh)
+    init = _init.Init(make_state, args, self.mesh, self._active_rules)
     shardings = self.get_shardings(init.shapes)
     init.warn_of_overruled(shardings)
     return init, shardings

@@ -5,10 +5,12 @@ import contextlib
 from typing import Any
 import warnings
 
+from flax import linen as nn
 import jax
 from jax.sharding import AxisType
 from jax.sharding import NamedSharding
 
+from trainstate import _axes
 from trainstate import _nnx
 from trainstate import _shardings
 from trainstate import _trees
@@ -67,12 +69,14 @@ class Init:
     make: Callable[..., PyTree],
     args: Sequence[Any],
     mesh: _shardings.AnyMesh,
+    rules: _axes.Rules = (),
   ):
     self._make, self._args, self._mesh = make, args, mesh
     self._trace = self._first_trace()
     jaxpr = self._trace.jaxpr
     self._placements = _placements.of_results(jaxpr, jax.tree.leaves(args))
     self.shapes = self._abstract([_usable(x) for x in self._placements])
+    self._place_short_names(rules)
 
   def _first_trace(self) -> _Trace:
     """Traces as the user would run it, or else as a partitioner can."""
@@ -96,6 +100,30 @@ class Init:
       with contextlib.suppress(Exception):
         return _Trace(self._make, self._args, auto, eager_sharding=False)
     return None
+
+  def _place_short_names(self, rules: _axes.Rules) -> None:
+    """Lets Flax show which dimensions an NNX variable's few names are for.
+
+    They are for the first ones, unless `nnx.vmap` has added one in front since.
+    """
+    if not _nnx.imported():
+      return
+    short = {
+      id(leaf)
+      for leaf, axes in _specs.named_leaves(self.shapes)
+      if len(axes.names) < leaf.ndim and leaf.sharding is None
+    }
+    if not short:
+      return
+    auto = _shardings.with_axis_type(self._mesh, AxisType.Auto)
+    first = tuple(dict(reversed(rules)).items())  # Flax takes a name's last.
+    with contextlib.suppress(Exception), nn.logical_axis_rules(first):  # type: ignore[arg-type]
+      jaxpr = _Trace(self._make, self._args, auto, eager_sharding=True).jaxpr
+      found = _placements.of_results(jaxpr, jax.tree.leaves(self._args))
+      for i, leaf in enumerate(jax.tree.leaves(self.shapes)):
+        if id(leaf) in short:
+          self._placements[i] = found[i]
+      self.shapes = self._abstract([_usable(x) for x in self._placements])
 
   def _abstract(self, shardings: Sequence[Any]) -> PyTree:
     return self._trace.unflatten(
@@ -125,7 +153,7 @@ class Init:
 
   def warn_of_overruled(self, shardings: PyTree) -> None:
     """Names the arrays that `make` placed, and that end up elsewhere."""
-    if not any(True for _ in _placements.destinations(self._trace.jaxpr.jaxpr)):
+    if not any(_placements.destinations(self._trace.jaxpr.jaxpr)):
       return  # Arguments that lie elsewhere are there to be moved.
     paths = [
       f'`{_specs.display(names)}`'

@@ -18,10 +18,6 @@ from trainstate.partitioning import _specs
 class BasePjitPartitioner(_base.BasePartitioner):
   """A partitioner on `jax.jit`. Subclasses add `get_mesh_axes`."""
 
-  @property
-  def _active_rules(self) -> _rules.LogicalAxisRules:
-    return ()
-
   def partition(
     self,
     fn: Callable[..., Any],

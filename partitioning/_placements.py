@@ -44,10 +44,11 @@ def _destinations(equation: core.JaxprEqn) -> list[Any]:
   return [x if isinstance(x, _DESTINATIONS) else None for x in each]
 
 
-def destinations(jaxpr: core.Jaxpr) -> Iterator[Any]:
-  """Every sharding, mesh, device and memory space that an equation names."""
+def destinations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, Any]]:
+  """Each sharding, mesh, device or memory space named, after its primitive."""
   for equation in jaxpr.eqns:
-    yield from (x for x in _destinations(equation) if x is not None)
+    name = equation.primitive.name
+    yield from ((name, x) for x in _destinations(equation) if x is not None)
     for inner in core.jaxprs_in_params(equation.params):
       yield from destinations(inner)
 
@@ -71,6 +72,10 @@ def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
     results = _of_equation(equation, [read(x) for x in equation.invars])
     for variable, placement in zip(equation.outvars, results):
       known[variable] = _with_type(placement, variable.aval)
+    if equation.primitive.name == 'jit':  # No type shows its `out_shardings`.
+      for variable, where in zip(equation.outvars, _destinations(equation)):
+        if isinstance(where, NamedSharding):
+          known[variable] = where
   return [read(x) for x in jaxpr.outvars]
 
 

@@ -24,13 +24,24 @@ def display(names: _trees.Names) -> str:
   return '/'.join(names).removeprefix('_optimizer/')
 
 
+def named_leaves(tree: PyTree) -> list[tuple[Any, _axes.Axes]]:
+  """The leaves that a box, or a state's axes collection, gives names to."""
+  tables = [(tree, _axes.in_boxes(tree))]
+  for field in ('params', 'flax_mutables'):
+    if named := getattr(tree, f'{field}_axes', None):
+      part = getattr(tree, field)
+      tables.append((part, _axes.in_collection(part, named)))
+  return [
+    (leaf, table[names])
+    for part, table in tables
+    if table
+    for names, leaf in _trees.flatten(part).items()
+    if names in table
+  ]
+
+
 def axes_in(tree: PyTree) -> list[_axes.Axes]:
-  """What the boxes of a tree, and the axes collections of a state, declare."""
-  found = list(_axes.in_boxes(tree).values())
-  for values in ('params', 'flax_mutables'):
-    if named := getattr(tree, f'{values}_axes', None):
-      found += _axes.in_collection(getattr(tree, values), named).values()
-  return found
+  return [axes for _, axes in named_leaves(tree)]
 
 
 def context_rules(
@@ -162,11 +173,11 @@ class Resolver:
   ) -> None:
     """Too few names may be for the first dimensions, or for the last.
 
-    They are taken for the first only where Flax has placed the array so.
+    Unless they split nothing, Flax has to have placed the array by the first.
     """
     shape, placed = _trees.shape_of(leaf), self._placed(leaf)
     wanted, found = (_shardings.entries(x, len(shape)) for x in (spec, placed))
-    if len(axes) > len(shape) or placed is None or wanted != found:
+    if len(axes) > len(shape) or wanted != found:
       raise ValueError(
         f'`{path}` has shape {shape}, of rank {len(shape)}, but the axis names '
         f'{tuple(axes)}. Give one name, or None, for each dimension. Layers '

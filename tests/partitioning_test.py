@@ -280,3 +280,63 @@ class MemoryPlanTest(support.TestCase):
     )
     self.assertEqual([x.fits(0.02) for x in layouts[::4]], [False, True, False])
     self.assertIn('size 6', impossible.problem)
+
+  @parameterized.parameters(False, True)
+  def test_a_mesh_of_your_own(self, zero):
+    sizes = {'fsdp': 2, 'tensor': 4}
+    rules = [
+      ('batch', 'fsdp'),
+      ('embed', None),
+      ('vocab', 'tensor'),
+      ('mlp', 'tensor'),
+    ]
+    abstract = jax.eval_shape(support.make_state)
+    layout = memory.plan(abstract, mesh=sizes, additional_rules=rules)[zero]
+    self.assertEqual(
+      (layout.data, layout.model, layout.shard_optimizer_state), (2, 4, zero)
+    )
+    mesh = jax.make_mesh((2, 4), tuple(sizes))
+    real, described = (
+      getattr(
+        partitioning.PjitPartitioner(
+          mesh=each, logical_axis_rules=rules, shard_optimizer_state=zero
+        ),
+        method,
+      )(support.make_state)
+      for each, method in [
+        (mesh, 'init'),
+        (mesh.abstract_mesh, 'abstract_init'),
+      ]
+    )
+    expected = {
+      'params': support.device_bytes(real.params),
+      'slots': support.device_bytes(real.param_states),
+      'mutables': 0,
+      'extras': 4,
+    }
+    self.assertEqual(memory.per_device(real), expected)
+    self.assertEqual(memory.per_device(described), expected)
+    self.assertEqual(
+      (layout.params, layout.slots), (expected['params'], expected['slots'])
+    )
+    self.assertEqual(memory.per_device(real.for_inference())['slots'], 0)
+
+  def test_frozen_parameters_have_no_gradients(self):
+    state = trainstate.TrainState.create(
+      optimizers.sgd(0.1), support.variables(support.SPECS), wrt='mlp/bias'
+    )
+    self.assertEqual(memory.plan(state, 1)[0].gradients, 24 * 4)
+
+  def test_mistakes(self):
+    state = support.make_state()
+    for options in (
+      {},
+      {'mesh': {}},
+      {'mesh': {'a': 0}},
+      {'mesh': (2, 4)},
+      {'mesh': {'a': 2}, 'devices': 4},
+    ):
+      with self.assertSays('mesh'):
+        memory.plan(state, **options)
+    with self.assertSays('Expected a state', error=TypeError):
+      memory.per_device(state.params)

@@ -7,6 +7,8 @@ from flax import core
 from flax import linen as nn
 from flax import serialization
 from flax import struct
+from flax.linen import fp8_ops
+from flax.training import train_state as flax_state
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ import optax
 
 from tests import support
 from trainstate import adafactor
+from trainstate import extras
 from trainstate import optimizers
 from trainstate import state_utils
 from trainstate import testing
@@ -293,6 +296,84 @@ class MethodsTest(support.TestCase):
       'FlaxOptimTrainState(step=0, optimizer=adam, params=<3 arrays, 344 '
       'values, 1.3 KiB>, param_states=<7 arrays, 689 values, 2.7 KiB>)',
     )
+
+
+class StepTest(support.TestCase):
+  @parameterized.parameters(dict, core.freeze)
+  def test_collections_that_are_not_given_are_kept(self, container):
+    state = TrainState.create(optimizers.sgd(0.1), with_mutables())
+    stats = {'mean': np.zeros(24, np.float32)}
+    # With `mutable=True`, Flax gives the parameters back too.
+    for given in ({'stats': stats}, {'stats': stats, 'params': state.params}):
+      new = state.apply_gradient(state.params, flax_mutables=container(given))
+      self.assertEqual(jax.tree.structure(new), jax.tree.structure(state))
+      self.assertFalse(new.flax_mutables['stats']['mean'].any())
+    kept = state.apply_gradient(state.params, flax_mutables={})
+    self.assertIs(kept.flax_mutables, state.flax_mutables)
+    self.assertEmpty(state.replace_flax_mutables({}).flax_mutables)
+
+  def test_mutables_keep_their_explicit_sharding(self):
+    with jax.set_mesh(jax.make_mesh((8,), ('data',))):
+      variables = {'params': jnp.ones(8), 'stats': jnp.ones(8)}
+      state = TrainState.create(optimizers.sgd(0.1), variables)
+      split = jnp.ones(8, out_sharding=P('data'))
+      new = state.apply_gradient(split, flax_mutables={'stats': split})
+    for leaf in jax.tree.leaves(new):
+      self.assertTrue(leaf.is_fully_replicated)
+
+  def test_fp8_trains_as_in_flax(self):
+    model = nn.Dense(4, dot_general_cls=fp8_ops.Fp8DirectDotGeneralOp)
+    x = jax.random.normal(jax.random.key(0), (8, 4))
+    variables = model.init(jax.random.key(0), x)
+    grad = jax.jit(jax.grad(lambda v: (model.apply(v, x) ** 2).mean()))
+    theirs = flax_state.TrainState.create(
+      apply_fn=None, params=variables, tx=optax.sgd(0.1)
+    )
+    state = TrainState.create(optimizers.sgd(0.1), variables)
+    for _ in range(2):
+      theirs = theirs.apply_gradients(grads=grad(theirs.params))
+      state = state.apply_gradient(grad(core.unfreeze(state.variables())))
+    testing.assert_states_equal(state.variables(), theirs.params)
+    with self.assertWarnsRegex(UserWarning, 'fp8 scales .* do not change'):
+      state.apply_gradient(state.params)
+
+  @parameterized.parameters('alone', 'member', 'wrt')
+  def test_inference_takes_the_weights_to_evaluate(self, how):
+    optimizer = optimizers.OptaxWrapper(optax.contrib.schedule_free_sgd(0.1))
+    variables = support.variables(support.SPECS)
+    expected = support.stepped(support.stepped(support.make_state(optimizer)))
+    if how == 'member':
+      optimizer = optimizers.MultiOptimizer([('mlp/.*', optimizer)])
+    wrt = 'mlp/.*' if how == 'wrt' else None
+    state = TrainState.create(optimizer, variables, wrt=wrt)
+    state = support.stepped(support.stepped(state))
+    testing.assert_states_equal(
+      state.for_inference().params['mlp'],
+      optax.contrib.schedule_free_eval_params(
+        expected.param_states, expected.params
+      )['mlp'],
+      atol=1e-6,
+    )
+    shardings = support.partitioner(2, 4).get_shardings(state)
+    for each in (support.abstract(state), state.as_logical_axes(), shardings):
+      self.assertIs(each.for_inference().params, each.params)
+
+  @parameterized.parameters('member', 'wrt')
+  def test_members_say_whether_a_step_updated(self, how):
+    optimizer = optimizers.OptaxWrapper(optax.MultiSteps(optax.sgd(0.1), 2))
+    if how == 'member':
+      optimizer = optimizers.MultiOptimizer([('mlp/.*', optimizer)])
+    state = TrainState.create(
+      optimizer,
+      support.variables(support.SPECS),
+      wrt='mlp/.*' if how == 'wrt' else None,
+    )
+    state = state.replace_extras(seen=extras.Statistics.create(state.params))
+    step = jax.jit(lambda s: extras.apply_gradient(s, {'mlp': s.params['mlp']}))
+    counts = [
+      int((state := step(state)).extras['seen'].count) for _ in range(4)
+    ]
+    self.assertEqual(counts, [0, 1, 1, 2])
 
 
 class UtilitiesTest(support.TestCase):

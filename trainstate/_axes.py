@@ -61,6 +61,20 @@ class Axes(flax_partitioning.AxisMetadata):
   def slot_spec(self) -> PartitionSpec:
     return self.spec if self.slots is None else PartitionSpec(*self.slots)
 
+  def on_mesh(
+    self, mesh: _shardings.AnyMesh, rank: int
+  ) -> PartitionSpec | None:
+    """The spec by Flax's own rules, or `None` if they miss a name."""
+    own = zip(mesh.axis_names, mesh.axis_names)
+    rules: Any = [*nn.get_logical_axis_rules(), *self.context, *own]
+    names: Any = tuple(self.spec)
+    covered = {x for x in names if isinstance(x, str)} <= dict(rules).keys()
+    if not covered or len(names) != rank:
+      return None
+    spec = nn.logical_to_mesh_axes(names, rules)
+    used = {axis for entry in _shardings.entries(spec, 0) for axis in entry}
+    return spec if used <= set(mesh.axis_names) else None
+
   def __eq__(self, other: object) -> bool:
     # jit compares these, and the context must not cost a compilation.
     if not isinstance(other, flax_partitioning.AxisMetadata):
@@ -155,9 +169,8 @@ def bound(box: Any) -> Any:
   [leaf] = leaves
   if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is not None:
     return box
-  rules = [*axes.context, *zip(mesh.axis_names, mesh.axis_names)]
-  unknown = {x for x in axes.spec if isinstance(x, str)} - dict(rules).keys()
-  if unknown or len(axes.spec) != leaf.ndim:
+  spec = axes.on_mesh(mesh, leaf.ndim)
+  if spec is None:
     warnings.warn(
       f'An abstract array of shape {leaf.shape} is not sharded, as its names '
       f'{axes.names} do not fit the mesh axes {mesh.axis_names}. Give it a '
@@ -165,8 +178,7 @@ def bound(box: Any) -> Any:
       stacklevel=2,
     )
     return box
-  spec = nn.logical_to_mesh_axes(tuple(axes.spec), rules)  # type: ignore[arg-type]
-  return structure.unflatten([_shardings.put(leaf, mesh, spec)])  # type: ignore[arg-type]
+  return structure.unflatten([_shardings.put(leaf, mesh, spec)])
 
 
 def rank_of(value: PyTree) -> int:

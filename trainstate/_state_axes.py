@@ -143,6 +143,28 @@ def _should_join(leaf: Any, mesh: _shardings.AnyMesh) -> bool:
   return real and local and not leaf.committed
 
 
+def apart_from_slots(optimizer: Any, params_axes: PyTree) -> Any:
+  """Keeps stepped parameters from taking on their slots' `optimizer_sharding`.
+
+  Along Auto axes the compiler would give a parameter its update's sharding.
+  """
+  mesh = _shardings.mesh_in_force()
+  if mesh is None or not mesh.auto_axes or mesh.manual_axes:
+    return optimizer
+  if _shardings.is_partitioner_in_charge() or params_axes is None:
+    return optimizer
+  table = _axes.in_collection(optimizer.target, params_axes)
+
+  def hold(names: _trees.Names, param: Any) -> Any:
+    axes = table.get(names)
+    if axes is None or axes.slots is None:
+      return param
+    spec = axes.on_mesh(mesh, param.ndim)
+    return param if spec is None else _shardings.put(param, mesh, spec)
+
+  return optimizer.replace(target=_trees.map_with_names(hold, optimizer.target))
+
+
 def bound(state: State) -> State:
   """An abstract state with the shardings that it would have if it were real."""
   if _shardings.mesh_in_force() is None:

@@ -248,6 +248,7 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
     optimizer = self._optimizer.apply_gradient(
       grads, learning_rate=learning_rate, **extra
     )
+    optimizer = _state_axes.apart_from_slots(optimizer, self.params_axes)
     state = self._with_collections(flax_mutables, overwritten)
     return state.replace(_optimizer=optimizer)
 

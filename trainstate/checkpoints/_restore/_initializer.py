@@ -143,8 +143,11 @@ def _stays_on(mesh: _shardings.AnyMesh | None, closed: Any) -> bool:
     return mesh is not None and own in (mesh, mesh.abstract_mesh)
 
   given = [_targets.sharding_of(x) for x in closed.consts]
-  asked = _placements.destinations(closed.jaxpr)
-  return all(is_there(x) for x in (*given, *asked) if x is not None)
+  return all(is_there(x) for x in given if x is not None) and all(
+    # No type shows the `out_shardings` of a jit.
+    primitive != 'jit' and is_there(where)
+    for primitive, where in _placements.destinations(closed.jaxpr)
+  )
 
 
 def _abstracted(state: PyTree, chosen: Callable[[int], bool]) -> PyTree:
