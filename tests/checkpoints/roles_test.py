@@ -191,7 +191,7 @@ class DeclaredTest(Case):
           'o': tx.init(nnx.state(model, nnx.Param)),
         },
         'ours': lambda: create(optimizers.adam(0.1), state),
-        'copy': lambda: {'params': state, 'ema': state},
+        'copy': lambda: {'params': state, 'ema': nnx.state(nnx_model(seed))},
       }[form]()
 
     home = {'pair': 'm/', 'optax': 'm/', 'copy': 'params/'}.get(form, '')
@@ -260,6 +260,13 @@ class GuessedTest(Case):
       return support.nested({p: special.get(p, weights(n)) for p in parts})
 
     self.assert_takes(make, expected)
+
+  def test_packed_weights_of_attention_are_no_random_stream(self):
+    def make(n):
+      packed = jnp.full((3, 8), n, jnp.uint32)
+      return {'a': {'key': packed}, 'b': {'key': {'codes': packed[:, :2]}}}
+
+    self.assert_takes(make, ['a/key', 'b/key/codes'])
 
 
 class ForeignLayoutTest(Case):

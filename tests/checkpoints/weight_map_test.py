@@ -405,6 +405,12 @@ class LoadTest(Case):
     ).state
     np.testing.assert_array_equal(state['w'], self.stack(2))
 
+  def test_a_part_of_the_target_that_is_marked_unused(self):
+    stored = {'a': numbers(2), 'b': numbers(2)}
+    target = {'w': zeros(2), 'head': trainstate.UNUSED}
+    result = self.load(stored, target, ('a', 'w'), ('b', 'head/w'))
+    self.assertEqual(result.report.dropped, ['b'])
+
   def test_tied_tensors(self):
     rules = ('head', 'w'), ('embed', 'w')
     stored = {'embed': numbers(2), 'head': numbers(2, start=5)}

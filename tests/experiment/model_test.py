@@ -12,9 +12,9 @@ import tokenizers
 from tests import support
 from trainstate import checkpoints
 from trainstate import testing
-from trainstate.checkpoints._restore import _read
 from trainstate.experiment import config
 from trainstate.experiment import hub
+from trainstate.experiment import start
 from trainstate.experiment import steps
 from trainstate.experiment import t5
 
@@ -108,6 +108,20 @@ class HuggingFaceTest(support.TestCase):
     with self.assertRaises(AssertionError):
       testing.assert_states_equal(tuned['decoder'], state.params['decoder'])
 
+  def test_weights_of_another_model_get_advice_in_gins_terms(self):
+    checkpoints.save(self.tmp / 'c', {'target': {'w': np.ones(2)}})
+    experiment = dataclasses.replace(
+      config.load([], ONE_LAYER), init_checkpoint=str(self.tmp / 'c')
+    )
+    with (
+      checkpoints.CheckpointManager(self.tmp / 'run') as manager,
+      self.assertSays(
+        'Not in the target: target/w', 'INIT_CHECKPOINT'
+      ) as caught,
+    ):
+      start.first_state(experiment, manager)
+    self.assertNotIn('allow_', str(caught.exception))
+
 
 @pytest.mark.download
 class RealWeightsTest(support.TestCase):
@@ -127,10 +141,15 @@ class RealWeightsTest(support.TestCase):
     tokens = hub.tokenizer(name).encode(text, add_special_tokens=False).ids
     self.assertEqual(tokens, [13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5])
     model = hub.model_config(name)
-    params = _read.state_dict(hub.weights(name, model))['target']
     batch = {
       'encoder_input_tokens': np.array([[*tokens, 1, 0, 0]]),
       'decoder_input_tokens': np.array([[0, 644, 4598, 229, 19250, 5]]),
     }
-    logits = jax.jit(t5.T5(model).apply)({'params': params}, batch)
+    abstract = jax.eval_shape(t5.T5(model).init, jax.random.key(0), batch)
+    variables = checkpoints.restore(
+      hub.weights(name),
+      {'params': abstract['params']},
+      weight_map=hub.weight_map('params'),
+    ).state
+    logits = jax.jit(t5.T5(model).apply)(variables, batch)
     np.testing.assert_allclose(logits[0, :, 644], expected, atol=1e-4)

@@ -1,22 +1,18 @@
 """T5 models in Hugging Face's form: fetching, importing and exporting them."""
 
-import dataclasses
 import functools
 import importlib
 import json
 import os
+import pathlib
 import re
 import sys
 from typing import Any
 
-from etils import epath
-import numpy as np
+from flax import traverse_util
+import jax
 
-from trainstate.checkpoints._core import _regions
-from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._storage import _files
-from trainstate.checkpoints._tools import _convert
+from trainstate import checkpoints
 from trainstate.experiment import t5
 
 # Ours, and theirs.
@@ -36,6 +32,26 @@ _FIXED = {
   'relative_attention_max_distance': t5.MAX_DISTANCE,
   'layer_norm_epsilon': t5.EPSILON,
 }
+# The parts of a layer: its stack, its place there, its module's name in
+# transformers and here, and its norm's name here.
+_BLOCKS = (
+  ('encoder', 0, 'SelfAttention', 'attention', 'attention'),
+  ('encoder', 1, 'DenseReluDense', 'mlp', 'mlp'),
+  ('decoder', 0, 'SelfAttention', 'self_attention', 'self_attention'),
+  (
+    'decoder',
+    1,
+    'EncDecAttention',
+    'encoder_decoder_attention',
+    'cross_attention',
+  ),
+  ('decoder', 2, 'DenseReluDense', 'mlp', 'mlp'),
+)
+# Theirs, and ours.
+_KERNELS = {
+  'attention': ('{k:q,k,v,o}', '{k:query,key,value,out}'),
+  'mlp': ('{k:wi,wi_0,wi_1,wo}', '{k:wi,wi_0,wi_1,wo}'),
+}
 # Copies of the embedding, and a table that early releases stored and never use.
 _REDUNDANT = re.compile(
   r'.*embed_tokens\.weight|lm_head\.weight|.*EncDecAttention\.relative_.*'
@@ -53,17 +69,19 @@ def _optional(module: str) -> Any:
 
 
 @functools.cache
-def _folder(name: str, pattern: str) -> epath.Path:
+def _folder(name: str, pattern: str) -> pathlib.Path:
   """A local folder as it is, or else these files of a model on the hub."""
   if os.path.isdir(name):
-    return _files.absolute(name)
+    return pathlib.Path(name).absolute()
   if not re.fullmatch(r'\w[\w.-]*(/\w[\w.-]*)?', name):
     raise ValueError(f'{name} is not a folder, or the name of a model.')
   client = _optional('huggingface_hub')
   if not sys.stderr.isatty():
     _optional('huggingface_hub.utils').disable_progress_bars()
   try:
-    return epath.Path(client.snapshot_download(name, allow_patterns=[pattern]))
+    return pathlib.Path(
+      client.snapshot_download(name, allow_patterns=[pattern])
+    )
   except Exception as error:  # Its HTTP client raises types of its own.
     raise ValueError(
       f'{name} is not a folder, and cannot be fetched from the Hugging Face '
@@ -71,11 +89,30 @@ def _folder(name: str, pattern: str) -> epath.Path:
     ) from error
 
 
+def _read_json(file: pathlib.Path) -> dict[str, Any]:
+  try:
+    content = json.loads(file.read_bytes())
+  except (OSError, ValueError, RecursionError) as error:
+    raise ValueError(f'Cannot read {file}: {error}') from error
+  if not isinstance(content, dict):
+    raise ValueError(f'{file} does not hold a JSON object.')
+  return content
+
+
 def tokenizer(name: str) -> Any:
+  """The tokenizer of a model, set to neither pad nor truncate.
+
+  Args:
+    name: A model on the hub, or a local folder.
+
+  Returns:
+    A `tokenizers.Tokenizer`.
+
+  Raises:
+    ValueError: The model cannot be fetched, or has no `tokenizer.json`.
+  """
   file = _folder(name, 'tokenizer.json') / 'tokenizer.json'
-  text = json.dumps(
-    {**_files.read_json(file), 'truncation': None, 'padding': None}
-  )
+  text = json.dumps({**_read_json(file), 'truncation': None, 'padding': None})
   result = _optional('tokenizers').Tokenizer.from_str(text)
   # Version 1 needs this step, and transformers still holds users to version 0.
   return result.compile() if hasattr(result, 'compile') else result
@@ -84,9 +121,21 @@ def tokenizer(name: str) -> Any:
 def model_config(
   name: str, dropout_rate: float = 0.1, dtype: str = 'float32'
 ) -> t5.T5Config:
-  """The architecture of a model on the hub, or in a local folder."""
+  """The architecture of a pretrained T5.
+
+  Args:
+    name: A model on the hub, or a local folder.
+    dropout_rate: The rate to train it with.
+    dtype: The type to compute in.
+
+  Returns:
+    The configuration of the same model here.
+
+  Raises:
+    ValueError: The model cannot be fetched, or is no T5 that this one matches.
+  """
   file = _folder(name, 'config.json') / 'config.json'
-  theirs = {'feed_forward_proj': 'relu', **_FIXED, **_files.read_json(file)}
+  theirs = {'feed_forward_proj': 'relu', **_FIXED, **_read_json(file)}
   if not theirs.get('num_decoder_layers'):
     theirs['num_decoder_layers'] = theirs.get('num_layers')
   choices = {key: [value] for key, value in _FIXED.items()}
@@ -109,113 +158,113 @@ def model_config(
   )
 
 
-def _names(config: t5.T5Config) -> dict[str, str]:
-  """Each parameter's path, and its name in `transformers`."""
-  names = {'token_embedder/embedding': 'shared'}
-  if not config.logits_via_embedding:
-    names['decoder/logits_dense/kernel'] = 'lm_head'
-  attention = {name: name[0] for name in ('query', 'key', 'value', 'out')}
-  inner = ['wi'] if len(config.mlp_activations) == 1 else ['wi_0', 'wi_1']
-  mlp = (
-    'mlp',
-    'mlp',
-    'DenseReluDense',
-    {name: name for name in [*inner, 'wo']},
-  )
-  encoder = [('attention', 'attention', 'SelfAttention', attention), mlp]
-  decoder = [
-    ('self_attention', 'self_attention', 'SelfAttention', attention),
-    (
-      'encoder_decoder_attention',
-      'cross_attention',
-      'EncDecAttention',
-      attention,
+def weight_map(root: str = 'target') -> checkpoints.WeightMap:
+  """How the tensors of `transformers`'s T5 relate to this one's parameters.
+
+  Args:
+    root: The path of the parameters in the state.
+
+  Returns:
+    A table for every size and variant of T5.
+  """
+  stack = '{s:encoder,decoder}'
+  scales = {f'{stack}.final_layer_norm': f'{stack}/{{s}}_norm/scale'}
+  matrices = {
+    'lm_head': 'decoder/logits_dense/kernel',
+    f'{stack}.block.0.layer.0.SelfAttention.relative_attention_bias': (
+      f'{stack}/relpos_bias/rel_embedding'
     ),
-    mlp,
-  ]
-  for stack, blocks in (('encoder', encoder), ('decoder', decoder)):
-    names[f'{stack}/{stack}_norm/scale'] = f'{stack}.final_layer_norm'
-    names[f'{stack}/relpos_bias/rel_embedding'] = (
-      f'{stack}.block.0.layer.0.SelfAttention.relative_attention_bias'
+  }
+  for name, number, their_module, module, norm in _BLOCKS:
+    theirs, ours = f'{name}.block.{{l}}.layer.{number}', f'{name}/layers_{{l}}'
+    their_kernels, kernels = _KERNELS['mlp' if module == 'mlp' else 'attention']
+    scales[f'{theirs}.layer_norm'] = f'{ours}/pre_{norm}_layer_norm/scale'
+    matrices[f'{theirs}.{their_module}.{their_kernels}'] = (
+      f'{ours}/{module}/{kernels}/kernel'
     )
-    for i in range(getattr(config, f'num_{stack}_layers')):
-      for j, (module, norm, their_module, kernels) in enumerate(blocks):
-        ours, theirs = f'{stack}/layers_{i}', f'{stack}.block.{i}.layer.{j}'
-        names[f'{ours}/pre_{norm}_layer_norm/scale'] = f'{theirs}.layer_norm'
-        for kernel, short in kernels.items():
-          names[f'{ours}/{module}/{kernel}/kernel'] = (
-            f'{theirs}.{their_module}.{short}'
-          )
-  return {path: f'{name}.weight' for path, name in names.items()}
+  plain = {'shared': 'token_embedder/embedding', **scales}
+  return checkpoints.WeightMap(
+    [
+      (f'{theirs}.weight', f'{root}/{ours}', pattern)
+      for names, pattern in ((plain, None), (matrices, 'out in -> in out'))
+      for theirs, ours in names.items()
+    ],
+    ignore=_REDUNDANT,
+  )
 
 
-class _Translated(_source.Source):
-  """A checkpoint under other names, with all but the embedding transposed."""
+def weights(name: str) -> pathlib.Path:
+  """The folder with the safetensors of a model, fetched if it is not local.
 
-  def __init__(self, source: _source.Source, names: dict[str, str]):
-    super().__init__(source.path)
-    self._source, self._names = source, names
-    for path, stored in names.items():
-      leaf, keys = source.entries[stored], tuple(path.split('/'))
-      shape = leaf.shape[:: self._direction(path)]
-      containers = ('dict',) * len(keys)
-      self.add(
-        dataclasses.replace(leaf, keys=keys, containers=containers, shape=shape)
-      )
+  Args:
+    name: A model on the hub, or a local folder.
 
-  def _direction(self, path: str) -> int:
-    return 1 if 'shared.weight' in (path, self._names[path]) else -1
+  Returns:
+    A path to restore from, with `weight_map()`.
 
-  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
-    direction = self._direction(path)
-    data = self._source.read(self._names[path], region[::direction])
-    return data if direction == 1 else data.T
-
-
-def weights(name: str, config: t5.T5Config) -> _source.Source:
-  """A model's safetensors, as the parameters of a checkpoint."""
-  source = _detect.open_one(_folder(name, 'model*.safetensors*'))
-  paths = {theirs: f'target/{ours}' for ours, theirs in _names(config).items()}
-  used = [
-    x for x in source.entries if x in paths or not _REDUNDANT.fullmatch(x)
-  ]
-  return _Translated(source, {paths.get(x, x): x for x in used})
+  Raises:
+    ValueError: There is no such folder, and the model cannot be fetched.
+  """
+  return _folder(name, 'model*.safetensors*')
 
 
 def export(
-  source: _source.Source,
-  folder: epath.Path,
+  info: checkpoints.CheckpointInfo,
+  folder: str | os.PathLike[str],
   *,
   ema: bool,
   dtype: str | None,
   overwrite: bool,
 ) -> None:
-  """Writes what `T5ForConditionalGeneration.from_pretrained` reads."""
-  if not isinstance(source.metadata.get('model'), dict):
+  """Writes what `T5ForConditionalGeneration.from_pretrained` reads.
+
+  Args:
+    info: What `checkpoints.inspect` says of a step of `trainstate train`.
+    folder: Where `model.safetensors` and `config.json` go.
+    ema: Write the averaged parameters.
+    dtype: The type to cast the parameters to, if any.
+    overwrite: Replace a model that the folder holds.
+
+  Raises:
+    ValueError: The step holds no T5 that `transformers` has, or the folder
+      holds a model.
+  """
+  if not isinstance(info.metadata.get('model'), dict):
     raise ValueError(
-      f'{source.path} was not written by `trainstate train`, so its model is '
+      f'{info.path} was not written by `trainstate train`, so its model is '
       'not known. `trainstate convert` writes safetensors under its own names.'
     )
-  config = t5.T5Config(**source.metadata['model'])
+  config = t5.T5Config(**info.metadata['model'])
   root = 'extras/ema/params' if ema else 'target'
-  names = {theirs: f'{root}/{ours}' for ours, theirs in _names(config).items()}
+  stored = checkpoints.inspect(info.path).leaves
+  if not {f'{root}/{path}' for path in _param_paths(config)} <= stored.keys():
+    raise ValueError(f'{info.path} has no complete model under {root}.')
+  checkpoints.export(
+    info.path,
+    folder,
+    weight_map=weight_map(root),
+    dtype=dtype,
+    max_shard_bytes=None,
+    allow_unused='target/.*' if ema else (),
+    config=_their_config(config),
+    overwrite=overwrite,
+  )
+
+
+def _param_paths(config: t5.T5Config) -> list[str]:
+  tokens = jax.ShapeDtypeStruct((1, 1), 'int32')
+  batch = {'encoder_input_tokens': tokens, 'decoder_input_tokens': tokens}
+  variables = jax.eval_shape(t5.T5(config).init, jax.random.key(0), batch)
+  return list(traverse_util.flatten_dict(variables['params'], sep='/'))
+
+
+def _their_config(config: t5.T5Config) -> dict[str, object]:
   mlp = [name for name, x in _MLPS.items() if x == config.mlp_activations]
   if not mlp:
     raise ValueError(
       f'transformers has no T5 with the MLP {config.mlp_activations}.'
     )
-  if not set(names.values()) <= source.entries.keys():
-    raise ValueError(f'{source.path} has no whole model under {root}.')
-  if (folder / 'config.json').exists() and not overwrite:
-    raise ValueError(
-      f'{folder} holds a model. Choose another, or pass --overwrite.'
-    )
-  translated = _convert.View(_Translated(source, names), dtype=dtype)
-  translated.metadata = {'format': 'pt'}
-  _convert.convert(
-    translated, folder / 'model.safetensors', 'safetensors', overwrite=overwrite
-  )
-  theirs = {
+  return {
     **_FIXED,
     **{key: getattr(config, ours) for ours, key in _SIZES.items()},
     'architectures': ['T5ForConditionalGeneration'],
@@ -226,4 +275,3 @@ def export(
     'pad_token_id': 0,
     'eos_token_id': 1,
   }
-  (folder / 'config.json').write_text(json.dumps(theirs, indent=2) + '\n')

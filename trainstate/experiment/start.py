@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 from trainstate import checkpoints
-from trainstate.checkpoints._restore import _resume
 from trainstate.experiment import config
 from trainstate.experiment import hub
 from trainstate.experiment import steps
@@ -16,6 +15,7 @@ _FREE = ('dropout_rate', 'dtype')
 
 
 def model_metadata(experiment: config.Experiment) -> dict[str, Any]:
+  """The model's settings, as a checkpoint's metadata has them."""
   return json.loads(json.dumps(dataclasses.asdict(experiment.model)))
 
 
@@ -24,26 +24,46 @@ def first_state(
 ) -> tuple[steps.State, dict[str, Any]]:
   """The state, and the metadata of the step that it resumes from."""
   make_state = functools.partial(steps.make_state, experiment)
-  partitioner = experiment.partitioner
-  warm: dict[str, Any] = dict(params_only=True, cast=True)
   if manager.latest_step() is not None:
     _check_model(experiment, checkpoints.inspect(manager.directory))
-  elif experiment.pretrained:
-    weights = hub.weights(experiment.pretrained, experiment.model)
-    return _resume.from_source(weights, make_state, partitioner, **warm), {}
-  elif path := experiment.init_checkpoint:
-    return checkpoints.restore_or_init(
-      path, make_state, partitioner=partitioner, required=True, **warm
-    ).state, {}
+  elif experiment.pretrained or experiment.init_checkpoint:
+    return _warm_start(experiment), {}
   result = checkpoints.restore_or_init(
     manager.directory,
     make_state,
-    partitioner=partitioner,
+    partitioner=experiment.partitioner,
     # Extras can be switched on and off between runs.
     allow_missing='extras/.*',
     allow_unused='extras/.*',
   )
   return result.state, result.metadata
+
+
+def _warm_start(experiment: config.Experiment) -> steps.State:
+  """A state at step 0, with the parameters of another model."""
+  name = experiment.pretrained
+  try:
+    return checkpoints.restore_or_init(
+      hub.weights(name) if name else str(experiment.init_checkpoint),
+      functools.partial(steps.make_state, experiment),
+      partitioner=experiment.partitioner,
+      required=True,
+      params_only=True,
+      cast=True,
+      weight_map=hub.weight_map() if name else None,
+    ).state
+  except checkpoints.CheckpointError as error:
+    if error.report is None:
+      raise
+    # Its advice is about arguments that the trainer's user cannot pass.
+    advice = '\n'.join(error.report.advice.values()).splitlines()
+    lines = [line for line in str(error).splitlines() if line not in advice]
+    macro = 'PRETRAINED' if name else 'INIT_CHECKPOINT'
+    lines.append(
+      f'The gin files and bindings have to describe the model that {macro} '
+      'names.'
+    )
+    raise checkpoints.CheckpointError('\n'.join(lines)) from error
 
 
 def _check_model(

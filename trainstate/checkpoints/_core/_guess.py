@@ -14,7 +14,8 @@ from trainstate import _trees
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _state_keys
 
-_RANDOM_NAME = re.compile(r'rng|(^|[/_])keys?(/|$)', re.IGNORECASE)
+_KEY_NAME = re.compile(r'rng|(^|[/_])keys?(/value)?$', re.IGNORECASE)
+_COUNT_NAME = re.compile(r'rng.*/count(/value)?$', re.IGNORECASE)
 
 
 class Guess:
@@ -93,6 +94,7 @@ class Guess:
     if any(_leaves.is_under(path, f'{rival}/') for rival in self.rivals):
       return None
     root = self.root_of(path)
+    role: str | None
     if root is not None:
       role = _state_keys.role(names[len(root) :], self.roots[root])
     else:
@@ -139,4 +141,8 @@ def is_random(path: str, leaf: _leaves.Leaf) -> bool:
   """Whether a leaf is a PRNG key, or the plain integers of a random stream."""
   if leaf.kind == 'key':
     return True
-  return leaf.dtype == np.uint32 and bool(_RANDOM_NAME.search(path))
+  if leaf.dtype != np.uint32:
+    return False
+  # Packed weights are such integers too, and attention has its `key`.
+  is_key = leaf.shape[-1:] in ((2,), (4,)) and _KEY_NAME.search(path)
+  return bool(is_key or _COUNT_NAME.search(path))

@@ -43,8 +43,8 @@ def role(names: _trees.Names, params_key: str) -> str:
 
 def path_in_model(path: str) -> str | None:
   """A variable's path in its model, given its path in one of our states."""
-  names = _leaves.names_of(path)
-  depth = {('target',): 1, ('flax_mutables',): 2}.get(names[:1], len(names))
+  names = path.split('/')
+  depth = {'target': 1, 'flax_mutables': 2}.get(names[0], len(names))
   return '/'.join(names[depth:]) or None
 
 
@@ -61,7 +61,7 @@ def collection_role(name: str) -> str:
   return _leaves.MUTABLE
 
 
-def _subclass_names(cls: type) -> Iterator[str]:
+def _subclass_names(cls: type[object]) -> Iterator[str]:
   for subclass in cls.__subclasses__():
     yield subclass.__name__
     yield from _subclass_names(subclass)

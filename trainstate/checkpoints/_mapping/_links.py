@@ -142,7 +142,7 @@ class Link:
     for name in self.split + self.gathered:
       words = self.result.words.get(name) or self.source.words.get(name)
       given.update({name: len(words)} if words else {})
-    equations = [
+    equations: list[_axes.Equation] = [
       ((name,), int(size))  # type: ignore[arg-type]
       for name, size in (self.rule.sizes or {}).items()
       if name != self.joined

@@ -45,6 +45,9 @@ class Loader:
       _links.Link(rule, stored, exporting=False, cast=cast)
       for rule in table.rules
     ]
+    self._unused = tuple(
+      f'{p}/' for p, x in wanted.items() if x.kind == 'unused'
+    )
 
   def _matches(self, path: str) -> list[tuple[_links.Link, _names.Values]]:
     return [
@@ -60,7 +63,15 @@ class Loader:
 
   def ignores(self, path: str) -> bool:
     """Whether this stored tensor may go unread."""
-    return any(regex.fullmatch(path) for regex in self._table.ignore)
+    if any(regex.fullmatch(path) for regex in self._table.ignore):
+      return True
+    return bool(self._unused) and any(
+      f'{link.result.format(values)}/'.startswith(self._unused)
+      for link in self._links
+      if (values := link.source.match(path)) is not None
+      and link.result.holds(values)
+      and not (link.split or link.joined)
+    )
 
   def load(self, path: str, resize: _transforms.Resize | None) -> Loaded:
     """The feed for a leaf, in a shape that it has or that `resize` allows."""

@@ -210,9 +210,10 @@ class WeightMap:
     Raises:
       CheckpointError: A rule or a regex is malformed.
     """
-    if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
-      rules = [rules]  # Which is no rule, and gets the message for that.
-    self.rules = tuple(map(_as_rule, rules))
+    listed = isinstance(rules, Iterable) and not isinstance(
+      rules, str | Mapping
+    )
+    self.rules = tuple(map(_as_rule, rules if listed else [rules]))
     self.ignore = tuple(_patterns.compile_all(ignore, 'ignore'))
 
   def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 import functools
+from typing import Any
 
 from etils import epath
 import jax
@@ -30,7 +31,8 @@ def on_first_host(
     use(source)
     group.lead(lambda: None)
     return
-  while request := group.lead(list):
+  # Only the first host's answer counts, which is its next read or the end.
+  while request := group.lead(list[Any]):
     path, spans = request
     source.fetch(path, tuple(slice(*span) for span in spans))
 
@@ -64,7 +66,7 @@ class _LiveSource(_source.Source):
     if _trees.is_key(value):
       value = jax.random.key_data(value)
     on_host = value.sharding.memory_kind in ('pinned_host', 'unpinned_host')
-    on_cpu = next(iter(value.sharding.device_set)).platform == 'cpu'
+    on_cpu = all(device.platform == 'cpu' for device in value.devices())
     if value.is_fully_addressable and on_cpu:
       return _from_shards(value, region)
     if on_host:
