@@ -16,7 +16,6 @@ from benchmarks import states
 import trainstate
 from trainstate import checkpoints
 from trainstate import cli
-from trainstate.checkpoints._formats import _store
 from trainstate.checkpoints._tools import _convert
 
 SHAPE, COUNT = (4096, 4096), 10
@@ -59,7 +58,6 @@ def measure(task: str, folder: pathlib.Path) -> None:
     trainstate.partitioning.PjitPartitioner(4),
     folder / 'state',
   )
-  _store.orbax()
   target = partitioner.abstract_init(make_state)
   before, read = counter('status', 'VmRSS'), counter('io', 'rchar')
   unit, name = STATE, 'the state'

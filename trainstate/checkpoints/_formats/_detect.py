@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 import functools
 import re
 from typing import NamedTuple
+import warnings
 
 from etils import epath
 
@@ -11,23 +12,32 @@ from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats import _names
+from trainstate.checkpoints._formats import _versions
+from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import msgpack
-from trainstate.checkpoints._formats import orbax
 from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._formats import unsupported
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._formats.orbax import reader as orbax
+from trainstate.checkpoints._formats.orbax import tree as orbax_tree
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
 _STEP = re.compile(r'checkpoint_([0-9]+)')
+# The index of T5X's and of early Orbax's checkpoints.
+_INDEX = 'checkpoint'
+
+_Listing = Mapping[str, _base.Entry]
+
+confirm = _versions.confirm
 
 
 class _Found(NamedTuple):
-  """A checkpoint: the file that describes it, and how to open it."""
+  """A checkpoint: the versions of its indexes, and how to open it."""
 
-  index: epath.Path
-  entry: _base.Entry
+  watched: dict[epath.Path, str]
   open: Callable[[], _source.Source]
 
 
@@ -39,69 +49,123 @@ def step_number(name: str) -> int | None:
   return int(name) if name.isascii() and name.isdigit() else None
 
 
-def _open_file(file: epath.Path) -> _source.Source:
-  with file.open('rb') as stream:
-    start: bytes = stream.read(64)  # type: ignore[assignment]
-  unsupported.check_file(file, start)
-  if safetensors.looks_like(file, start):
+def _open_file(
+  path: epath.Path, entry: _base.Entry, siblings: _Listing | None
+) -> _source.Source:
+  file = flat_file.File.open(path, entry)
+  unsupported.check_file(path, file.head)
+  if safetensors.looks_like(file):
     return safetensors.SafetensorsSource(file)
-  return msgpack.MsgpackSource(file)
+  source = msgpack.MsgpackSource(file)
+  if not source.placeholders and path.name != _INDEX:
+    return source
+  siblings = _files.children(path.parent) if siblings is None else siblings
+  if source.placeholders or orbax_tree.FILE in siblings:
+    return orbax.OrbaxSource(path.parent, siblings, source)
+  return source
 
 
-def _find(path: epath.Path, entry: _base.Entry | None) -> _Found | None:
+def _find(
+  path: epath.Path, entry: _base.Entry | None, siblings: _Listing | None = None
+) -> _Found | None:
   """The checkpoint at `path`, if it is one and not a run or nothing."""
   if entry is None:
     return None
   if not entry.is_folder and path.name != manifest.FILE:
-    return _Found(path, entry, functools.partial(_open_file, path))
+    opener = functools.partial(_open_file, path, entry, siblings)
+    return _Found({path: entry.version}, opener)
   folder = step_folder.StepFolder(path if entry.is_folder else path.parent)
   path, names = folder.path, folder.entries
   if folder.is_ours:
-    return _Found(path / manifest.FILE, names[manifest.FILE], folder.open)
+    return _Found({path / manifest.FILE: folder.version}, folder.open)
   if step_folder.DATA.fullmatch(path.name) and not _files.is_file(
     path.parent / manifest.FILE
   ):
     return None  # The remains of a save that did not finish.
-  if 'checkpoint' in names and not names['checkpoint'].is_folder:
-    return _contained(path / 'checkpoint', names['checkpoint'])
-  if '_METADATA' in names:
-    opener = functools.partial(orbax.OrbaxSource, path)
-    return _Found(path / '_METADATA', names['_METADATA'], opener)
-  items = [x for x in names if names[x].is_folder and _is_orbax_item(path / x)]
-  items = [name for name in ('state', 'default') if name in items][:1] or items
+  if orbax.is_unfinished(path, names):
+    return None
+  if _INDEX in names and not names[_INDEX].is_folder:
+    return _contained(path, _INDEX, names)
+  if orbax_tree.FILE in names:
+    watched = {path / orbax_tree.FILE: names[orbax_tree.FILE].version}
+    return _Found(watched, functools.partial(orbax.OrbaxSource, path, names))
+  if items := _orbax_items(path, names):
+    return _find_items(path, items, names)
   for suffix in (safetensors.INDEX_SUFFIX, '.safetensors', '.msgpack'):
-    items = items or [name for name in names if name.endswith(suffix)]
-  return (
-    _contained(path / items[0], names[items[0]]) if len(items) == 1 else None
-  )
+    if files := [name for name in names if name.endswith(suffix)]:
+      return _contained(path, files[0], names) if len(files) == 1 else None
+  return None
 
 
-def _contained(child: epath.Path, entry: _base.Entry) -> _Found | None:
-  found = _find(child, entry)
+def _contained(folder: epath.Path, name: str, names: _Listing) -> _Found | None:
+  found = _find(folder / name, names[name], names)
   if found is None:
     return None
 
   def open_child() -> _source.Source:
-    _files.check_link(child, child.parent)
+    _files.check_link(folder / name, folder)
     source = found.open()
-    if child.name == 'checkpoint' or entry.is_folder:
-      source.path = child.parent
+    if name == _INDEX or names[name].is_folder:
+      source.path = folder
     return source
 
   return found._replace(open=open_child)
 
 
-def _is_orbax_item(path: epath.Path) -> bool:
-  name = path.name
-  if (
-    'tmp' in name
-    or step_folder.DATA.fullmatch(name)
-    or step_number(name) is not None
-  ):
-    return False
-  return _files.is_file(path / '_METADATA') or _files.is_file(
-    path / 'checkpoint'
+def _item_folders(names: _Listing) -> list[str]:
+  return [
+    name
+    for name, entry in names.items()
+    if entry.is_folder
+    and not _names.is_unfinished(name)
+    and step_number(name) is None
+  ]
+
+
+def _orbax_items(folder: epath.Path, names: _Listing) -> list[str]:
+  """The subfolders that hold a tree."""
+  candidates = _item_folders(names)
+  indexes = [
+    folder / name / index
+    for name in candidates
+    for index in (orbax_tree.FILE, _INDEX)
+  ]
+  found = _threads.map(_files.is_file, indexes, _storage.of(folder).concurrency)
+  return list(dict.fromkeys(x.parent.name for x, y in zip(indexes, found) if y))
+
+
+def _find_items(
+  folder: epath.Path, items: list[str], names: _Listing
+) -> _Found | None:
+  """The usual item of an Orbax step or, if it has none, all of its trees."""
+  is_step = orbax.STEP_FILE in names or (
+    _names.numbered(folder.name) is not None
+    and not all(map(_names.numbered, items))
   )
+  taken = [name for name in ('state', 'default') if name in items][:1] or items
+  if len(taken) > 1 and not is_step:
+    return None
+  found = {x: each for x in taken if (each := _contained(folder, x, names))}
+  if len(found) < len(taken):
+    return None
+  # Orbax's manager adds `metrics` by itself.
+  others = set(_item_folders(names) if is_step else items) - {*taken, 'metrics'}
+
+  def open_items() -> _source.Source:
+    sources = {name: each.open() for name, each in found.items()}
+    if others:
+      warnings.warn(
+        f'Reading only {", ".join(taken)} of {folder}, and not '
+        f'{", ".join(sorted(others))}. To read another item that holds arrays, '
+        'give the path of its folder.',
+        stacklevel=2,
+      )
+    if len(sources) == 1:
+      return sources[taken[0]]
+    return orbax.ItemsSource(folder, sources)
+
+  watched = {k: v for each in found.values() for k, v in each.watched.items()}
+  return _Found(watched, open_items)
 
 
 def is_checkpoint(path: epath.Path, entry: _base.Entry | None) -> bool:
@@ -114,13 +178,12 @@ def open_one(path: epath.Path) -> _source.Source:
     found = _find(path, _files.stat(path))
     if found is None:
       raise unsupported.explain(path)
-    watched = {found.index: found.entry.version}
     try:
       source = found.open()
     except Exception:
-      _confirm(path, watched)
+      _versions.check(path, found.watched)
       raise
-  source.watched.update(watched)
+  source.watched.update(found.watched)
   source.concurrency = _storage.of(path).concurrency
   step = step_number(source.path.name)
   if step is not None and (
@@ -130,33 +193,13 @@ def open_one(path: epath.Path) -> _source.Source:
   return source
 
 
-def confirm(source: _source.Source) -> None:
-  """Raises `ChangedError` if what was opened is no longer what lies there.
-
-  What was read before this returns is all of one version. Damage that was found
-  before it returns is real, and not the trace of a step being pruned.
-  """
-  with _errors.translated('read', source.path):
-    _confirm(source.path, source.watched)
-
-
-def _confirm(path: epath.Path, watched: Mapping[epath.Path, str]) -> None:
-  entries = _threads.map(_files.stat, watched, _storage.of(path).concurrency)
-  for entry, version in zip(entries, watched.values()):
-    if entry is None or entry.version != version:
-      how = 'pruned' if entry is None else 'replaced'
-      raise _errors.ChangedError(
-        f'{path} was {how} while it was being read. Read it again, or another '
-        'step.'
-      )
-
-
 def is_damaged(path: epath.Path) -> bool:
   """Reads all of a checkpoint to find out."""
   try:
     source = open_one(path)
     arrays = [name for name, leaf in source.entries.items() if leaf.is_array]
-    _threads.map(source.check, arrays, min(source.concurrency, 8))
+    with _versions.damage_confirmed(path, source.watched):
+      _threads.map(source.check, arrays, min(source.concurrency, 8))
   except _errors.DamagedError:
     return True
   return False

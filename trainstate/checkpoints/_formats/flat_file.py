@@ -1,8 +1,9 @@
 """Arrays that lie as plain bytes somewhere in a file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import dataclasses
+import functools
 import math
-from typing import Any
 
 from etils import epath
 import numpy as np
@@ -12,59 +13,175 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats import _versions
 from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _files
 
-# The offset and the length of a run of bytes.
+#: The offset and the length of a run of bytes.
 Span = tuple[int, int]
 
+# Reading this much takes about as long as making one more request does.
+_LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 32 << 10, 1 << 20
+_SLAB_BYTES = 16 << 20
 
-def read(
-  file: epath.Path,
-  spans: Sequence[Span],
-  leaf: _leaves.Leaf,
-  region: _regions.Region,
-) -> np.ndarray:
-  """Reads the rows that `region` touches, of an array made up of `spans`."""
-  rows = region[0] if region else slice(0, 1)
-  row_bytes = math.prod(leaf.shape[1:]) * leaf.dtype.itemsize
-  buffer = np.empty((rows.stop - rows.start) * row_bytes, np.uint8)
-  skip, filled = rows.start * row_bytes, 0
-  stream: Any
-  with file.open('rb') as stream:
-    for offset, length in spans:
-      count = min(length - skip, buffer.size - filled)
-      if count > 0:
-        stream.seek(offset + skip)
-        if stream.readinto(buffer[filled : filled + count]) != count:
-          raise _errors.DamagedError(f'{file} is cut short. Copy it again.')
-        filled += count
-      skip = max(skip - length, 0)
-  shape = (*_regions.extent(region[:1]), *leaf.shape[1:])
-  array = buffer.view(leaf.dtype).reshape(shape)
-  return array[(slice(None), *region[1:])] if region else array
+
+@dataclasses.dataclass(frozen=True)
+class File:
+  """A file as it was when it was found.
+
+  Attributes:
+    path: Where it lies.
+    entry: Its size and its version then.
+    head: Its first bytes.
+  """
+
+  path: epath.Path
+  entry: _base.Entry
+  head: bytes = dataclasses.field(repr=False)
+
+  @classmethod
+  def open(cls, path: epath.Path, entry: _base.Entry) -> 'File':
+    """Reads the first bytes, which often hold all of a header."""
+    file = cls(path, entry, b'')
+    return cls(path, entry, file.read(0, file.gap_bytes))
+
+  @property
+  def gap_bytes(self) -> int:
+    """Gaps under this size are cheaper to read along than to skip."""
+    remote = _storage.of(self.path).concurrency > 1
+    return _REMOTE_GAP_BYTES if remote else _LOCAL_GAP_BYTES
+
+  def read(self, start: int, count: int) -> bytes:
+    """`count` bytes from `start` on, or fewer if the file ends before that."""
+    stop = min(start + count, self.entry.size)
+    if stop <= max(start, len(self.head)):
+      return self.head[start:stop]
+    buffer = np.empty(stop - start, np.uint8)
+    _files.read_spans(self.path, [(start, buffer)])
+    return buffer.tobytes()
+
+
+class Array:
+  """An array in C order, whose bytes are the given spans of a file in turn."""
+
+  def __init__(
+    self,
+    file: File,
+    spans: Sequence[Span],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+  ):
+    self._file, self._spans = file, spans
+    self._shape, self._dtype = shape, dtype
+
+  def cost(self, region: _regions.Region) -> int:
+    """How many bytes `read` takes from the file."""
+    return _regions.size(self._widened(region)) * self._dtype.itemsize
+
+  def read(self, region: _regions.Region) -> np.ndarray:
+    """A region that is not empty."""
+    result = np.empty(_regions.extent(region), self._dtype)
+    wide = self._widened(region)
+    tasks = []
+    for slab in self._slabs(wide):
+      part = _regions.overlap(slab, region)
+      out = result[_regions.within(part, region)]
+      work = functools.partial(self._read_slab, slab, part, out)
+      tasks.append((0, work))
+    for _ in _threads.ahead(tasks, workers=min(len(tasks), 4)):
+      pass
+    return result
+
+  def _widened(self, region: _regions.Region) -> _regions.Region:
+    """The region, with the inner axes in full where their gaps are small."""
+    sides, sizes = list(region), _regions.extent(region)
+    stride = self._dtype.itemsize
+    for axis in reversed(range(len(sides))):
+      gap = (self._shape[axis] - sizes[axis]) * stride
+      if math.prod(sizes[:axis]) == 1 or (gap and gap >= self._file.gap_bytes):
+        break
+      sides[axis] = slice(0, self._shape[axis])
+      stride *= self._shape[axis]
+    return tuple(sides)
+
+  def _slabs(self, region: _regions.Region) -> Iterator[_regions.Region]:
+    """Cuts a large region across its outermost axis, for several threads."""
+    size = _regions.size(region) * self._dtype.itemsize
+    if size <= _SLAB_BYTES:
+      yield region
+      return
+    axis = next(i for i, n in enumerate(_regions.extent(region)) if n > 1)
+    start, stop = region[axis].start, region[axis].stop
+    rows = max((stop - start) * _SLAB_BYTES // size, 1)
+    for row in range(start, stop, rows):
+      side = slice(row, min(row + rows, stop))
+      yield (*region[:axis], side, *region[axis + 1 :])
+
+  def _read_slab(
+    self, slab: _regions.Region, part: _regions.Region, out: np.ndarray
+  ) -> None:
+    array = out if slab == part else np.empty(_regions.extent(slab), out.dtype)
+    data, filled, pieces = _leaves.as_bytes(array), 0, []
+    itemsize = self._dtype.itemsize
+    for start, stop in _regions.spans(self._shape, slab, itemsize, itemsize):
+      for offset, length in self._in_file(start, stop):
+        pieces.append((offset, data[filled : filled + length]))
+        filled += length
+    if len(head := self._file.head) == self._file.entry.size:
+      for offset, buffer in pieces:
+        buffer[:] = np.frombuffer(head, np.uint8, buffer.size, offset)
+    else:
+      _files.read_spans(self._file.path, pieces)
+    if array is not out:
+      out[...] = array[_regions.within(part, slab)]
+
+  def _in_file(self, start: int, stop: int) -> Iterator[Span]:
+    """Where a range of the array's bytes lies."""
+    for offset, length in self._spans:
+      if max(start, 0) < min(stop, length):
+        yield offset + max(start, 0), min(stop, length) - max(start, 0)
+      start, stop = start - length, stop - length
+
+
+def refusal(
+  path: str, leaf: _leaves.Leaf, to: str, why: str = ''
+) -> _errors.CheckpointError:
+  """The error for a leaf that a format cannot hold."""
+  why = why or f'of type {leaf.type_name} and shape {leaf.shape}'
+  return _errors.CheckpointError(
+    f'`{path}`, {why}, has no place in {to}. Pass --params_only, or choose '
+    'another format.'
+  )
 
 
 def arrays(
-  source: _source.Source, to: str, holds: Callable[[_leaves.Leaf], bool]
+  leaves: dict[str, _leaves.Leaf],
+  to: str,
+  holds: Callable[[_leaves.Leaf], bool],
 ) -> dict[str, _leaves.Leaf]:
   """The values, for a format in which each of them has to be an array."""
-  leaves = source.info().leaves
-  for path, leaf in leaves.items():
+  values = {path: leaf for path, leaf in leaves.items() if leaf.is_value}
+  for path, leaf in values.items():
     huge = type(leaf.value) is int and not -(2**63) <= leaf.value < 2**63
     if huge or not (_leaves.is_number(leaf.data_dtype) and holds(leaf)):
-      raise _errors.CheckpointError(
-        f'`{path}`, of type {leaf.type_name} and shape {leaf.shape}, has no '
-        f'place in {to}. Pass --params_only, or choose another format.'
-      )
-  return leaves
+      raise refusal(path, leaf, to)
+  return values
 
 
-def write(file: epath.Path, parts: Iterator[_base.Data]) -> None:
-  """Streams a file, which appears complete or not at all."""
+def write(
+  source: _source.Source, file: epath.Path, parts: Iterable[_base.Data]
+) -> None:
+  """Streams a file, which appears only if all came from one `source`."""
   storage = _storage.of(file)
   if (entry := storage.stat(file)) and entry.is_folder:
     raise _errors.CheckpointError(
       f'{file} is a folder, and this format is one file. Give a file name.'
     )
+
+  def confirmed() -> Iterator[_base.Data]:
+    yield from parts
+    _versions.confirm_reads(source)
+
   storage.make_folder(file.parent)
-  storage.write(file, parts)
+  storage.write(file, confirmed())

@@ -1,23 +1,28 @@
-"""Reads safetensors, from one file or from shards with an index.
+"""Reads and writes safetensors. It reads shards with an index too.
 
 The safetensors package maps a whole local file, and has no NumPy path for fp8.
 """
 
-import itertools
+from collections.abc import Collection, Iterator
+import dataclasses
 import json
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from etils import epath
-import jax.numpy as jnp
 import numpy as np
 
 from trainstate import _serialization
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._core import _threads
+from trainstate.checkpoints._formats import _versions
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
 INDEX_SUFFIX = '.safetensors.index.json'
@@ -25,20 +30,42 @@ MAX_HEADER_BYTES = 100_000_000
 
 DTYPES: dict[str, np.dtype] = {
   'BOOL': np.dtype(bool),
-  'BF16': np.dtype(jnp.bfloat16),
+  'BF16': np.dtype('bfloat16'),
   'C64': np.dtype(np.complex64),
-  'F8_E4M3': np.dtype(jnp.float8_e4m3fn),
-  'F8_E5M2': np.dtype(jnp.float8_e5m2),
-  'F8_E8M0': np.dtype(jnp.float8_e8m0fnu),
+  'F4': np.dtype('float4_e2m1fn'),
+  'F8_E4M3': np.dtype('float8_e4m3fn'),
+  'F8_E4M3FNUZ': np.dtype('float8_e4m3fnuz'),
+  'F8_E5M2': np.dtype('float8_e5m2'),
+  'F8_E5M2FNUZ': np.dtype('float8_e5m2fnuz'),
+  'F8_E8M0': np.dtype('float8_e8m0fnu'),
   **{f'F{bits}': np.dtype(f'float{bits}') for bits in (16, 32, 64)},
   **{f'I{bits}': np.dtype(f'int{bits}') for bits in (8, 16, 32, 64)},
   **{f'U{bits}': np.dtype(f'uint{bits}') for bits in (8, 16, 32, 64)},
 }
+# These can be listed and not read: the format does not say how they are packed.
+_SIX_BITS = {
+  'F6_E2M3': np.dtype('float6_e2m3fn'),
+  'F6_E3M2': np.dtype('float6_e3m2fn'),
+}
+_BYTE = np.dtype(np.uint8)
+_METADATA = '__metadata__'
 
 
-def looks_like(file: epath.Path, start: bytes) -> bool:
-  named = file.name.lower().endswith(('.safetensors', INDEX_SUFFIX))
-  return named or start[8:10] == b'{"' or start[4:9] == b'\0\0\0\0{'
+class _Tensor(NamedTuple):
+  """An entry of a header."""
+
+  file: flat_file.File
+  code: str
+  shape: tuple[int, ...]
+  span: flat_file.Span
+
+
+def has_its_name(name: str) -> bool:
+  return name.lower().endswith(('.safetensors', INDEX_SUFFIX))
+
+
+def looks_like(file: flat_file.File) -> bool:
+  return has_its_name(file.path.name) or file.head[4:9] == b'\0\0\0\0{'
 
 
 class SafetensorsSource(_source.Source):
@@ -46,91 +73,160 @@ class SafetensorsSource(_source.Source):
 
   format = 'safetensors'
 
-  def __init__(self, file: epath.Path):
-    super().__init__(file)
-    if file.name.lower().endswith(INDEX_SUFFIX):
-      tensors = self._shards(file)
+  def __init__(self, file: flat_file.File):
+    super().__init__(file.path)
+    if file.path.name.lower().endswith(INDEX_SUFFIX):
+      with _versions.damage_confirmed(self.path, self.watched):
+        tensors = self._shards(file)
+      # Hosts compare these, so their order must not depend on the threads.
+      self.watched = dict(sorted(self.watched.items()))
     else:
-      tensors = self._header(file)
-    split = {name: tuple(name.split('/')) for name in tensors}
-    parents = {keys[:n] for keys in split.values() for n in range(len(keys))}
-    nested = parents.isdisjoint(split.values())
-    self._places = {}
-    for name, (shard, shape, dtype, span) in tensors.items():
-      keys = (
-        tuple(map(_serialization.unescape, split[name])) if nested else (name,)
-      )
-      leaf = _leaves.array_leaf(
-        keys, ('dict',) * len(keys), shape, dtype, shard
-      )
-      if leaf.nbytes != span[1]:
+      self.metadata, tensors = _header(file)
+    self._tensors = {
+      self.add(_leaf(keys, tensors[name])): tensors[name]
+      for name, keys in _keys(tensors).items()
+    }
+
+  def _shards(self, index: flat_file.File) -> dict[str, _Tensor]:
+    folder = index.path.parent
+
+    def open_shard(name: str) -> tuple[dict[str, Any], dict[str, _Tensor]]:
+      shard = folder / _files.check_name(name, index.path)
+      _files.check_link(shard, folder)
+      if (entry := _files.stat(shard)) is None:
+        raise _files.missing(shard)
+      self.watched[shard] = entry.version
+      file = flat_file.File.open(shard, entry)
+      unsupported.check_file(shard, file.head)
+      return _header(file)
+
+    with _errors.parsing(index.path):
+      places = _files.read_json(index.path, index.entry)['weight_map']
+      names = list(dict.fromkeys(places.values()))
+    headers = _threads.map(open_shard, names, _storage.of(folder).concurrency)
+    shards = {name: tensors for name, (_, tensors) in zip(names, headers)}
+    for metadata, _ in headers:
+      self.metadata.update(metadata)
+    for name, shard in places.items():
+      if name not in shards[shard]:
         raise _errors.DamagedError(
-          f'{shard} is damaged: it gives {name!r} {span[1]} bytes, and a shape '
-          f'that needs {leaf.nbytes}. Download it again.'
+          f'{index.path} lists {name!r} in {shard}, which lacks it. Download '
+          'the model again.'
         )
-      self._places[self.add(leaf)] = shard, span
+    return {name: shards[shard][name] for name, shard in places.items()}
 
-  def _shards(self, index: epath.Path) -> dict[str, Any]:
-    headers: dict[str, Any] = {}
-    tensors = {}
-    with _errors.parsing(index):
-      for name, stored in _files.read_json(index)['weight_map'].items():
-        shard = index.parent / _files.check_name(stored, index)
-        if stored not in headers:
-          _files.check_link(shard, index.parent)
-          headers[stored] = self._header(shard)
-        if name not in headers[stored]:
-          raise ValueError(f'it lists {name!r} in {stored}, which lacks it')
-        tensors[name] = headers[stored][name]
-    return tensors
+  def _stored(
+    self, path: str, region: _regions.Region
+  ) -> tuple[flat_file.Array, _regions.Region]:
+    """The array in the file, and the region of it that holds `region`."""
+    file, code, shape, span = self._tensors[path]
+    if code != 'F4':
+      dtype = self.entries[path].dtype
+      return flat_file.Array(file, [span], shape, dtype), region
+    # Two values share a byte, and rows may too: read all of the touched rows.
+    row = math.prod(shape[1:])
+    side = slice(region[0].start * row // 2, -(-region[0].stop * row // 2))
+    return flat_file.Array(file, [span], (span[1],), _BYTE), (side,)
 
-  def _header(self, file: epath.Path) -> dict[str, Any]:
-    size = file.stat().length
-    stream: Any
-    with file.open('rb') as stream, _errors.parsing(file):
-      start = stream.read(64)
-      unsupported.check_file(file, start)
-      length = int.from_bytes(start[:8], 'little')
-      if length > min(MAX_HEADER_BYTES, size - 8):
-        raise ValueError(
-          f'it claims a header of {length:,} of its {size} bytes'
-        )
-      stream.seek(8)
-      header = json.loads(stream.read(length))
-      self.metadata.update(header.pop('__metadata__', None) or {})
-      tensors, position = {}, 0
-      for name in sorted(header, key=lambda name: header[name]['data_offsets']):
-        entry = header[name]
-        if entry['dtype'] not in DTYPES:
-          raise _errors.CheckpointError(
-            f'{name!r} in {file} has the dtype {entry["dtype"]}, which cannot '
-            f'be read. Convert it to one of {", ".join(DTYPES)}.'
-          )
-        begin, end = entry['data_offsets']
-        if begin != position:
-          raise ValueError(f'the data of {name!r} does not follow the last')
-        span, position = (8 + length + begin, end - begin), end
-        tensors[name] = file, list(entry['shape']), DTYPES[entry['dtype']], span
-      if 8 + length + position != size:
-        raise ValueError(
-          f'its header accounts for {8 + length + position:,} bytes, and it '
-          f'has {size:,}'
-        )
-    return tensors
+  def cost(self, path: str, region: _regions.Region) -> int:
+    array, stored = self._stored(path, region)
+    return array.cost(stored)
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
-    file, span = self._places[path]
-    return flat_file.read(file, [span], self.entries[path], region)
+    file, code, shape, _ = self._tensors[path]
+    if code not in DTYPES:
+      raise _errors.CheckpointError(
+        f'`{path}` in {file.path} has the dtype {code}, which cannot be read. '
+        f'Leave it out, or convert it to one of {", ".join(DTYPES)}.'
+      )
+    array, stored = self._stored(path, region)
+    data = array.read(stored)
+    if code != 'F4':
+      return data
+    rows = (_regions.extent(region)[0], *shape[1:])
+    skip = region[0].start * math.prod(shape[1:]) % 2
+    values = np.stack([data & 0xF, data >> 4], -1).reshape(-1)[skip:]
+    values = values[: math.prod(rows)].reshape(rows).view(DTYPES[code])
+    return values[(slice(None), *region[1:])]
+
+
+def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
+  """A file's metadata, and its tensors by name."""
+  size, length = file.entry.size, int.from_bytes(file.head[:8], 'little')
+  with _errors.parsing(file.path):
+    if length > min(MAX_HEADER_BYTES, size - 8):
+      raise ValueError(f'it claims a header of {length:,} of its {size} bytes')
+    header = json.loads(file.read(8, length))
+    metadata = dict(header.pop(_METADATA, None) or {})
+    if len(file.head) < size:  # Of hundreds of shards, these would add up.
+      file = dataclasses.replace(file, head=b'')
+    tensors, position = {}, 0
+    for name in sorted(header, key=lambda name: header[name]['data_offsets']):
+      entry = header[name]
+      begin, end = entry['data_offsets']
+      if begin != position or end < begin:
+        raise ValueError(f'the data of {name!r} does not follow the last')
+      span, position = (8 + length + begin, end - begin), end
+      code, shape = str(entry['dtype']), tuple(entry['shape'])
+      tensors[name] = _Tensor(file, code, shape, span)
+    if 8 + length + position != size:
+      raise ValueError(
+        f'its header accounts for {8 + length + position:,} bytes, and it has '
+        f'{size:,}'
+      )
+  return metadata, tensors
+
+
+def _keys(names: Collection[str]) -> dict[str, tuple[str, ...]]:
+  """The keys that each name stands for: nested, unless that would clash."""
+  split = {
+    name: tuple(map(_serialization.unescape, name.split('/'))) for name in names
+  }
+  parents = {keys[:n] for keys in split.values() for n in range(len(keys))}
+  if parents.isdisjoint(split.values()):
+    return split
+  return {name: (name,) for name in names}
+
+
+def _leaf(keys: tuple[str, ...], tensor: _Tensor) -> _leaves.Leaf:
+  file, code, shape, (_, length) = tensor
+  dtype = (DTYPES | _SIX_BITS).get(code, _BYTE)
+  leaf = _leaves.array_leaf(
+    keys, ('dict',) * len(keys), shape, dtype, file.path
+  )
+  if code not in DTYPES and code not in _SIX_BITS:
+    return dataclasses.replace(leaf, dtype=np.dtype('V1'))
+  if math.prod(shape) * _bits(code) != 8 * length:
+    raise _errors.DamagedError(
+      f'{file.path} is damaged: it gives {"/".join(keys)!r} {length} bytes, '
+      f'which do not fit {code} of shape {shape}. Download it again.'
+    )
+  return leaf
+
+
+def _bits(code: str) -> int:
+  if code in _SIX_BITS:
+    return 6
+  return 4 if code == 'F4' else 8 * DTYPES[code].itemsize
 
 
 def write(source: _source.Source, file: epath.Path) -> None:
   """Writes the values as one file, holding one of them at a time."""
   codes = {dtype: code for code, dtype in DTYPES.items()}
+
+  def bits(leaf: _leaves.Leaf) -> int:
+    return math.prod(leaf.data_shape) * _bits(codes[leaf.data_dtype])
+
   leaves = flat_file.arrays(
-    source, 'safetensors', lambda x: x.data_dtype in codes
+    source.entries,
+    'safetensors',
+    lambda leaf: leaf.data_dtype in codes and bits(leaf) % 8 == 0,
   )
+  if _METADATA in leaves:
+    why = 'whose name is reserved'
+    raise flat_file.refusal(_METADATA, leaves[_METADATA], 'safetensors', why)
   header: dict[str, Any] = {
-    '__metadata__': {
+    _METADATA: {
       key: value if isinstance(value, str) else json.dumps(value)
       for key, value in source.metadata.items()
     }
@@ -140,10 +236,7 @@ def write(source: _source.Source, file: epath.Path) -> None:
   end = 0
   for path in paths:
     leaf = leaves[path]
-    start, end = (
-      end,
-      end + (leaf.nbytes if leaf.is_array else leaf.dtype.itemsize),
-    )
+    start, end = end, end + bits(leaf) // 8
     header[path] = {
       'dtype': codes[leaf.data_dtype],
       'shape': leaf.data_shape,
@@ -151,7 +244,22 @@ def write(source: _source.Source, file: epath.Path) -> None:
     }
   text = json.dumps(header, separators=(',', ':')).encode()
   text += b' ' * (-len(text) % 8)
-  data = (_leaves.as_bytes(source.read(path)) for path in paths)
-  flat_file.write(
-    file, itertools.chain([len(text).to_bytes(8, 'little') + text], data)
-  )
+  if len(text) > MAX_HEADER_BYTES:
+    raise _errors.CheckpointError(
+      f'The names and the metadata take {len(text):,} bytes, and safetensors '
+      f'allows {MAX_HEADER_BYTES:,}. Choose another format.'
+    )
+
+  def parts() -> Iterator[_base.Data]:
+    yield len(text).to_bytes(8, 'little') + text
+    for path in paths:
+      yield _encoded(source.read(path))
+
+  flat_file.write(source, file, parts())
+
+
+def _encoded(array: np.ndarray) -> np.ndarray:
+  data = _leaves.as_bytes(array)
+  if array.dtype == DTYPES['F4']:
+    return data[::2] & 0xF | data[1::2] << 4
+  return data

@@ -31,16 +31,16 @@ _SIGNATURES = (
   (rb'GGUF', 'a GGUF file. Use a safetensors release of the model'),
   (rb'\x1f\x8b\x08[^\x00]', 'a gzip archive. Unpack it first'),
 )
-_TENSORFLOW_FILE = re.compile(r'.*(\.index|\.data-\d+-of-\d+)|saved_model\.pb')
+TENSORFLOW_FILE = re.compile(r'.*(\.index|\.data-\d+-of-\d+)|saved_model\.pb')
 _PICKLE_FILE = re.compile(r'.*\.(bin|pt|pth|pkl|pickle|ckpt)')
 
 
 def is_tensorflow(path: epath.Path) -> bool:
-  if _files_named(path, _TENSORFLOW_FILE) or _files.is_file(
+  if _files_named(path, TENSORFLOW_FILE) or _files.is_file(
     path.parent / f'{path.name}.index'
   ):
     return True
-  return bool(_TENSORFLOW_FILE.fullmatch(path.name))
+  return bool(TENSORFLOW_FILE.fullmatch(path.name))
 
 
 def _files_named(folder: epath.Path, pattern: re.Pattern[str]) -> list[str]:
@@ -51,7 +51,7 @@ def check_file(file: epath.Path, start: bytes) -> None:
   """Raises if the name or the first bytes show another kind of file."""
   if not start:
     raise _errors.DamagedError(f'{file} is empty. Copy the checkpoint again.')
-  if _TENSORFLOW_FILE.fullmatch(file.name):
+  if TENSORFLOW_FILE.fullmatch(file.name):
     raise _errors.CheckpointError(f'{file} is part of {_TENSORFLOW}.')
   if start[4:9] == b'\0\0\0\0{':  # A safetensors length can look like anything.
     return

@@ -1,10 +1,14 @@
 """Zarr arrays, in which T5X, Orbax and format 1 all keep their data."""
 
+import collections
 from collections.abc import Iterator, Sequence
 import contextlib
+import dataclasses
+import functools
 import json
 import math
 import re
+import threading
 from typing import Any
 
 from etils import epath
@@ -18,6 +22,13 @@ from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._storage import _files
 
 MAX_CHUNK_BYTES = 32 << 30
+#: The limit for an array whose chunks need not exist, and so prove nothing.
+MAX_SPARSE_CHUNKS = 1 << 20
+
+_AHEAD_CHUNKS, _AHEAD_BYTES = 64, 256 << 20
+_LARGE_CHUNK_BYTES = 64 << 20
+# No codec does better: zstd keeps 128 KiB of one value in 4 bytes.
+_BEST_COMPRESSION = 1 << 16
 
 _DAMAGE = (
   'DATA_LOSS',
@@ -66,105 +77,246 @@ def chunk_key(name: str, cell: Sequence[int], separator: str = '.') -> str:
   return f'{name}/{separator.join(map(str, cell)) or 0}'
 
 
+@functools.lru_cache(1024)
+def header(
+  shape: tuple[int, ...], chunk: tuple[int, ...], dtype: np.dtype
+) -> bytes:
+  """The `.zarray` of an array whose chunks are its plain bytes."""
+  size = dtype.itemsize
+  document = {
+    'zarr_format': 2,
+    'shape': shape,
+    'chunks': chunk,
+    # A type that zarr lacks is declared as its raw bits.
+    'dtype': dtype_code(dtype) or (f'<u{size}' if size <= 8 else f'|V{size}'),
+    'compressor': None,
+    'fill_value': None,
+    'filters': None,
+    'order': 'C',
+    'dimension_separator': '.',
+  }
+  return json.dumps(document).encode()
+
+
+@functools.cache
+def dtype_code(dtype: np.dtype) -> str | None:
+  """Zarr's name for a type, if it has one."""
+  try:
+    spec = {'driver': 'zarr', 'kvstore': 'memory://'}
+    probe = ts.open(spec, dtype=dtype, shape=[1], create=True).result()
+    return probe.spec().to_json()['metadata']['dtype']
+  except (TypeError, ValueError):
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Array:
+  """An open array.
+
+  Attributes:
+    store: Reads and decodes it.
+    chunks: The shape of what is stored under one key.
+    units: The shape of what is decoded at once, which may be less.
+    separator: What joins the numbers in the key of a chunk.
+    is_plain: Whether its chunks are stored without compression.
+  """
+
+  store: ts.TensorStore
+  chunks: tuple[int, ...]
+  units: tuple[int, ...]
+  separator: str
+  is_plain: bool
+
+  @property
+  def dtype(self) -> np.dtype:
+    return self.store.dtype.numpy_dtype
+
+  @property
+  def unit_bytes(self) -> int:
+    return math.prod(self.units) * self.dtype.itemsize
+
+
 class Arrays:
   """The zarr arrays in a folder that another library wrote."""
 
   def __init__(
-    self, folder: epath.Path, *, zarr3: bool = False, sparse: bool = False
+    self,
+    folder: epath.Path,
+    names: Sequence[str],
+    *,
+    ocdbt: bool = False,
+    zarr3: bool = False,
+    sparse: bool = False,
   ):
-    """Opens the folder.
+    """Notes where the arrays lie. Each header is read once, when it is needed.
 
     Args:
       folder: Holds a subfolder for each array, or one OCDBT database.
+      names: The arrays.
+      ocdbt: Whether there is a database.
       zarr3: Whether the arrays are of version 3.
       sparse: Whether the writer left out chunks that hold only zeros.
     """
-    self._folder = folder
-    self._zarr3, self._sparse = zarr3, sparse
-    self._ocdbt = _files.is_file(folder / 'manifest.ocdbt')
+    self._folder, self._names = folder, names
+    self._ocdbt, self._zarr3, self._sparse = ocdbt, zarr3, sparse
+    self._header_file = 'zarr.json' if zarr3 else '.zarray'
+    self._headers: dict[str, ts.Future] = {}
+    self._arrays: dict[str, _Array] = {}
+    self._lock = threading.Lock()
+
+  @functools.cached_property
+  def _store(self) -> ts.KvStore:
     if self._ocdbt:
-      _files.check_links(folder, folder)
-    self._store = open_store(folder, ocdbt=self._ocdbt)
+      _files.check_links(self._folder, self._folder)
+    return open_store(self._folder, ocdbt=self._ocdbt)
 
-  def _checked(self, name: str) -> str:
-    if not self._ocdbt:  # In a database, a name is only a key.
-      name = _files.check_name(name, self._folder)
-      _files.check_links(self._folder / name, self._folder)
-    return name
+  def _request_headers(self, names: Sequence[str]) -> None:
+    with self._lock:
+      for name in names:
+        if name not in self._headers:
+          if not self._ocdbt:  # In a database, a name is only a key.
+            _files.check_name(name, self._folder)
+            _files.check_links(self._folder / name, self._folder)
+          key = f'{name}/{self._header_file}'
+          self._headers[name] = self._store.read(key)
 
-  def _header(self, name: str) -> tuple[str, Any]:
-    key = f'{name}/{"zarr.json" if self._zarr3 else ".zarray"}'
-    return key, self._store.read(key)
+  def _array(self, name: str) -> _Array:
+    if name not in self._arrays:
+      if name not in self._headers:
+        # In a bucket, all of them together take as long as one does.
+        remote = _storage.of(self._folder).concurrency > 1
+        self._request_headers(self._names if remote else [name])
+      self._arrays[name] = self._open(name, self._headers[name].result())
+    return self._arrays[name]
 
-  def _parse(self, key: str, future: Any) -> dict[str, Any]:
-    found = future.result()
+  def _open(self, name: str, found: ts.KvStore.ReadResult) -> _Array:
+    file = self._folder / name / self._header_file
     if found.state == 'missing':
       raise _errors.DamagedError(
-        f'{self._folder / key} is missing. Copy the checkpoint again, with its '
-        'hidden files.'
+        f'{file} is missing. Copy the checkpoint again, with its hidden files.'
       )
-    with _errors.parsing(self._folder / key):
-      header = json.loads(found.value)
-      header['dtype'] = np.dtype(
-        header['data_type' if self._zarr3 else 'dtype']
-      )
+    with _errors.parsing(file):
+      document = json.loads(found.value)
       if self._zarr3:
-        header['chunks'] = header['chunk_grid']['configuration']['chunk_shape']
-      size = math.prod(map(int, header['chunks'])) * header['dtype'].itemsize
-      if not 0 < size <= MAX_CHUNK_BYTES:
-        raise ValueError(f'it claims chunks of {size:,} bytes')
-      return {**header, 'shape': tuple(header['shape'])}
+        chunks = document['chunk_grid']['configuration']['chunk_shape']
+        encoding = document['chunk_key_encoding'].get('configuration', {})
+        separator, is_plain = encoding.get('separator', '/'), False
+      else:
+        chunks, is_plain = document['chunks'], not document['compressor']
+        separator = document.get('dimension_separator', '.')
+      if not 0 < math.prod(map(int, chunks)) <= MAX_CHUNK_BYTES:
+        raise ValueError(f'it claims chunks of the shape {chunks!r:.80}')
+    spec = {
+      'driver': 'zarr3' if self._zarr3 else 'zarr',
+      'metadata': document,
+      'fill_missing_data_reads': self._sparse,
+    }
+    try:
+      store = ts.open(
+        spec,
+        kvstore=self._store / f'{name}/',
+        open=True,
+        read=True,
+        assume_metadata=True,
+      ).result()
+    except ValueError as error:  # It has read nothing, so the storage is well.
+      raise _errors.CheckpointError(
+        f'TensorStore cannot interpret {file} ({_errors.reason(error):.300}). '
+        'Upgrade it, or write the checkpoint again with other codecs.'
+      ) from error
+    units = store.chunk_layout.read_chunk.shape or ()
+    return _Array(store, tuple(chunks), tuple(units), separator, is_plain)
 
-  def describe(self, names: Sequence[str]) -> list[tuple[Any, np.dtype]]:
+  def describe(self) -> list[tuple[tuple[int, ...], np.dtype]]:
     """The shape and the dtype of each array."""
     with damage_told_apart(self._folder):
-      pending = [self._header(self._checked(name)) for name in names]
-      headers = [self._parse(*each) for each in pending]
-    return [(header['shape'], header['dtype']) for header in headers]
+      self._request_headers(self._names)
+      arrays = [self._array(name) for name in self._names]
+    return [(array.store.shape, array.dtype) for array in arrays]
+
+  def cost(self, name: str, region: _regions.Region) -> int:
+    """The size, once decoded, of the chunks that `read` fetches."""
+    with (
+      _errors.translated('read', self._folder / name),
+      damage_told_apart(self._folder),
+    ):
+      array = self._array(name)
+    return _regions.size(_regions.cells(region, array.units)) * array.unit_bytes
 
   def read(
     self, name: str, leaf: _leaves.Leaf, region: _regions.Region
   ) -> np.ndarray:
     """A region of an array that has to agree with `leaf`."""
-    with damage_told_apart(self._folder):
-      return self._read(name, leaf, region)
-
-  def _read(
-    self, name: str, leaf: _leaves.Leaf, region: _regions.Region
-  ) -> np.ndarray:
-    name = self._checked(name)
-    key, future = self._header(name)
-    header = self._parse(key, future)
-    dtype = header['dtype'].newbyteorder('=')
-    # Version 2 of T5X's format declared bfloat16 as uint16.
-    relabelled = (dtype.name, leaf.dtype.name) == ('uint16', 'bfloat16')
-    if header['shape'] != leaf.shape or not (dtype == leaf.dtype or relabelled):
-      raise _errors.DamagedError(
-        f'{self._folder / key} says {dtype} {header["shape"]}, but the index '
-        f'says {leaf.dtype} {leaf.shape}. The checkpoint is damaged.'
-      )
-    if not self._sparse:
-      self._check_chunks(name, header, region)
-    spec = {
-      'driver': 'zarr3' if self._zarr3 else 'zarr',
-      'fill_missing_data_reads': self._sparse,
-    }
-    array = ts.open(spec, kvstore=self._store / f'{name}/', read=True).result()
-    return np.asarray(array[region].read().result()).view(leaf.dtype)
-
-  def _check_chunks(
-    self, name: str, header: dict[str, Any], region: _regions.Region
-  ) -> None:
-    """Finds a missing chunk before memory is set aside for the array."""
-    listing = (self._store / f'{name}/').list().result()
-    present = {f'{name}/{key.decode()}' for key in listing}
-    for cell, _ in _regions.chunks_in(region, header['chunks']):
-      if self._zarr3:
-        key = '/'.join([name, 'c', *map(str, cell)])
-      else:
-        key = chunk_key(name, cell, header.get('dimension_separator', '.'))
-      if key not in present:
+    with damage_told_apart(self._folder / name):
+      array = self._array(name)
+      shape, dtype = array.store.shape, array.dtype
+      # Version 2 of T5X's format declared bfloat16 as uint16.
+      relabelled = (dtype.name, leaf.dtype.name) == ('uint16', 'bfloat16')
+      if shape != leaf.shape or not (dtype == leaf.dtype or relabelled):
         raise _errors.DamagedError(
-          f'The chunk {self._folder / key} is missing. Copy the checkpoint '
-          'again.'
+          f'{self._folder / name / self._header_file} says {dtype} {shape}, '
+          f'but the index says {leaf.dtype} {leaf.shape}. The checkpoint is '
+          'damaged.'
         )
+      self._check_claims(name, array, region)
+      result = np.empty(_regions.extent(region), dtype)
+      self._read_chunks(name, array, region, result)
+    return result.view(leaf.dtype)
+
+  def _key(self, name: str, array: _Array, cell: Sequence[int]) -> str:
+    if self._zarr3:
+      return f'{name}/' + array.separator.join(['c', *map(str, cell)])
+    return chunk_key(name, cell, array.separator)
+
+  def _check_claims(
+    self, name: str, array: _Array, region: _regions.Region
+  ) -> None:
+    """Tries large sizes out, since TensorStore aborts if memory runs out."""
+    count = _regions.size(_regions.cells(region, array.units))
+    if self._sparse and count > MAX_SPARSE_CHUNKS:
+      raise _errors.CheckpointError(
+        f'{self._folder / name} has over {MAX_SPARSE_CHUNKS:,} chunks, which '
+        'is the limit. Write it again with larger chunks.'
+      )
+    if array.unit_bytes <= _LARGE_CHUNK_BYTES:
+      return
+    least = array.unit_bytes // (1 if array.is_plain else _BEST_COMPRESSION)
+    cell, _ = next(_regions.chunks_in(region, array.chunks))
+    key = self._key(name, array, cell)
+    # This fails if the chunk is too short to hold what the header claims.
+    last = self._store.read(key, byte_range=slice(least - 1, least)).result()
+    if last.state == 'missing' and not self._sparse:
+      raise _files.missing(self._folder / key)
+    np.empty(
+      array.unit_bytes + _regions.size(region) * array.dtype.itemsize, 'B'
+    )
+
+  def _read_chunks(
+    self, name: str, array: _Array, region: _regions.Region, out: np.ndarray
+  ) -> None:
+    """Reads a few chunks at a time, so that a false shape fails at once."""
+    size = math.prod(array.chunks) * array.dtype.itemsize
+    ahead = min(max(_AHEAD_BYTES // size, 1), _AHEAD_CHUNKS)
+    target = ts.array(out, copy=False, write=True)
+    pending: collections.deque[tuple[Sequence[int], ts.WriteFutures]]
+    pending = collections.deque()
+
+    def wait() -> None:
+      cell, copy = pending.popleft()
+      error = str(copy.exception())
+      if error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error):
+        raise _files.missing(self._folder / self._key(name, array, cell))
+      copy.result()
+
+    try:
+      for cell, chunk in _regions.chunks_in(region, array.chunks):
+        part = _regions.overlap(chunk, region)
+        place = target[_regions.within(part, region)]
+        pending.append((cell, place.write(array.store[part])))
+        if len(pending) >= ahead:
+          wait()
+      while pending:
+        wait()
+    finally:
+      for _, copy in pending:
+        copy.cancel()

@@ -1,13 +1,10 @@
 """Copies a checkpoint into another format, one leaf at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 import dataclasses
-import os
 from typing import Any
 
 from etils import epath
-from flax import serialization
-import msgpack
 import numpy as np
 
 from trainstate.checkpoints import _storage
@@ -15,16 +12,18 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _store
-from trainstate.checkpoints._formats import flat_file
+from trainstate.checkpoints._formats import _versions
+from trainstate.checkpoints._formats import msgpack
 from trainstate.checkpoints._formats import safetensors
+from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._formats.native import manifest
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._formats.orbax import writer as orbax
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
-
-_PENDING_BYTES = 32 << 20
 
 
 class View(_source.Source):
@@ -43,6 +42,7 @@ class View(_source.Source):
     self.advance: Callable[[int], None] = lambda _: None
     self.step, self.metadata = source.step, source.metadata
     self.metrics = source.metrics
+    self.watched, self.identity = source.watched, source.identity
     if not params_only:
       self.optimizer, self.iterators = source.optimizer, source.iterators
     roles = _roles.Roles(source.entries)
@@ -64,88 +64,64 @@ class View(_source.Source):
 def convert(
   source: _source.Source, path: epath.PathLike, to: str, *, overwrite: bool
 ) -> None:
-  """Writes `source` at `path`, where it appears whole or not at all."""
+  """Writes `source` at `path`, where it appears complete or not at all."""
   destination = _files.absolute(path)
   with _errors.translated('write', destination):
-    old, new = (f'{os.path.realpath(x)}/' for x in (source.path, destination))
-    if old.startswith(new) or new.startswith(old):
+    old, new = (
+      f'{_storage.of(x).resolve(x)}/' for x in (source.path, destination)
+    )
+    is_shard = destination in source.watched
+    if old.startswith(new) or new.startswith(old) or is_shard:
       raise _errors.CheckpointError(
         f'{destination} is, holds or lies inside the source. Write elsewhere.'
       )
+    _check_name(destination, to)
     if _is_taken(destination) and not overwrite:
       raise _errors.CheckpointError(
         f'{destination} already exists. Choose another path, or pass '
         '--overwrite.'
       )
-    WRITERS[to](source, destination)
+    with _versions.damage_confirmed(source.path, source.watched):
+      WRITERS[to](source, destination)
+
+
+def _check_name(file: epath.Path, to: str) -> None:
+  """Refuses a name under which readers would expect another format."""
+  name = file.name
+  other = (
+    name == manifest.FILE
+    or name.lower().endswith(safetensors.INDEX_SUFFIX)
+    or unsupported.TENSORFLOW_FILE.fullmatch(name)
+    or (to == 'msgpack' and safetensors.has_its_name(name))
+  )
+  if other and to in ('msgpack', 'safetensors'):
+    raise _errors.CheckpointError(
+      f'A file named {name} would not be read as {to}. End its name in .{to}.'
+    )
 
 
 def _is_taken(path: epath.Path) -> bool:
-  return any(path.iterdir()) if path.is_dir() else path.exists()
+  """Whether anything is there, beside what a killed conversion has left."""
+  entry = _files.stat(path)
+  if entry is None or not entry.is_folder:
+    return entry is not None
+  names = _files.children(path).keys()
+  marks = [x for x in names if x.endswith(step_folder.UNFINISHED)]
+  drafts = tuple(x.removesuffix(step_folder.UNFINISHED) for x in marks)
+  return not orbax.is_litter({x for x in names if not x.startswith(drafts)})
 
 
 def _write_native(source: _source.Source, folder: epath.Path) -> None:
-  snapshot = _snapshot.SourceSnapshot(source)
+  snapshot = _snapshot.SourceSnapshot(
+    source, lambda: _versions.confirm_reads(source)
+  )
   group = _hosts.Group('', joint=False)
   _write.commit(folder, snapshot, group, _write.alone(folder, overwrite=True))
 
 
-def _write_orbax(source: _source.Source, folder: epath.Path) -> None:
-  names: dict[str, tuple[str, ...]] = {}
-
-  def holds(leaf: _leaves.Leaf) -> bool:
-    keys = tuple(map(str, leaf.keys))
-    unique = names.setdefault('.'.join(keys), keys) is keys
-    fits = _store.has_dtype(leaf.data_dtype) and 0 not in leaf.shape
-    return bool(keys) and unique and fits
-
-  leaves = flat_file.arrays(source, 'plain Orbax', holds)
-  if _is_taken(folder) and not (folder / '_METADATA').exists():
-    raise _errors.CheckpointError(
-      f'{folder} is not an Orbax checkpoint, so it is not replaced. Choose '
-      'another path.'
-    )
-  partial = folder.with_name(f'.{folder.name}.partial')
-  partial.rmtree(missing_ok=True)
-  _storage.of(partial).make_folder(partial)
-  try:
-    _store.describe(partial, list(names.values()), 0)
-    with _store.Writer(partial, 0, _PENDING_BYTES) as writer:
-      for path, name in zip(leaves, names):
-        data = source.read(path)
-        chunks = _store.chunk_shape(data.shape, data.itemsize)
-        writer.put(name, data.shape, chunks, _regions.entire(data.shape), data)
-    _store.merge(partial)
-  except BaseException:
-    partial.rmtree()
-    raise
-  folder.rmtree(missing_ok=True)
-  partial.rename(folder)
-
-
-def _write_msgpack(source: _source.Source, file: epath.Path) -> None:
-  packer = msgpack.Packer()
-
-  def parts(node: Any) -> Iterator[bytes]:
-    if isinstance(node, dict):
-      yield packer.pack_map_header(len(node))
-      for key, child in node.items():
-        yield packer.pack(key)
-        yield from parts(child)
-      return
-    leaf = source.entries[node]
-    value = {} if leaf.kind.startswith('empty') else leaf.value
-    if leaf.is_array:
-      value = source.read(node)
-    yield serialization.msgpack_serialize(value, in_place=True)
-
-  paths = _leaves.nest([(leaf, path) for path, leaf in source.entries.items()])
-  flat_file.write(file, parts(paths))
-
-
 WRITERS = {
   'trainstate': _write_native,
-  'orbax': _write_orbax,
+  'orbax': orbax.write,
   'safetensors': safetensors.write,
-  'msgpack': _write_msgpack,
+  'msgpack': msgpack.write,
 }

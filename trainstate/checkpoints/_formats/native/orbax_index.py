@@ -5,23 +5,20 @@ Our own reader uses none of this.
 
 import collections
 from collections.abc import Mapping, Sequence
-import functools
 import itertools
 import json
 import math
 from typing import Any
 
 import numpy as np
-import tensorstore as ts
 
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._formats import ocdbt
 from trainstate.checkpoints._formats import zarr
 from trainstate.checkpoints._formats.native import chunks
+from trainstate.checkpoints._formats.orbax import tree as orbax_tree
 
-_KEYS_IN_A_NODE = 4096
 _ROOT_FILE = 'orbax.root'
-_DICT_KEY = 2
 
 
 class Index:
@@ -39,11 +36,11 @@ class Index:
     self._keys = _tree_keys(_listed(arrays, places))
     self._names = {path: '.'.join(keys) for path, keys in self._keys.items()}
     groups: list[list[str]] = []
-    count = _KEYS_IN_A_NODE
+    count = orbax_tree.KEYS_IN_A_NODE
     for path in sorted(
       self._names, key=lambda p: ocdbt.sort_key(f'{self._names[p]}/')
     ):
-      if count >= _KEYS_IN_A_NODE:
+      if count >= orbax_tree.KEYS_IN_A_NODE:
         groups.append([])
         count = 0
       groups[-1].append(path)
@@ -95,7 +92,7 @@ class Index:
     skip = chunks.header_bytes(size, place.get('block', size))
     cells = itertools.product(*map(range, self._grid(path)))
     return {
-      f'{name}/.zarray': _zarr_header(leaf.data_shape, chunk, leaf.data_dtype),
+      f'{name}/.zarray': zarr.header(leaf.data_shape, chunk, leaf.data_dtype),
       **{
         zarr.chunk_key(name, cell): ocdbt.Location(file, offset + skip, size)
         for cell, (file, offset) in zip(cells, starts)
@@ -111,28 +108,12 @@ class Index:
       for key, where, *counts in subtrees
     ]
     root, manifest = ocdbt.root(leaves, _ROOT_FILE)
-    tree = {
-      str(keys): {
-        'key_metadata': [{'key': key, 'key_type': _DICT_KEY} for key in keys],
-        # Orbax restores NumPy arrays on any devices, or on none.
-        'value_metadata': {
-          'value_type': 'np.ndarray',
-          'skip_deserialize': False,
-        },
-      }
-      for keys in self._keys.values()
-    }
-    metadata = {
-      'tree_metadata': tree,
-      'use_ocdbt': True,
-      'use_zarr3': False,
-      'store_array_data_equal_to_fill_value': True,
-      'custom_metadata': None,
-    }
+    # Orbax restores NumPy arrays on any devices, or on none.
+    tree = [(keys, 'np.ndarray') for keys in self._keys.values()]
     return {
       _ROOT_FILE: root,
       ocdbt.MANIFEST: manifest,
-      '_METADATA': json.dumps(metadata).encode(),
+      orbax_tree.FILE: json.dumps(orbax_tree.encode(tree)).encode(),
     }
 
 
@@ -162,34 +143,3 @@ def _tree_keys(
     if collides or not name or name.startswith('%') or name.endswith('/'):
       keys[path] = ('%' + path.replace('.', '%2E').replace('/', '%2f'),)
   return keys
-
-
-@functools.lru_cache(1024)
-def _zarr_header(
-  shape: tuple[int, ...], chunk: tuple[int, ...], dtype: np.dtype
-) -> bytes:
-  header = {
-    'zarr_format': 2,
-    'shape': shape,
-    'chunks': chunk,
-    'dtype': _zarr_dtype(dtype),
-    'compressor': None,
-    'fill_value': None,
-    'filters': None,
-    'order': 'C',
-    'dimension_separator': '.',
-  }
-  return json.dumps(header).encode()
-
-
-@functools.cache
-def _zarr_dtype(dtype: np.dtype) -> str:
-  """Zarr's name for a type or, if it has none, for the type's raw bits."""
-  try:
-    spec = {'driver': 'zarr', 'kvstore': 'memory://'}
-    probe = ts.open(spec, dtype=dtype, shape=[1], create=True).result()
-    return probe.spec().to_json()['metadata']['dtype']
-  except (TypeError, ValueError):
-    return (
-      f'<u{dtype.itemsize}' if dtype.itemsize <= 8 else f'|V{dtype.itemsize}'
-    )

@@ -1,0 +1,1 @@
+"""Orbax's format, read and written without Orbax."""
