@@ -107,8 +107,6 @@ class CheckpointerTest(T5xCase):
       self.checkpointer().restore_from_tf_checkpoint('x')
     with self.assertSays('TensorFlow', error=Error):
       self.checkpointer(dataset_iterator=iter([]))
-    with self.assertSays('Lazy arrays', error=Error):
-      self.checkpointer().restore(lazy_parameters=True)
 
   @parameterized.parameters((True, [2, 3, 4, 6]), (False, [2, 4, 6]))
   def test_best_by_tensorboard(self, keep_unrated, expected):

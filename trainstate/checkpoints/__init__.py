@@ -1,5 +1,6 @@
 """Checkpoints that are verified on every read, and restore onto any mesh."""
 
+from trainstate import _left_out
 from trainstate.checkpoints._core._errors import CheckpointError
 from trainstate.checkpoints._core._source import CheckpointInfo
 from trainstate.checkpoints._mapping._report import Report
@@ -17,9 +18,6 @@ from trainstate.checkpoints._run._follow import follow
 from trainstate.checkpoints._run._manager import CheckpointManager
 from trainstate.checkpoints._save._write import save
 from trainstate.checkpoints._t5x._checkpointers import Checkpointer
-from trainstate.checkpoints._t5x._checkpointers import (
-  OrbaxCheckpointManagerInterface,
-)
 from trainstate.checkpoints._t5x._checkpointers import SaveBestCheckpointer
 from trainstate.checkpoints._t5x._functions import VERSION
 from trainstate.checkpoints._t5x._functions import all_steps
@@ -28,8 +26,17 @@ from trainstate.checkpoints._t5x._functions import get_checkpoint_dir
 from trainstate.checkpoints._t5x._functions import get_step_from_checkpoint_dir
 from trainstate.checkpoints._t5x._functions import latest_step
 from trainstate.checkpoints._t5x._functions import load_t5x_checkpoint
-from trainstate.checkpoints._t5x._states import RestoreStateTransformationFn
-from trainstate.checkpoints._t5x._states import SaveStateTransformationFn
+from trainstate.checkpoints._t5x._helpers import PyTreeDef
+from trainstate.checkpoints._t5x._helpers import get_local_data
+from trainstate.checkpoints._t5x._interface import (
+  OrbaxCheckpointManagerInterface,
+)
+from trainstate.checkpoints._t5x._transformations import (
+  RestoreStateTransformationFn,
+)
+from trainstate.checkpoints._t5x._transformations import (
+  SaveStateTransformationFn,
+)
 from trainstate.checkpoints._tools._export import export
 from trainstate.checkpoints._tools._log import PytreeLog
 
@@ -40,6 +47,7 @@ __all__ = [
   'CheckpointManager',
   'Checkpointer',
   'OrbaxCheckpointManagerInterface',
+  'PyTreeDef',
   'PytreeLog',
   'Report',
   'RestoreStateTransformationFn',
@@ -53,6 +61,7 @@ __all__ = [
   'find_checkpoint',
   'follow',
   'get_checkpoint_dir',
+  'get_local_data',
   'get_step_from_checkpoint_dir',
   'inspect',
   'latest_step',
@@ -65,3 +74,5 @@ __all__ = [
   'stack',
   'unstack',
 ]
+
+_left_out.explain(__name__)

@@ -1,124 +1,119 @@
-"""T5X's three checkpointer classes, on `CheckpointManager`."""
+"""T5X's blocking checkpointers, and what they share with its manager."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 import dataclasses
-import functools
+import math
+import threading
 from typing import Any, NoReturn
 
 from etils import epath
+import jax
 
+from trainstate import partitioning
+from trainstate import train_state as state_lib
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._run import _manager
-from trainstate.checkpoints._t5x import _events
-from trainstate.checkpoints._t5x import _states
+from trainstate.checkpoints._storage import _hosts
+from trainstate.checkpoints._t5x import _advice
+from trainstate.checkpoints._t5x import _keeping
+from trainstate.checkpoints._t5x import _template
+from trainstate.checkpoints._t5x import _transformations
 
-_SaveFns = Sequence[_states.SaveStateTransformationFn]
-_RestoreFns = Sequence[_states.RestoreStateTransformationFn]
 
-
-class _BestManager(_manager.CheckpointManager):
-  """Also finds a step's metric in the TensorBoard files of its folder."""
+class Base:
+  """A run's folder, and the form of its state."""
 
   def __init__(
     self,
     directory: epath.PathLike,
-    keep: int | None,
-    period: int | None,
-    metric: str,
-    mode: str,
-    keep_unrated: bool,
-  ):
-    super().__init__(
-      directory,
-      keep_every=period if keep else None,
-      keep_best=keep or None,
-      best_metric=metric,
-      best_mode=mode,
-    )
-    self._policy = dataclasses.replace(self._policy, keep_unrated=keep_unrated)
-    self._run.rate = functools.partial(_with_logged, self.directory, metric)
-
-
-def _with_logged(
-  directory: epath.Path, metric: str, ratings: dict[int, dict[str, float]]
-) -> dict[int, dict[str, float]]:
-  logged = _events.scalars(directory, metric)
-  return {
-    step: {metric: logged[step], **own} if step in logged else own
-    for step, own in ratings.items()
-  }
-
-
-class _Base:
-  """What the three share."""
-
-  _manager: _manager.CheckpointManager
-
-  def __init__(
-    self,
-    train_state: Any,
-    partitioner: Any,
-    iterator: Any,
-    save_dtype: Any,
-    restore_dtype: Any,
+    keeping: _keeping.Keeping,
+    train_state: state_lib.TrainState,
+    partitioner: partitioning.BasePartitioner | None,
+    iterator: iterators.Iterators | None,
+    save_dtype: jax.typing.DTypeLike | None,
+    restore_dtype: jax.typing.DTypeLike | None,
   ):
     iterators.named(iterator)
-    self._template = _states.Template(train_state, partitioner, restore_dtype)
-    self._iterator, self._save_dtype = iterator, save_dtype
+    self._template = _template.Template(train_state, partitioner, restore_dtype)
+    self._saved_iterator = self._restored_iterator = iterator
+    self._save_dtype, self._keeping = save_dtype, keeping
+    self._manager = keeping.manager(directory)
 
   def all_steps(self) -> list[int]:
-    """The finished steps, in order."""
+    """Returns the finished steps, in order."""
     return self._manager.all_steps()
 
   def latest_step(self) -> int | None:
-    """The last of `all_steps`, or `None`."""
+    """Returns the last of `all_steps`, or `None`."""
     return self._manager.latest_step()
 
-  def _save(self, state: Any, functions: _SaveFns, metrics: Any) -> None:
-    tree = _states.to_save(state, self._save_dtype, functions)
-    self._manager.save(
-      int(state.step), tree, metrics=metrics, iterator=self._iterator
-    )
+  def _save(
+    self,
+    manager: _manager.CheckpointManager,
+    state: state_lib.TrainState,
+    functions: _transformations.SaveFns,
+    metrics: Mapping[str, float] | None,
+  ) -> None:
+    with _hosts.Group('the transformations of a save'):
+      step = int(state.step)
+      tree = _transformations.to_save(state, self._save_dtype, functions)
+    with _advice.for_checkpointer():
+      manager.save(step, tree, metrics=metrics, iterator=self._saved_iterator)
 
   def _restore(
     self,
     step: int | None,
     path: epath.PathLike | None,
-    functions: _RestoreFns,
+    functions: _transformations.RestoreFns,
     fallback_state: Mapping[str, Any] | None,
     lazy_parameters: bool,
     options: Mapping[str, Any],
-  ) -> Any:
-    _states.refuse_lazy(lazy_parameters)
+  ) -> state_lib.TrainState:
     if step is not None and path is not None:
       raise _errors.CheckpointError(
         'At most one of `step` or `path` may be provided.'
       )
     self._manager._settle()
-    return self._template.restore(
-      self._manager.directory if path is None else path,
-      step,
-      functions,
-      fallback_state,
-      self._iterator,
-      options,
-    )
+    with _advice.for_checkpointer():
+      return self._template.restore(
+        self._manager.directory if path is None else path,
+        step,
+        functions,
+        fallback_state,
+        lazy_parameters,
+        self._restored_iterator,
+        options,
+      )
 
 
-class Checkpointer(_Base):
-  """Blocking saves, and restores into the form of one state."""
+class Checkpointer(Base):
+  """Saves the steps of a run, blocking, and restores them onto the mesh.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> from trainstate import TrainState, checkpoints, optimizers, partitioning
+    >>> variables = {'params': {'w': jnp.ones(2)}}
+    >>> state = TrainState.create(optimizers.sgd(0.1), variables)
+    >>> partitioner = partitioning.PjitPartitioner(num_partitions=1)
+    >>> checkpointer = checkpoints.Checkpointer(state, partitioner, 'run')
+    >>> checkpointer.save(state.replace_step(jnp.int32(7)))
+    >>> int(checkpointer.restore().step)
+    7
+    >>> checkpointer.restore(lazy_parameters=True).params['w'].get()
+    array([1., 1.], dtype=float32)
+  """
 
   def __init__(
     self,
-    train_state: Any,
-    partitioner: Any,
+    train_state: state_lib.TrainState,
+    partitioner: partitioning.BasePartitioner | None,
     checkpoints_dir: epath.PathLike,
-    dataset_iterator: Any = None,
+    dataset_iterator: iterators.Iterators | None = None,
     *,
     keep: int | None = None,
-    save_dtype: Any = None,
-    restore_dtype: Any = None,
+    save_dtype: jax.typing.DTypeLike | None = None,
+    restore_dtype: jax.typing.DTypeLike | None = None,
     keep_dataset_checkpoints: int | None = None,
   ):
     """Keeps the state's form, and none of its arrays.
@@ -126,55 +121,84 @@ class Checkpointer(_Base):
     Args:
       train_state: A state, which may be abstract.
       partitioner: Shards what is restored, unless `params_on_devices` is off.
-      checkpoints_dir: The run's folder.
+      checkpoints_dir: The run's folder, on a disk or in a bucket.
       dataset_iterator: A data iterator with `get_state` and `set_state`.
       keep: How many of the highest steps to keep; by default all.
       save_dtype: The float type to save parameters in; by default their own.
       restore_dtype: The float type to restore them in; by default as stored.
       keep_dataset_checkpoints: Unused: a data position is part of its step.
+
+    Raises:
+      CheckpointError: `keep` is negative, or the iterator has no `get_state`.
     """
     super().__init__(
-      train_state, partitioner, dataset_iterator, save_dtype, restore_dtype
+      checkpoints_dir or '.',
+      _keeping.Keeping(keep),
+      train_state,
+      partitioner,
+      dataset_iterator,
+      save_dtype,
+      restore_dtype,
     )
     self.checkpoints_dir, self.keep = checkpoints_dir, keep
-    self._manager = _manager.CheckpointManager(
-      checkpoints_dir or '.', keep=keep or None
-    )
+    self._saving = threading.Lock()
 
   def save(
     self,
-    train_state: Any,
-    state_transformation_fns: _SaveFns = (),
+    train_state: state_lib.TrainState,
+    state_transformation_fns: _transformations.SaveFns = (),
     *,
-    concurrent_gb: int = 128,
-    metrics: Mapping[str, Any] | None = None,
+    concurrent_gb: float | None = 128,
+    metrics: Mapping[str, float] | None = None,
   ) -> None:
-    """Saves at the state's step. `concurrent_gb` bounds the host's copy."""
-    self._manager._max_host_bytes = (
-      int(concurrent_gb * 1e9) if concurrent_gb else None
-    )
-    with self._manager:
-      self._save(train_state, state_transformation_fns, metrics)
+    """Saves at the state's step, and prunes the run. All hosts call it.
+
+    Args:
+      train_state: The state.
+      state_transformation_fns: Change its state dict first, in this order.
+      concurrent_gb: Bounds the copy of the state in each host's memory, in
+        units of 10^9 bytes. `None` and 0 set no bound.
+      metrics: Numbers by which `SaveBestCheckpointer` ranks the step.
+
+    Raises:
+      CheckpointError: This step or a later one exists, another job writes to
+        the folder, or the storage failed.
+    """
+    bound = _max_host_bytes(concurrent_gb)
+    with (
+      self._saving,
+      self._keeping.manager(self._manager.directory, bound) as manager,
+    ):
+      self._save(manager, train_state, state_transformation_fns, metrics)
 
   def restore(
     self,
     step: int | None = None,
     path: epath.PathLike | None = None,
-    state_transformation_fns: _RestoreFns = (),
+    state_transformation_fns: _transformations.RestoreFns = (),
     fallback_state: Mapping[str, Any] | None = None,
     lazy_parameters: bool = False,
     **options: Any,
-  ) -> Any:
+  ) -> state_lib.TrainState:
     """Restores a step, by default the latest, or the checkpoint at `path`.
 
     Args:
       step: A step of this run.
       path: Any checkpoint, in place of a step.
       state_transformation_fns: Change the stored state dict first. They need
-        all of it in each host's memory, which `options` do not.
+        all of it in each host's memory, unless they are only a
+        `RestoreCheckpointConfig`'s `assignment_map`.
       fallback_state: A state dict that fills what the checkpoint lacks.
-      lazy_parameters: Not supported.
+      lazy_parameters: Read no array yet. Each leaf has `shape`, `dtype`,
+        `astype(dtype)` and `get()`, which reads it onto the calling host.
       **options: The rules of `checkpoints.restore`, such as `allow_unused`.
+
+    Returns:
+      A state of the form that the checkpointer was made with.
+
+    Raises:
+      CheckpointError: There is no such checkpoint, it cannot be read, or it
+        does not fit the state.
     """
     return self._restore(
       step,
@@ -186,7 +210,15 @@ class Checkpointer(_Base):
     )
 
   def restore_from_tf_checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
-    """Not supported."""
+    """Refuses, since TensorFlow checkpoints are not read.
+
+    Args:
+      *args: T5X's arguments.
+      **kwargs: T5X's arguments.
+
+    Raises:
+      CheckpointError: Always.
+    """
     raise _errors.CheckpointError(
       'trainstate does not read TensorFlow checkpoints. Convert it with T5X '
       'first, or use a T5X or safetensors release of the model.'
@@ -196,7 +228,7 @@ class Checkpointer(_Base):
 
 
 class SaveBestCheckpointer(Checkpointer):
-  """Keeps the best `keep` steps, the latest, and multiples of a period.
+  """A `Checkpointer` that keeps the best steps, and the latest.
 
   A step's metric is the one passed to `save`, or else the one in the
   TensorBoard files under `checkpoints_dir`, where `train/accuracy` is the tag
@@ -205,20 +237,39 @@ class SaveBestCheckpointer(Checkpointer):
 
   def __init__(
     self,
-    train_state: Any,
-    partitioner: Any,
+    train_state: state_lib.TrainState,
+    partitioner: partitioning.BasePartitioner | None,
     checkpoints_dir: epath.PathLike,
-    dataset_iterator: Any = None,
+    dataset_iterator: iterators.Iterators | None = None,
     *,
     keep: int | None = None,
-    save_dtype: Any = None,
-    restore_dtype: Any = None,
+    save_dtype: jax.typing.DTypeLike | None = None,
+    restore_dtype: jax.typing.DTypeLike | None = None,
     metric_name_to_monitor: str = 'train/accuracy',
     metric_mode: str = 'max',
     keep_checkpoints_without_metrics: bool = True,
     force_keep_period: int | None = None,
     keep_dataset_checkpoints: int | None = None,
   ):
+    """Sets which steps to keep.
+
+    Args:
+      train_state: As for `Checkpointer`.
+      partitioner: As for `Checkpointer`.
+      checkpoints_dir: As for `Checkpointer`.
+      dataset_iterator: As for `Checkpointer`.
+      keep: How many of the best steps to keep; by default all.
+      save_dtype: As for `Checkpointer`.
+      restore_dtype: As for `Checkpointer`.
+      metric_name_to_monitor: The metric by which steps are ranked.
+      metric_mode: Whether the `max` or the `min` is best.
+      keep_checkpoints_without_metrics: Keep the steps that lack the metric.
+      force_keep_period: Keep the steps that are multiples of this.
+      keep_dataset_checkpoints: Unused: a data position is part of its step.
+
+    Raises:
+      CheckpointError: An argument is out of its range.
+    """
     super().__init__(
       train_state,
       partitioner,
@@ -228,103 +279,20 @@ class SaveBestCheckpointer(Checkpointer):
       save_dtype=save_dtype,
       restore_dtype=restore_dtype,
     )
-    self._manager = _BestManager(
-      self._manager.directory,
-      keep,
-      force_keep_period,
-      metric_name_to_monitor,
-      metric_mode,
-      keep_checkpoints_without_metrics,
+    self._keeping = dataclasses.replace(
+      self._keeping,
+      force_keep_period=force_keep_period,
+      metric_name_to_monitor=metric_name_to_monitor,
+      metric_mode=metric_mode,
+      keep_checkpoints_without_metrics=keep_checkpoints_without_metrics,
     )
 
 
-class OrbaxCheckpointManagerInterface(_Base):
-  """Background saves, every `period` steps or at `checkpoint_steps`.
-
-  The other arguments are those of `Checkpointer` and `SaveBestCheckpointer`.
-  """
-
-  def __init__(
-    self,
-    directory: epath.PathLike,
-    train_state: Any,
-    partitioner: Any,
-    dataset_iterator: Any = None,
-    save_dtype: Any = None,
-    restore_dtype: Any = None,
-    keep: int | None = None,
-    period: int | None = 1,
-    checkpoint_steps: Sequence[int] | None = None,
-    keep_dataset_checkpoints: int | None = None,
-    force_keep_period: int | None = None,
-    metric_name_to_monitor: str | None = None,
-    metric_mode: str = 'max',
-    keep_checkpoints_without_metrics: bool = True,
-  ):
-    super().__init__(
-      train_state, partitioner, dataset_iterator, save_dtype, restore_dtype
+def _max_host_bytes(concurrent_gb: float | None) -> int | None:
+  if not concurrent_gb or concurrent_gb == math.inf:
+    return None
+  if not concurrent_gb > 0:
+    raise _errors.CheckpointError(
+      f'`concurrent_gb` is {concurrent_gb!r}. Give a positive number, or None.'
     )
-    self._period, self._steps = period, set(checkpoint_steps or ())
-    if metric_name_to_monitor is None:
-      self._manager = _manager.CheckpointManager(
-        directory,
-        keep=keep or None,
-        keep_every=force_keep_period if keep else None,
-      )
-    else:
-      self._manager = _BestManager(
-        directory,
-        keep,
-        force_keep_period,
-        metric_name_to_monitor,
-        metric_mode,
-        keep_checkpoints_without_metrics,
-      )
-    self.directory = self._manager.directory
-
-  def should_save(self, step: int) -> bool:
-    """Whether `step` is due, and later than every saved one."""
-    step = int(step)
-    due = step in self._steps or bool(self._period and step % self._period == 0)
-    return due and step > max(self.all_steps(), default=-1)
-
-  def save(
-    self,
-    train_state: Any,
-    state_transformation_fns: _SaveFns = (),
-    force: bool = True,
-    *,
-    metrics: Mapping[str, Any] | None = None,
-  ) -> bool:
-    """Starts a save at the state's step, if forced or due, and says so."""
-    if not (force or self.should_save(train_state.step)):
-      return False
-    self._save(train_state, state_transformation_fns, metrics)
-    return True
-
-  def restore(
-    self,
-    step: int | None = None,
-    path: epath.PathLike | None = None,
-    fallback_state: Mapping[str, Any] | None = None,
-    state_transformation_fns: _RestoreFns = (),
-    lazy_parameters: bool = False,
-    **options: Any,
-  ) -> Any:
-    """As `Checkpointer.restore`, whose arguments come in another order."""
-    return self._restore(
-      step,
-      path,
-      state_transformation_fns,
-      fallback_state,
-      lazy_parameters,
-      options,
-    )
-
-  def wait_until_finished(self) -> None:
-    """Waits until the last save is on the disk, or raises its error."""
-    self._manager.wait()
-
-  def close(self) -> None:
-    """Waits, and lets another writer have the folder."""
-    self._manager.close()
+  return math.ceil(concurrent_gb * 1e9)

@@ -1,0 +1,138 @@
+"""Arrays that are read when they are asked for: `lazy_parameters=True`."""
+
+from collections.abc import Callable
+import functools
+from typing import Any
+
+from etils import epath
+import jax
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate import _types
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._mapping import _plan
+from trainstate.checkpoints._restore import _place
+from trainstate.checkpoints._restore import _restore
+from trainstate.checkpoints._storage import _hosts
+
+
+class LazyArray:
+  """A stored array of which only the shape and the dtype have been read."""
+
+  def __init__(
+    self, shape: tuple[int, ...], dtype: Any, get: Callable[[], Any]
+  ):
+    self.shape, self.dtype, self._get = shape, dtype, get
+
+  @property
+  def ndim(self) -> int:
+    return len(self.shape)
+
+  def get(self) -> Any:
+    """Reads all of the array onto this host, each time that it is called."""
+    return self._get()
+
+  def astype(self, dtype: jax.typing.DTypeLike) -> 'LazyArray':
+    """A lazy array that is cast once it is read."""
+    return LazyArray(
+      self.shape, np.dtype(dtype), lambda: np.asarray(self).astype(dtype)
+    )
+
+  def __array__(self, dtype: Any = None, copy: object = None) -> np.ndarray:
+    return np.asarray(self.get(), dtype)
+
+  def __int__(self) -> int:
+    return int(self.get())
+
+  def __repr__(self) -> str:
+    return f'LazyArray(shape={self.shape}, dtype={self.dtype})'
+
+
+def wrap(value: Any) -> Any:
+  """A number or an array at hand, in the form of those that are not."""
+  if isinstance(value, int | float | complex):
+    return LazyArray((), np.dtype(type(value)), lambda: value)
+  if _trees.is_array(value) and not isinstance(value, LazyArray):
+    return LazyArray(value.shape, value.dtype, lambda: value)
+  return value
+
+
+def _checked(source: _source.Source, read: Callable[[], Any]) -> Any:
+  """Reads from a checkpoint that may have been pruned since it was opened."""
+  try:
+    with _errors.translated('read', source.path):
+      value = read()
+  except _errors.DamagedError:
+    _detect.confirm(source)
+    raise
+  if source.identity is None:  # There is no checksum to vouch for the read.
+    _detect.confirm(source)
+  return value
+
+
+def state_dict(source: _source.Source) -> _types.PyTree:
+  """A checkpoint as nested dicts of lazy arrays."""
+
+  def value(path: str, leaf: _leaves.Leaf) -> Any:
+    if leaf.is_array:
+      return LazyArray(
+        leaf.data_shape,
+        leaf.data_dtype,
+        lambda: _place.owned(_checked(source, lambda: source.read(path))),
+      )
+    if leaf.kind.startswith('empty'):
+      return {}
+    return wrap(leaf.value) if leaf.is_value else _leaves.void_value(leaf)
+
+  return _leaves.nest([(x, value(p, x)) for p, x in source.entries.items()])
+
+
+class TreeSource(_source.MemorySource):
+  """A state dict, whose arrays may be lazy, seen as a checkpoint."""
+
+  def __init__(self, path: epath.Path, tree: _types.PyTree):
+    def stand_in(x: Any) -> Any:
+      if not isinstance(x, LazyArray):
+        return x
+      if not x.shape:  # It may be a Python number, which fits any width.
+        return x.get()
+      return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+    flat = _serialization.FlatTree(tree)
+    stand_ins = {name: stand_in(x.value) for name, x in flat.entries.items()}
+    super().__init__(path, flat.rebuild(stand_ins))
+    self._values = flat.entries
+
+
+class LazyRestorer(_restore.Restorer):
+  """Checks a checkpoint against a target on the host, and defers the reads."""
+
+  def _read(
+    self,
+    source: _source.Source,
+    plan: _plan.Plan,
+    flat: _serialization.FlatTree,
+  ) -> dict[str, Any]:
+    def read(path: str) -> Any:
+      leaf, like = self._target.leaves[path], flat.entries[path].value
+      jobs = {path: _place.Job(plan.feeds[path], leaf, like)}
+      alone = _hosts.Group('', joint=False)
+      return _checked(source, lambda: _place.run(source, jobs, alone)[path])
+
+    # Only what fills a `None` of the target is read now.
+    feeds, plan.feeds = plan.feeds, {}
+    values = super()._read(source, plan, flat)
+    plan.feeds = feeds
+    for path, feed in feeds.items():
+      wanted = self._target.leaves[path]
+      leaf = wanted if 'key' in (wanted.kind, feed.leaf.kind) else feed.leaf
+      get = functools.partial(read, path)
+      values[path] = (
+        LazyArray(leaf.shape, leaf.dtype, get) if wanted.is_array else get()
+      )
+    return values

@@ -1,0 +1,127 @@
+"""Finds and restores the checkpoints that a `RestoreCheckpointConfig` means."""
+
+from collections.abc import Callable, Iterator, Mapping
+import functools
+import inspect
+import os
+from typing import Any, TypeVar
+import warnings
+
+from etils import epath
+
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._storage import _hosts
+from trainstate.checkpoints._t5x import _advice
+from trainstate.checkpoints._t5x import _configs
+from trainstate.checkpoints._t5x import _transformations
+
+T = TypeVar('T')
+
+
+def visit(
+  path: epath.PathLike, mode: str, use: Callable[[str], T], *, joint: bool
+) -> Iterator[T]:
+  """Calls `use` on each checkpoint that `path` means in a config's mode.
+
+  Args:
+    path: One of the config's paths.
+    mode: The config's mode. For `latest`, a step that `use` finds damaged is
+      passed over for an earlier one.
+    use: Gets the path of a checkpoint.
+    joint: Whether all processes call this, and should get the same steps.
+  """
+  root = _files.absolute(path)
+  if mode == 'specific':
+    yield use(os.fspath(path))
+  elif mode == 'all' and (steps := _step_folders(root, joint)):
+    yield from map(use, steps)
+  else:
+    yield from _latest(root, use, joint)
+
+
+def _step_folders(root: epath.Path, joint: bool) -> list[str]:
+  def names() -> list[str]:
+    folders = _steps.finished(root).values()
+    return [os.fspath(folder.relative_to(root)) for folder in folders]
+
+  with _hosts.Group('listing the steps to restore', joint=joint) as group:
+    return [os.fspath(root / name) for name in group.lead(names)]
+
+
+def _latest(root: epath.Path, use: Callable[[str], T], joint: bool) -> list[T]:
+  opened = []
+
+  def use_source(source: _source.Source) -> T:
+    opened.append(source.path)
+    return use(os.fspath(source.path))
+
+  try:
+    group = _hosts.Group('a restore', joint=joint)
+    return [_read.with_checkpoint(root, None, use_source, group)]
+  except _errors.NothingThereError as error:
+    if opened:  # It is about another path, such as one that a function loads.
+      raise
+    reason = str(error)
+
+  def is_suspect() -> bool:
+    with _errors.translated('list', root):
+      return _files.stat(root) is None or bool(_steps.find(root).numbered)
+
+  with _hosts.Group('finding nothing to restore', joint=joint) as group:
+    if group.lead(is_suspect):
+      warnings.warn(f'Found nothing to restore: {reason}', stacklevel=4)
+  return []
+
+
+def _functions(config: _configs.RestoreCheckpointConfig) -> list[Any]:
+  """A config's functions, which in an older pickle lack its map."""
+  functions = list(config.state_transformation_fns or ())
+  if (pairs := config.assignment_map) is not None:
+    functions.insert(0, _transformations.ApplyAssignmentMap(pairs))
+  return _transformations.effective(functions)
+
+
+def check_fallback(config: _configs.RestoreCheckpointConfig, rng: Any) -> None:
+  """Raises if a config asks for a fallback that cannot be had."""
+  if config.fallback_to_scratch and not (
+    config.state_transformation_fns or config.assignment_map is not None
+  ):
+    raise _errors.CheckpointError(
+      '`fallback_to_scratch` needs an `init_rng`, and an `assignment_map` or '
+      '`state_transformation_fns`. To load what matches and initialise the '
+      'rest, set assignment_map=().'
+    )
+  if config.fallback_to_scratch and rng is None:
+    raise _errors.CheckpointError(
+      '`fallback_to_scratch` needs an `init_rng`, and that is None. Pass the '
+      'key with which to initialise what the checkpoint lacks.'
+    )
+
+
+def restore(
+  reader: Any,
+  config: _configs.RestoreCheckpointConfig,
+  fallback_state: Mapping[str, Any] | None,
+  path: epath.PathLike,
+) -> Any:
+  """Has a checkpointer or a manager restore one path, as a config says."""
+  functions = _functions(config)
+  if not config.strict:
+    functions.append(_transformations.drop_unused)
+  if 'options' not in inspect.signature(reader.restore).parameters:
+    # A subclass that was written for T5X gets T5X's plain renaming.
+    functions = [
+      functools.partial(fn.__call__)
+      if isinstance(fn, _transformations.ApplyAssignmentMap) and fn.pairs
+      else fn
+      for fn in functions
+    ]
+  options = {} if fallback_state is None else {'fallback_state': fallback_state}
+  with _advice.for_config():
+    return reader.restore(
+      path=os.fspath(path), state_transformation_fns=functions, **options
+    )

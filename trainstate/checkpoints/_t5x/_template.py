@@ -1,0 +1,165 @@
+"""Restores into the form of one state, with T5X's dtypes and fallbacks."""
+
+from collections.abc import Mapping
+import re
+from typing import Any
+import warnings
+
+from etils import epath
+import jax
+import numpy as np
+
+from trainstate import _serialization
+from trainstate import _trees
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._mapping import _rules
+from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._restore import _restore
+from trainstate.checkpoints._t5x import _advice
+from trainstate.checkpoints._t5x import _lazy
+from trainstate.checkpoints._t5x import _transformations
+
+
+class Template:
+  """The form of a state, without its data."""
+
+  def __init__(self, state: Any, partitioner: Any, dtype: Any):
+    flat = _serialization.FlatTree(state)
+    state = flat.rebuild(
+      {
+        path: jax.ShapeDtypeStruct(
+          x.shape, x.dtype, weak_type=getattr(x, 'weak_type', False)
+        )
+        for path, (_, _, x, _) in flat.entries.items()
+        if _trees.is_array(x)
+      }
+    )
+    params = _transformations.cast_floats(state.params, dtype)
+    self._state = state.replace_params(params)
+    self._partitioner, self._dtype = partitioner, dtype
+
+  @property
+  def is_on_devices(self) -> bool:
+    """Whether states are restored onto the mesh, and not onto the host."""
+    return self._partitioner is not None and self._partitioner.params_on_devices
+
+  def _target(self, lazy: bool) -> Any:
+    def on_host(x: Any) -> Any:
+      if not isinstance(x, jax.ShapeDtypeStruct) or _trees.is_key(x):
+        return x
+      return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+    def on_devices(x: Any, sharding: Any) -> Any:
+      if not isinstance(x, jax.ShapeDtypeStruct):
+        return x
+      held = (
+        _trees.is_key(x) or jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
+      )
+      return x.update(sharding=sharding) if held else on_host(x)
+
+    if lazy or not self.is_on_devices:
+      return jax.tree.map(on_host, self._state)
+    shardings = self._partitioner.get_shardings(self._state)
+    return jax.tree.map(on_devices, self._state, shardings)
+
+  def _restorer(
+    self,
+    options: Mapping[str, Any],
+    fallback_state: Mapping[str, Any] | None,
+    iterator: Any,
+    lazy: bool,
+  ) -> _restore.Restorer:
+    target = _serialization.FlatTree(self._target(lazy))
+    given = _serialization.FlatTree(fallback_state).entries
+    spare = {p: given[p].value for p in given if p in target.entries}
+    rules = _rules.Rules(**options)
+    rules.cast |= self._dtype is not None
+    rules.stored_param_dtypes = not rules.cast
+    if spare:
+      rules.missing.append(re.compile('|'.join(map(re.escape, spare))))
+
+    def materialize(replaced: set[str]) -> Any:
+      shapes = _serialization.FlatTree(self._state).entries
+      return target.rebuild(
+        {
+          path: _placed(path, spare.get(path, shapes[path].value), entry.value)
+          for path, entry in target.entries.items()
+          if path not in replaced and not entry.is_empty
+        }
+      )
+
+    kind = _lazy.LazyRestorer if lazy else _restore.Restorer
+    advice = _advice.on_differences()
+    return kind(target.rebuild({}), rules, iterator, materialize, advice=advice)
+
+  def restore(
+    self,
+    path: epath.PathLike,
+    step: int | None,
+    functions: _transformations.RestoreFns,
+    fallback_state: Mapping[str, Any] | None,
+    lazy: bool,
+    iterator: Any,
+    options: Mapping[str, Any],
+  ) -> Any:
+    """As `Checkpointer.restore`."""
+    functions = _transformations.effective(
+      functions or (), options.get('assignment_map')
+    )
+    # An empty map with a fallback asks for whatever matches, and for no more.
+    only_matches = (
+      fallback_state is not None
+      and functions == [_transformations.ApplyAssignmentMap(())]
+      and not options
+    )
+    if only_matches:
+      functions.append(_transformations.drop_unused)
+    if (rules := _transformations.as_rules(functions, options)) is not None:
+      functions, options = [], rules
+    restorer = self._restorer(options, fallback_state, iterator, lazy)
+
+    def use(source: _source.Source) -> _restore.Restored:
+      if functions:
+        load = _lazy.state_dict if lazy else _read.state_dict
+        tree = restorer.group.each(lambda: load(source))
+        for function in functions:
+          tree = function(tree, self._state.state_dict())
+        stored, source = source, _lazy.TreeSource(source.path, tree)
+        source.iterators = stored.iterators
+      return restorer.from_source(source)
+
+    result = _read.with_checkpoint(path, step, use, restorer.group)
+    if only_matches:
+      _warn_of_unread(result)
+    return jax.tree.map(_lazy.wrap, result.state) if lazy else result.state
+
+
+def _warn_of_unread(result: _restore.Restored) -> None:
+  if unread := [p for p in result.report.dropped if p.startswith('target/')]:
+    warnings.warn(
+      f'{len(unread)} parameters in {result.path}, such as `{unread[0]}`, have '
+      'no place in the state, and are left unread. Name their places in '
+      '`assignment_map`, or set strict=False if that is meant.',
+      stacklevel=2,
+    )
+
+
+def _placed(path: str, value: Any, like: Any) -> Any:
+  """A fallback value in the shape, dtype and sharding of the target's."""
+  if isinstance(value, jax.ShapeDtypeStruct) or not _trees.is_array(like):
+    return value
+  if _trees.shape_of(value) != like.shape:
+    raise _errors.CheckpointError(
+      f'`fallback_state` gives `{path}` the shape {_trees.shape_of(value)}, '
+      f'but the state has {like.shape}.'
+    )
+  if not _trees.is_key(like) and getattr(value, 'dtype', None) != like.dtype:
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+      value = value.astype(like.dtype)  # No host can see all of it.
+    else:
+      value = _leaves.cast(path, np.asarray(value), like.dtype)
+  if isinstance(like, np.ndarray):
+    return np.asarray(value)
+  return jax.device_put(value, like.sharding)
