@@ -159,6 +159,26 @@ class FunctionsTest(T5xCase):
       checkpoint_utils.detect_checkpoint_type(self.tmp / 'model.ckpt-1'),
       types.T5X_TF,
     )
+    (self.tmp / 'checkpoint').write_text(
+      'model_checkpoint_path: "model.ckpt-1"'
+    )
+    self.assertIs(
+      checkpoint_utils.detect_checkpoint_type(self.tmp / 'checkpoint'),
+      types.T5X_TF,
+    )
+    self.assertIs(
+      checkpoint_utils.detect_checkpoint_type(checkpoints.find_checkpoint(run)),
+      types.T5X,
+    )
+
+  def test_local_data(self):
+    array = jax.device_put(
+      jnp.arange(8), jax.NamedSharding(self.partitioner.mesh, jax.P('model'))
+    )
+    self.assertEqual(checkpoints.get_local_data(array).tolist(), [0, 1])
+    self.assertEqual(jax.jit(utils.get_local_data)(array).shape, (8,))
+    self.assertEqual(utils.get_local_data('text'), 'text')
+    self.assertIsInstance(jax.tree.structure([]), checkpoints.PyTreeDef)
 
   def test_load(self):
     self.checkpointer(1)

@@ -21,7 +21,9 @@ class _Wording(NamedTuple):
   phrases: Mapping[str, str]
 
 
-_ABSTRACT = 'Use `restore_or_init`, which makes just those, or pass a real target.'
+_ABSTRACT = (
+  'Use `restore_or_init`, which makes just those, or pass a real target.'
+)
 _FALLBACK = 'set fallback_to_scratch=True'
 
 _CHECKPOINTER = _Wording(

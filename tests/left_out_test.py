@@ -1,0 +1,90 @@
+"""T5X's names in gin, and the errors for those that are left out."""
+
+from absl.testing import parameterized
+import gin
+
+from tests import support
+from trainstate import _left_out
+from trainstate import checkpoints
+from trainstate import utils
+
+DYNAMIC = (
+  'from __gin__ import dynamic_registration\nfrom trainstate import utils\n'
+)
+STATIC = 'import trainstate.utils\n'
+SAYS = ('leaves out `t5x.utils.DatasetConfig`', 'Grain')
+
+
+class LeftOutTest(support.TestCase):
+  def setUp(self):
+    super().setUp()
+    gin.clear_config()
+    self.addCleanup(gin.clear_config)
+
+  def test_in_python(self):
+    with self.assertSays(*SAYS, error=AttributeError):
+      _ = utils.DatasetConfig
+    with self.assertSays(*SAYS, error=ImportError):
+      from trainstate.utils import DatasetConfig  # noqa: F401
+    with self.assertSays('leaves out the rest', error=ImportError):
+      from trainstate.utils import anything_else  # noqa: F401
+    with self.assertSays('lazy_parameters', error=ImportError):
+      from trainstate.checkpoints import LazyArray  # noqa: F401
+
+  def test_a_program_can_still_ask(self):
+    self.assertFalse(hasattr(utils, 'DatasetConfig'))
+    self.assertIsNone(getattr(checkpoints, 'LazyArray', None))
+
+  def test_no_name_that_we_have_is_listed(self):
+    for module in (utils, checkpoints):
+      for name in module.__all__:
+        self.assertIsNone(_left_out.advice(f'{module.__name__}.{name}'))
+
+  @parameterized.product(
+    header=[DYNAMIC, STATIC],
+    line=[
+      'train/utils.DatasetConfig.batch_size = 8',
+      'utils.DatasetConfig:\n  batch_size = 8',
+      'DATA = @train/utils.DatasetConfig()',
+    ],
+  )
+  def test_in_gin(self, header, line):
+    with self.assertSays(*SAYS, error=(ImportError, ValueError)):
+      gin.parse_config(header + line)
+
+  def test_gin_may_skip_it(self):
+    gin.parse_config(STATIC + 'DatasetConfig.seed = 1', skip_unknown=True)
+    self.assertNotIn('DatasetConfig', gin.config_str())
+    with self.assertSays(*SAYS):
+      gin.parse_config('DatasetConfig.seed = 1')
+
+  def test_what_static_gin_knows(self):
+    gin.parse_config("""
+      OrbaxCheckpointManagerInterface.checkpoint_steps = [3]
+    """)
+    manager = utils.create_orbax_checkpoint_manager(
+      save_cfg=utils.SaveCheckpointConfig(),
+      train_state=support.make_state(),
+      partitioner=None,
+      model_dir=self.tmp,
+    )
+    self.assertEqual([n for n in range(5) if manager.should_save(n)], [3])
+
+  def test_settings_that_gin_binds_reach_the_manager(self):
+    gin.parse_config(f"""{DYNAMIC}
+from trainstate import checkpoints
+utils.SaveCheckpointConfig.checkpointer_cls = @checkpoints.SaveBestCheckpointer
+checkpoints.SaveBestCheckpointer.keep = 1
+checkpoints.SaveBestCheckpointer.metric_name_to_monitor = 'score'
+""")
+    state = support.make_state()
+    manager = utils.create_orbax_checkpoint_manager(
+      save_cfg=gin.get_configurable(utils.SaveCheckpointConfig)(),
+      train_state=state,
+      partitioner=None,
+      model_dir=self.tmp,
+    )
+    for step, score in enumerate([1, 9, 2, 3]):
+      manager.save(state.replace_step(step), metrics={'score': score})
+    manager.close()
+    self.assertEqual(manager.all_steps(), [1, 3])
