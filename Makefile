@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-downloads lint bench
+.PHONY: demo test test-downloads lint docs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/trainstate train --workdir runs/demo
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ONLY)
