@@ -1,0 +1,82 @@
+"""The cost of a step over an NNX module of 385 tiny parameters."""
+
+import functools
+from typing import Any
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks import dispatch
+from benchmarks import timing
+import trainstate
+
+
+class Layer(nnx.Module):
+  def __init__(self, count: int):
+    for i in range(count):
+      setattr(self, f'w{i}', nnx.Param(jnp.ones((2, 2))))
+
+
+def make_model() -> nnx.Module:
+  return nnx.List([*(Layer(12) for _ in range(32)), Layer(1)])
+
+
+def loss(model: nnx.Module) -> jax.Array:
+  return sum(jnp.sum(x * x) for x in jax.tree.leaves(model))
+
+
+def module_step(state: Any) -> Any:
+  model = state.to_module()
+  return state.apply_gradient(nnx.grad(loss)(model), flax_mutables=model)
+
+
+def state_step(graph: Any, like: Any, state: Any) -> Any:
+  model = nnx.merge(graph, state.to_nnx(like))
+  return state.apply_gradient(nnx.grad(loss)(model))
+
+
+def flax_step(pair: Any) -> Any:
+  model, optimizer = pair
+  optimizer.update(model, nnx.grad(loss)(model))
+  return pair
+
+
+def main() -> None:
+  jit = functools.partial(jax.jit, donate_argnums=0)
+  create = functools.partial(
+    trainstate.TrainState.create, trainstate.optimizers.adam(1e-3)
+  )
+  model = make_model()
+  pair = model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+
+  @functools.partial(nnx.jit, donate_argnums=0)
+  def update_in_place(pair: Any) -> None:
+    flax_step(pair)
+
+  def nnx_step(pair: Any) -> Any:
+    update_in_place(pair)
+    return pair
+
+  by_state = jit(functools.partial(state_step, *nnx.split(model)))
+  times = timing.in_turn(
+    {
+      'to_module': dispatch.caller(jit(module_step), create(model)),
+      'nnx.jit': dispatch.caller(nnx_step, pair),
+      'jax.jit': dispatch.caller(jit(flax_step), pair),
+      'to_nnx': dispatch.caller(by_state, create(nnx.state(model))),
+    },
+    rounds=21,
+  )
+  for name, target in [('nnx.jit', 8), ('jax.jit', 3), ('to_nnx', 1)]:
+    timing.report(
+      f'NNX step: {name} / to_module',
+      times[name],
+      times['to_module'],
+      f'>= {target}',
+    )
+
+
+if __name__ == '__main__':
+  main()
