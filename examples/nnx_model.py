@@ -3,6 +3,7 @@
 python examples/nnx_model.py runs/nnx
 """
 
+import functools
 import sys
 
 from flax import nnx
@@ -12,50 +13,53 @@ import jax.numpy as jnp
 from trainstate import TrainState
 from trainstate import checkpoints
 from trainstate import optimizers
-from trainstate import partitioning
 
 
-def make_model():
-  rngs = nnx.Rngs(0)
-  init = nnx.with_partitioning(
-    nnx.initializers.lecun_normal(), ('embed', 'mlp')
-  )
-  return nnx.Sequential(
-    nnx.Linear(8, 32, kernel_init=init, rngs=rngs),
-    nnx.BatchNorm(32, momentum=0.5, rngs=rngs),
-    nnx.Linear(32, 1, rngs=rngs),
-  )
+class Model(nnx.Module):
+  def __init__(self, rngs):
+    def linear(inputs, outputs, *axes):
+      metadata = {'out_sharding': axes}
+      return nnx.Linear(inputs, outputs, kernel_metadata=metadata, rngs=rngs)
+
+    self.up = linear(8, 32, None, 'tensor')
+    self.norm = nnx.BatchNorm(32, momentum=0.5, rngs=rngs)
+    self.down = linear(32, 1, 'tensor', None)
+
+  def __call__(self, x):
+    return self.down(self.norm(self.up(x)), out_sharding=jax.P('data'))
+
+
+def make_state():
+  return TrainState.create(optimizers.adam(1e-2), Model(nnx.Rngs(0)))
+
+
+def loss(model, x):
+  return jnp.mean((model(x) - x[:, :1]) ** 2)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def train_step(state, x):
+  model = state.to_module()
+  grads = nnx.grad(loss)(model, x)
+  return state.apply_gradient(grads, flax_mutables=model)
 
 
 def main(directory):
-  with nnx.use_eager_sharding(False):  # The names are logical, not the mesh's.
-    graph, like = nnx.split(nnx.eval_shape(make_model))
+  mesh = jax.make_mesh((jax.device_count() // 2, 2), ('data', 'tensor'))
+  with jax.set_mesh(mesh):
+    x = jax.random.normal(
+      jax.random.key(0), (64, 8), out_sharding=jax.P('data')
+    )
+    state = checkpoints.restore_or_init(directory, make_state).state
+    for _ in range(50):
+      state = jax.block_until_ready(train_step(state, x))
+    with checkpoints.CheckpointManager(directory) as manager:
+      manager.save(int(state.step), state)
 
-  def loss(model, x):
-    return jnp.mean((model(x) - x[:, :1]) ** 2)
-
-  def train_step(state, x):
-    model = nnx.merge(graph, state.to_nnx(like))
-    grads = nnx.grad(loss)(model, x)
-    return state.apply_gradient(grads, flax_mutables=nnx.state(model))
-
-  partitioner = partitioning.PjitPartitioner(num_partitions=2)
-  state = partitioner.init(
-    lambda: TrainState.create(optimizers.adam(1e-2), nnx.state(make_model()))
-  )
-  axes = partitioner.get_mesh_axes(state)
-  step = partitioner.partition(
-    train_step, (axes, partitioner.data_partition_spec), axes
-  )
-  x = jax.random.normal(jax.random.key(0), (64, 8))
-  for _ in range(50):
-    state = jax.block_until_ready(step(state, x))
-  checkpoints.save(directory, state, overwrite=True)
-
-  restored = checkpoints.restore(directory, state.for_inference()).state
-  model = nnx.merge(graph, restored.to_nnx(like))
-  model.eval()
-  print(f'loss {loss(model, x):.4f}')
+    target = jax.eval_shape(make_state).for_inference()
+    model = checkpoints.restore(directory, target).state.to_module()
+    model.eval()
+    print(f'loss {loss(model, x):.4f}')
 
 
 if __name__ == '__main__':

@@ -19,6 +19,7 @@ from trainstate.partitioning._mesh import get_gpu_mesh
 from trainstate.partitioning._mesh import get_mesh
 from trainstate.partitioning._pjit import BasePjitPartitioner
 from trainstate.partitioning._pjit import PjitPartitioner
+from trainstate.partitioning._replicas import check_replicas
 from trainstate.partitioning._rules import AxisNames
 from trainstate.partitioning._rules import LogicalAxisRules
 from trainstate.partitioning._rules import standard_logical_axis_rules
@@ -37,6 +38,7 @@ __all__ = [
   'PjitPartitioner',
   'PjittedFnWithContext',
   'bounds_from_last_device',
+  'check_replicas',
   'default_mesh',
   'get_coords',
   'get_cpu_mesh',

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests import optax_catalogue
+from tests import optax_sweep_test
 from tests import support
 from trainstate import TrainState
 from trainstate import checkpoints
@@ -223,3 +225,27 @@ class SweepTest(Checks):
   )
   def test_sweep(self, *case):
     self.check(*case)
+
+
+@pytest.mark.slow
+class OptaxSweepTest(support.TestCase):
+  @parameterized.parameters(*optax_catalogue.OPTIMIZERS)
+  def test_steps_on_an_explicit_mesh_match_single_device(self, name):
+    optimizer = optimizers.OptaxWrapper(optax_catalogue.OPTIMIZERS[name]())
+    partitioner = partitioning.PjitPartitioner(
+      4, explicit=True, shard_optimizer_state=True
+    )
+    specs = optax_sweep_test.SPECS
+    sharded = partitioner.init(lambda: support.make_state(optimizer, specs))
+    single = support.make_state(optimizer, specs)
+    axes, step = (
+      partitioner.get_mesh_axes(sharded),
+      optax_sweep_test.make_step(name),
+    )
+    sharded_step = partitioner.partition(step, (axes,), axes)
+    for _ in range(2):
+      sharded, single = sharded_step(sharded), jax.jit(step)(single)
+    testing.assert_states_equal(sharded, single, rtol=2e-3, atol=2e-4)
+    self.assertEqual(
+      jax.typeof(sharded.params['wide']).sharding.spec, P(None, 'model')
+    )

@@ -268,6 +268,36 @@ class WrtTest(support.TestCase):
     support.partitioner(2, 4).get_mesh_axes(new)
     testing.assert_round_trips(new)
 
+  @parameterized.parameters('wrt', 'member')
+  def test_low_precision_on_an_explicit_mesh(self, how):
+    optimizer = optimizers.low_precision(optimizers.adam(0.1), slots='int8')
+    if how == 'member':
+      optimizer = optimizers.MultiOptimizer([('kernel', optimizer)])
+
+    def make_state():
+      model = nnx.Linear(
+        64,
+        128,
+        param_dtype=jnp.bfloat16,
+        rngs=nnx.Rngs(0),
+        kernel_metadata={'out_sharding': ('fsdp', 'tensor')},
+      )
+      return TrainState.create(
+        optimizer, model, wrt='kernel' if how == 'wrt' else None
+      )
+
+    step = jax.jit(lambda s: s.apply_gradient({'kernel': s.params['kernel']}))
+    with jax.set_mesh(jax.make_mesh((2, 4), ('fsdp', 'tensor'))):
+      state = step(make_state())
+      checkpoints.save(self.tmp, state)
+      resumed = checkpoints.restore_or_init(self.tmp, make_state).state
+      testing.assert_states_equal(step(resumed), step(state))
+    self.assertEqual(step._cache_size(), 1)
+    codes = [x for x in jax.tree.leaves(resumed) if x.dtype == jnp.int8]
+    self.assertEqual(
+      [x.sharding.spec for x in codes], [P('fsdp', 'tensor')] * 2
+    )
+
   @parameterized.parameters(False, True)
   def test_frozen_leaves_of_a_multi_optimizer_need_no_gradient(self, wrapped):
     optimizer = optimizers.MultiOptimizer(

@@ -205,6 +205,12 @@ class PartitionTest(support.TestCase):
     )
     testing.assert_round_trips(state)
 
+  def test_t5x_type_names(self):
+    fn = support.partitioner(2, 4).partition(jnp.sin, None, None)
+    self.assertIsInstance(fn, partitioning.PjittedFnWithContext)
+    names = ['HardwareMesh', 'LogicalAxisRules', 'PartitionedCallable']
+    self.assertContainsSubset(names, vars(partitioning))
+
 
 class ErrorsTest(support.TestCase):
   def axes(self, shape, names, **options):

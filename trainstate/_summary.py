@@ -9,6 +9,8 @@ import jax
 
 from trainstate import _serialization
 from trainstate import _trees
+from trainstate import partitioning
+from trainstate._types import PyTree
 
 
 def format_bytes(count: float) -> str:
@@ -38,9 +40,17 @@ def describe_step(step: Any) -> str:
 
 
 def log_model_info(
-  log_file: epath.PathLike | None, full_train_state: Any, partitioner: Any
+  log_file: epath.PathLike | None,
+  full_train_state: PyTree,
+  partitioner: partitioning.BasePartitioner,
 ) -> None:
-  """Logs each variable's shape and axes, and writes them to `log_file` too."""
+  """Logs each variable's shape and axes, on the first host.
+
+  Args:
+    log_file: A file to write the same lines to, or `None`.
+    full_train_state: The state, which may be abstract.
+    partitioner: Gives the axes.
+  """
 
   def flat(state: Any) -> dict[str, Any]:
     entries = _serialization.FlatTree(state).entries

@@ -19,8 +19,16 @@ StateDict = Mapping[str, Any]
 _Flat = dict[tuple[Any, ...], Any]
 
 
-def tensorstore_leaf(_: Any, value: Any) -> bool:
-  """Whether `value` is a TensorStore spec and not a subtree."""
+def tensorstore_leaf(_: object, value: object) -> bool:
+  """Tells a TensorStore spec from a subtree, as `is_leaf` for `flatten_dict`.
+
+  Args:
+    _: The path, which is ignored.
+    value: A node of a state dict.
+
+  Returns:
+    Whether it is a spec.
+  """
   keys = {'driver', 'kvstore', 'metadata'}
   return isinstance(value, Mapping) and keys <= set(value)
 
@@ -50,20 +58,48 @@ def _unflatten(flat: _Flat) -> dict[str, Any]:
 def flatten_state_dict(
   state_dict: StateDict, keep_empty_nodes: bool = False
 ) -> dict[str, Any]:
-  """One level of `/`-joined keys. TensorStore specs stay whole."""
+  """Flattens a state dict to one level.
+
+  Args:
+    state_dict: Nested dicts. A TensorStore spec counts as a leaf.
+    keep_empty_nodes: Whether empty dicts get an entry too.
+
+  Returns:
+    The leaves, by `/`-joined path.
+
+  Examples:
+    >>> from trainstate import state_utils
+    >>> state_utils.flatten_state_dict({'target': {'w': 1}})
+    {'target/w': 1}
+  """
   flat = _flatten(state_dict, keep_empty_nodes)
   return {_join(keys): value for keys, value in flat.items()}
 
 
 def flatten_dict_string_keys(x: StateDict) -> dict[str, Any]:
-  """One level of `/`-joined keys."""
+  """Flattens nested dicts to one level.
+
+  Args:
+    x: The dicts.
+
+  Returns:
+    The leaves, by `/`-joined path.
+  """
   return {_join(k): v for k, v in traverse_util.flatten_dict(x).items()}
 
 
 def get_name_tree(
   state_dict: StateDict, keep_empty_nodes: bool = False
 ) -> dict[str, Any]:
-  """The state dict with each leaf replaced by its path."""
+  """Replaces each leaf of a state dict by its path.
+
+  Args:
+    state_dict: Nested dicts.
+    keep_empty_nodes: Whether empty dicts get an entry too.
+
+  Returns:
+    The same dicts, with `/`-joined paths as leaves.
+  """
   flat = _flatten(state_dict, keep_empty_nodes)
   return traverse_util.unflatten_dict({keys: _join(keys) for keys in flat})
 
@@ -71,7 +107,15 @@ def get_name_tree(
 def intersect_state(
   state_dict: StateDict, intersect_state_dict: StateDict
 ) -> dict[str, Any]:
-  """The first state dict, limited to the paths of the second."""
+  """Limits a state dict to the paths of another.
+
+  Args:
+    state_dict: The values.
+    intersect_state_dict: The paths to keep.
+
+  Returns:
+    The leaves of `state_dict` whose paths are in both.
+  """
   wanted = _flatten(intersect_state_dict)
   flat = _flatten(state_dict)
   return _unflatten({k: v for k, v in flat.items() if k in wanted})
@@ -80,7 +124,21 @@ def intersect_state(
 def merge_state(
   state_dict: StateDict, from_scratch_state: StateDict, overwrite: bool = False
 ) -> dict[str, Any]:
-  """Fills gaps in the first from the second, which wins if `overwrite`."""
+  """Fills the gaps in a state dict from another.
+
+  Args:
+    state_dict: The values.
+    from_scratch_state: Values for the paths that it lacks.
+    overwrite: Whether `from_scratch_state` wins where both have a path.
+
+  Returns:
+    A state dict with the paths of both.
+
+  Examples:
+    >>> from trainstate import state_utils
+    >>> state_utils.merge_state({'a': 1}, {'a': 0, 'b': 0})
+    {'a': 1, 'b': 0}
+  """
   first, second = _flatten(state_dict), _flatten(from_scratch_state)
   return _unflatten({**first, **second} if overwrite else {**second, **first})
 
@@ -105,6 +163,9 @@ def apply_assignment_map(
 
   Returns:
     The checkpoint's dict, with the sources that were used moved.
+
+  Raises:
+    ValueError: If a source is not in the checkpoint, or a pair is never used.
   """
   if is_resuming:
     return ckpt_optimizer_state

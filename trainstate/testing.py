@@ -16,6 +16,7 @@ import numpy as np
 from trainstate import _serialization
 from trainstate import _trees
 from trainstate import checkpoints
+from trainstate._types import PyTree
 
 __all__ = [
   'FakeDevice',
@@ -37,12 +38,26 @@ _GENERATIONS = {
 
 
 def assert_states_equal(
-  actual: Any, expected: Any, *, rtol: float = 0, atol: float = 0
+  actual: PyTree, expected: PyTree, *, rtol: float = 0, atol: float = 0
 ) -> None:
-  """Fails, with a line for each path that differs, unless the leaves agree.
+  """Asserts that two states, or other trees, have the same leaves.
 
   Shapes and dtypes have to be the same, and NaN equals NaN. Container types and
   shardings play no part, so a state can be compared with its state dict.
+
+  Args:
+    actual: One tree.
+    expected: The other.
+    rtol: The relative tolerance for floats.
+    atol: The absolute tolerance for floats.
+
+  Raises:
+    AssertionError: With a line for each path that differs.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import testing
+    >>> testing.assert_states_equal([np.ones(2)], [np.full(2, 1.01)], atol=0.1)
   """
   have, want = _values(actual), _values(expected)
   lines = []
@@ -93,8 +108,15 @@ def _difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:
   return f'{(~close).sum()} of {x.size} values differ, by up to {gap:.3g}'
 
 
-def assert_round_trips(tree: Any) -> None:
-  """Fails unless a checkpoint gives back the values, types and shardings."""
+def assert_round_trips(tree: PyTree) -> None:
+  """Asserts that a checkpoint gives back the values, types and shardings.
+
+  Args:
+    tree: A state or any other tree. It is saved to a temporary folder.
+
+  Raises:
+    AssertionError: If what is restored differs.
+  """
 
   def abstract(x: Any) -> Any:
     if not isinstance(x, jax.Array):
@@ -122,7 +144,10 @@ def assert_round_trips(tree: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class FakeDevice:
-  """Has a device's place in the hardware, and can run nothing."""
+  """A stand-in for a TPU device, with the attributes of a `jax.Device`.
+
+  It has a place in the hardware, and can run nothing.
+  """
 
   id: int
   process_index: int
@@ -131,11 +156,28 @@ class FakeDevice:
   slice_index: int = 0
   device_kind: str = 'TPU v4'
   platform: str = 'tpu'
-  client: Any = None
+  client: object = None
 
 
 def fake_tpu_devices(topology: str, *, num_slices: int = 1) -> list[FakeDevice]:
-  """The devices of a slice such as `v5e:4x4`, with 2x2 chips on each host."""
+  """Makes stand-ins for the devices of a TPU, with 2x2 chips on each host.
+
+  Args:
+    topology: A generation and the sides of a slice, such as `v5e:4x4`.
+    num_slices: The number of such slices.
+
+  Returns:
+    The devices, for `use_devices`.
+
+  Raises:
+    ValueError: If the topology is not of that form.
+
+  Examples:
+    >>> from trainstate import partitioning, testing
+    >>> with testing.use_devices(testing.fake_tpu_devices('v5e:4x4')):
+    ...   dict(partitioning.default_mesh(4).shape)
+    {'data': 4, 'model': 4}
+  """
   match = re.fullmatch(r'(\w+):([1-9]\d*(?:x[1-9]\d*){1,2})', topology)
   if not match or match[1] not in _GENERATIONS:
     raise ValueError(
@@ -155,9 +197,17 @@ def fake_tpu_devices(topology: str, *, num_slices: int = 1) -> list[FakeDevice]:
 
 @contextlib.contextmanager
 def use_devices(
-  devices: Sequence[Any], process_index: int = 0
+  devices: Sequence[FakeDevice], process_index: int = 0
 ) -> Iterator[None]:
-  """Makes meshes and data layouts see these devices, as one host does."""
+  """Makes meshes and data layouts see these devices, as one host does.
+
+  Args:
+    devices: A result of `fake_tpu_devices`.
+    process_index: The host to be.
+
+  Yields:
+    Nothing. Within the block, `jax.devices()` and the like are replaced.
+  """
   local = [d for d in devices if d.process_index == process_index]
   answers = {
     'devices': list(devices),
