@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 import functools
 import inspect
+import io
 import os
-from typing import Any
+from typing import IO, Any
 
 from absl import app
 from etils import epath
 import gin
 import jax
 
+from trainstate import _files
 from trainstate import configs
 
 __all__ = [
@@ -30,16 +32,24 @@ _MAX_FILE_BYTES = 1 << 20
 def _find(name: str) -> str | None:
   # Left to search by itself, gin logs an error for each place without the file.
   places = [*gin.config._LOCATION_PREFIXES, os.path.dirname(configs.__file__)]
-  return next(
-    filter(os.path.isfile, (os.path.join(x, name) for x in places)), None
-  )
+  if not _files.is_local(name):
+    return name if _files.is_file(name) else None
+  return next(filter(_is_file, (os.path.join(x, name) for x in places)), None)
 
 
-def _open(name: str) -> Any:
+def _is_file(path: str) -> bool:
+  # A local place that cannot be searched is passed over, as gin does.
+  return (os.path.isfile if _files.is_local(path) else _files.is_file)(path)
+
+
+def _open(name: str) -> IO[str]:
   path = _find(name) or name
-  if os.path.getsize(path) > _MAX_FILE_BYTES:
+  if _files.size(path) > _MAX_FILE_BYTES:
     raise ValueError(f'{path} is over 1 MiB, too large for a gin file.')
-  return open(path, encoding='utf-8-sig')
+  if (content := _files.read(path)) is None:
+    raise FileNotFoundError(f'{path} does not exist.')
+  (stream := io.BytesIO(content)).name = path  # For gin's messages.
+  return io.TextIOWrapper(stream, encoding='utf-8-sig')
 
 
 @functools.cache
@@ -61,10 +71,15 @@ def parse_gin_flags(
   Args:
     gin_search_paths: Where to look for files and includes, after the working
       folder and before the configs that ship with trainstate.
-    gin_files: The files.
+    gin_files: The files, on a disk or in a bucket.
     gin_bindings: Lines of gin.
     skip_unknown: Pass over bindings of unknown names, or of those listed.
     finalize_config: Lock the config afterwards.
+
+  Raises:
+    OSError: A file is not found, or cannot be read.
+    ValueError: A file is over 1 MiB or not UTF-8, or a binding is unknown.
+    SyntaxError: A line is not gin.
   """
   _install_reader()
   for path in gin_search_paths or ():
@@ -78,7 +93,22 @@ def parse_gin_flags(
 
 
 def rewrite_gin_args(args: Sequence[str]) -> list[str]:
-  """Turns each `--gin.a=b` into `--gin_bindings=a = b`."""
+  """Turns each `--gin.a=b` into `--gin_bindings=a = b`.
+
+  Args:
+    args: A command line.
+
+  Returns:
+    The same, with its other arguments as they were.
+
+  Raises:
+    ValueError: A `--gin.` flag has no `=`.
+
+  Examples:
+    >>> from trainstate import gin_utils
+    >>> gin_utils.rewrite_gin_args(['--gin.STEPS=3', '--other'])
+    ['--gin_bindings=STEPS = 3', '--other']
+  """
 
   def rewrite(arg: str) -> str:
     if not arg.startswith('--gin.'):
@@ -98,6 +128,9 @@ def get_gin_config_str(show_provenance: bool = False) -> str:
 
   Args:
     show_provenance: Note where each value was set, if gin can; 0.5 cannot.
+
+  Returns:
+    Every binding, whether or not it has been used.
   """
   able = 'show_provenance' in inspect.signature(gin.config_str).parameters
   return gin.config_str(**{'show_provenance': show_provenance} if able else {})
@@ -106,19 +139,34 @@ def get_gin_config_str(show_provenance: bool = False) -> str:
 def summarize_gin_config(
   model_dir: epath.PathLike, summary_writer: Any, step: int
 ) -> None:
-  """On process 0, writes `config.gin`, and a text summary if given a writer."""
+  """Records the current config. Only process 0 does so.
+
+  Args:
+    model_dir: The folder for `config.gin`, on a disk or in a bucket.
+    summary_writer: A CLU `MetricWriter` that also gets it as text, or `None`.
+    step: The step of that summary.
+
+  Raises:
+    OSError: The file cannot be written.
+  """
   if jax.process_index() != 0:
     return
-  text, folder = get_gin_config_str(), epath.Path(model_dir)
-  folder.mkdir(parents=True, exist_ok=True)
-  (folder / 'config.gin').write_text(text)
+  text = get_gin_config_str()
+  _files.write(epath.Path(model_dir) / 'config.gin', text.encode())
   if summary_writer is not None:
     summary_writer.write_texts(step, {'config': gin.markdown(text)})
     summary_writer.flush()
 
 
 def run(main: Callable[[Sequence[str]], Any]) -> None:
-  """`absl.app.run`, with `--gin.NAME=VALUE` rewritten first."""
+  """`absl.app.run`, with `--gin.NAME=VALUE` rewritten first.
+
+  Args:
+    main: Is called with the arguments that are not flags.
+
+  Raises:
+    SystemExit: Always, with what `main` returns.
+  """
   app.run(
     main,
     flags_parser=lambda args: app.parse_flags_with_usage(
@@ -129,13 +177,28 @@ def run(main: Callable[[Sequence[str]], Any]) -> None:
 
 @gin.configurable
 def sum_fn(var1: Any, var2: Any) -> Any:
-  """Addition, for config files."""
+  """Addition, for config files.
+
+  Args:
+    var1: The left operand.
+    var2: The right operand.
+
+  Returns:
+    `var1 + var2`.
+  """
   return var1 + var2
 
 
 @gin.configurable
 def bool_fn(var1: Any) -> bool:
-  """Truth, for config files."""
+  """Conversion to `bool`, for config files.
+
+  Args:
+    var1: Any value.
+
+  Returns:
+    Whether it counts as true.
+  """
   return bool(var1)
 
 
@@ -143,6 +206,19 @@ def bool_fn(var1: Any) -> bool:
 def string_split_fn(
   text: str, separator: str, maxsplit: int = -1, index: int | None = None
 ) -> str | list[str]:
-  """The parts of `text`, or one of them, for config files."""
+  """`str.split`, for config files.
+
+  Args:
+    text: What to split.
+    separator: Where to split it.
+    maxsplit: The most splits to make; by default all.
+    index: Selects one part.
+
+  Returns:
+    The parts, or the one that `index` selects.
+
+  Raises:
+    IndexError: There is no such part.
+  """
   parts = text.split(separator, maxsplit)
   return parts if index is None else parts[index]

@@ -1,12 +1,12 @@
 import json
 import random
-import shutil
 
 from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests import stores
 from tests import support
 from trainstate import checkpoints
 from trainstate import testing
@@ -49,7 +49,8 @@ def released_tree():
   }
 
 
-class IntegrityTest(support.TestCase):
+@stores.everywhere(slow=True)
+class IntegrityTest(stores.TestCase):
   @parameterized.parameters(flip, zero, truncate, delete)
   def test_damage_is_an_error_or_harmless(self, damage):
     specs = {'big': ((512, 256), ('embed', 'mlp')), **support.SPECS}
@@ -57,13 +58,13 @@ class IntegrityTest(support.TestCase):
       lambda: support.stepped(support.make_state(specs=specs))
     )
     target = support.partitioner(4, 2).abstract_init(lambda: state)
-    folder, rng, caught = self.tmp / 'c', random.Random(0), 0
+    folder, rng, caught = self.root / 'c', random.Random(0), 0
     checkpoints.save(folder, state)
-    for file in sorted(x for x in folder.rglob('*') if x.is_file()):
-      whole = file.read_bytes()
+    for file in stores.files(folder):
+      whole = stores.read(file)
       for _ in range(1 if damage is delete else 6):
         data = damage(whole, rng)
-        file.unlink() if data is None else file.write_bytes(data)
+        self.storage.delete(file) if data is None else stores.write(file, data)
         try:
           testing.assert_states_equal(
             checkpoints.restore(folder, target).state, state
@@ -73,54 +74,60 @@ class IntegrityTest(support.TestCase):
           self.assertRegex(str(error), r'`(target|state)/|manifest\.json')
           status, caught = 1, caught + 1
         self.assertEqual(support.run_cli('verify', folder)[0], status)
-      file.write_bytes(whole)
+      stores.write(file, whole)
     self.assertGreater(caught, 2)
 
   def test_every_byte_of_the_manifest_counts(self):
     tree = {'a': np.arange(3), 'b': 5}
-    checkpoints.save(self.tmp, tree, metadata={'cost': 1})
-    file = self.tmp / 'manifest.json'
-    whole = file.read_bytes()
+    checkpoints.save(self.root, tree, metadata={'cost': 1})
+    file = self.root / 'manifest.json'
+    whole = stores.read(file)
     for at, byte in enumerate(whole):
-      file.write_bytes(whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :])
+      stores.write(file, whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :])
       self.assertRaises(
-        checkpoints.CheckpointError, checkpoints.inspect, self.tmp
+        checkpoints.CheckpointError, checkpoints.inspect, self.root
       )
 
   def test_a_reformatted_manifest_is_the_same(self):
-    checkpoints.save(self.tmp, {'a': 5})
-    file = self.tmp / 'manifest.json'
-    text = json.dumps(json.loads(file.read_text()), indent=2)
-    file.write_text(text, 'utf-8-sig', newline='\r\n')
-    self.assertEqual(checkpoints.load(self.tmp), {'a': 5})
+    checkpoints.save(self.root, {'a': 5})
+    file = self.root / 'manifest.json'
+    text = json.dumps(json.loads(stores.read(file)), indent=2)
+    stores.write(file, text.replace('\n', '\r\n').encode('utf-8-sig'))
+    self.assertEqual(checkpoints.load(self.root), {'a': 5})
 
   def test_data_of_another_checkpoint(self):
     for name, value in (('a', 1), ('b', -1)):
-      checkpoints.save(self.tmp / name, {'w': np.full(9, value)})
-    ours, theirs = (next((self.tmp / name).glob('data-*')) for name in 'ab')
-    shutil.rmtree(ours)
-    theirs.rename(ours)
+      checkpoints.save(self.root / name, {'w': np.full(9, value)})
+    ours, theirs = (
+      self.root / name / self.names(self.root / name)[0] for name in 'ab'
+    )
+    self.storage.delete_folder(ours)
+    stores.copy(theirs, ours)
     with self.assertSays('`w`', 'does not match its checksum'):
-      checkpoints.load(self.tmp / 'a')
+      checkpoints.load(self.root / 'a')
 
 
-class FormatOneTest(support.TestCase):
+@stores.everywhere
+class FormatOneTest(stores.TestCase):
   def test_the_committed_checkpoint_opens(self):
     tree = released_tree()
-    result = checkpoints.restore(support.DATA / 'format_1', tree)
+    run = stores.copy(support.DATA / 'format_1', self.root)
+    result = checkpoints.restore(run, tree)
     self.assertLen(result.report.loaded, 12)
     testing.assert_states_equal(result.state, tree)
     self.assertEqual((result.step, result.metadata), (7, {'preemptions': 2}))
-    info = checkpoints.inspect(support.DATA / 'format_1')
+    info = checkpoints.inspect(run)
     self.assertEqual(info.metrics, {'loss': 0.5})
 
   def test_the_committed_log_opens(self):
-    records = checkpoints.PytreeLog(support.DATA / 'format_1.log').read()
+    file = stores.copy(support.DATA / 'format_1.log', self.root / 'log')
+    records = checkpoints.PytreeLog(file).read()
     testing.assert_states_equal(records, [(7, released_tree())])
 
   def test_a_newer_version_is_refused(self):
-    shutil.copytree(support.DATA / 'format_1/checkpoint_7', self.tmp / 'c')
-    file = self.tmp / 'c/manifest.json'
-    file.write_text(json.dumps({**json.loads(file.read_text()), 'version': 3}))
+    stores.copy(support.DATA / 'format_1/checkpoint_7', self.root / 'c')
+    file = self.root / 'c/manifest.json'
+    newer = {**json.loads(stores.read(file)), 'version': 3}
+    stores.write(file, json.dumps(newer).encode())
     with self.assertSays('format version 3', 'Upgrade trainstate'):
-      checkpoints.load(self.tmp / 'c')
+      checkpoints.load(self.root / 'c')

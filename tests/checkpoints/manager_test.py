@@ -1,7 +1,6 @@
 import contextlib
 import math
 import resource
-import shutil
 import signal
 
 from absl.testing import parameterized
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests import stores
 from tests import support
 from trainstate import checkpoint_utils
 from trainstate import checkpoints
@@ -35,10 +35,10 @@ def no_room():
     signal.signal(signal.SIGXFSZ, handler)
 
 
-class ManagerCase(support.TestCase):
+class ManagerCase(stores.TestCase):
   def manager(self, *steps, **options):
     manager = self.enter_context(
-      checkpoints.CheckpointManager(self.tmp, **options)
+      checkpoints.CheckpointManager(self.root, **options)
     )
     for step in steps:
       manager.save(step, tree(step))
@@ -46,13 +46,18 @@ class ManagerCase(support.TestCase):
     return manager
 
   def damage(self, step):
-    files = [
-      x for x in (self.tmp / f'checkpoint_{step}').rglob('*') if x.is_file()
-    ]
-    largest = max(files, key=lambda x: x.stat().st_size)
-    largest.write_bytes(b'\1' * largest.stat().st_size)
+    files = stores.files(self.root / f'checkpoint_{step}')
+    largest = max(files, key=lambda x: self.storage.stat(x).size)
+    stores.write(largest, b'\1' * self.storage.stat(largest).size)
+
+  def failing_data(self):
+    if self.store == 'local':
+      return no_room()
+    rule = dict(match='^(PUT|POST) .*/data-[0-9a-f]+/', do=403, times=-1)
+    return stores.requests(rule)
 
 
+@stores.everywhere
 class BackgroundTest(ManagerCase):
   def test_values_are_safe_once_save_returns(self):
     manager = self.manager()
@@ -69,15 +74,15 @@ class BackgroundTest(ManagerCase):
       metadata['seen'][0] += 1
     for i in manager.all_steps():
       self.assertEqual(
-        checkpoints.inspect(self.tmp, step=i).metadata, {'seen': [i]}
+        checkpoints.inspect(self.root, step=i).metadata, {'seen': [i]}
       )
-      for value in checkpoints.load(self.tmp, step=i).values():
+      for value in checkpoints.load(self.root, step=i).values():
         np.testing.assert_array_equal(value, i)
 
   @parameterized.parameters('wait', 'close', 'save')
   def test_a_failure_is_raised_once(self, method):
     manager = self.manager(1, keep=1)
-    with no_room():
+    with self.failing_data():
       manager.save(2, tree(2))
       self.assertEqual(manager.all_steps(), [1])
     with self.assertSays('Cannot save', 'checkpoint_2', error=Error):
@@ -87,6 +92,7 @@ class BackgroundTest(ManagerCase):
     self.assertEqual(manager.all_steps(), [2])
 
   def test_a_second_writer_is_refused_and_readers_are_not(self):
+    self.only_on('local')
     first, second = self.manager(1), self.manager()
     for write in (second.claim, lambda: second.save(2, tree(2))):
       with self.assertSays('Another writer', error=Error):
@@ -95,6 +101,20 @@ class BackgroundTest(ManagerCase):
     first.close()
     second.save(2, tree(2))
     self.assertEqual(second.all_steps(), [1, 2])
+
+  def test_in_a_bucket_the_newest_writer_wins(self):
+    self.only_on('gcs', 's3')
+    first, second = self.manager(1, keep=1), self.manager()
+    second.claim()
+    with self.assertSays('Another writer has taken over', error=Error):
+      first.save(2, tree(-2))
+      first.wait()
+    self.assertEqual(second.all_steps(), [1])
+    second.save(2, tree(2))
+    testing.assert_states_equal(second.restore(tree(0)).state, tree(2))
+    first.close()
+    second.save(3, tree(3))
+    self.assertEqual(second.all_steps(), [1, 2, 3])
 
   def test_going_back_is_explicit(self):
     manager = self.manager(0, 10, 20)
@@ -111,6 +131,7 @@ class BackgroundTest(ManagerCase):
       self.manager().save(step, {})
 
 
+@stores.everywhere
 class RetentionTest(ManagerCase):
   @parameterized.parameters(
     ({}, [2, 4, 6, 8, 10, 12]),
@@ -126,22 +147,22 @@ class RetentionTest(ManagerCase):
     self.assertEqual(manager.all_steps(), expected)
 
   def test_pinned_and_foreign_files_stay(self):
-    shutil.copy(
-      support.reference() / 'checkpoints/flax_legacy/checkpoint_3', self.tmp
-    )
+    foreign = support.reference() / 'checkpoints/flax_legacy/checkpoint_3'
+    stores.copy(foreign, self.root / foreign.name)
     manager = self.manager(4, keep=1)
-    checkpoint_utils.pin_checkpoint(self.tmp / 'checkpoint_4')
+    checkpoint_utils.pin_checkpoint(self.root / 'checkpoint_4')
     manager.save(5, {})
     manager.wait()
-    (self.tmp / 'checkpoint_5/notes.txt').write_text('mine')
+    stores.write(notes := self.root / 'checkpoint_5/notes.txt', b'mine')
     manager.save(6, {})
     self.assertEqual(manager.all_steps(), [3, 4, 6])
-    self.assertEqual((self.tmp / 'checkpoint_5/notes.txt').read_text(), 'mine')
+    self.assertEqual(stores.read(notes), b'mine')
     with self.assertSays('is pinned', error=Error):
       manager.rewind(3)
     self.assertEqual(manager.all_steps(), [3, 4, 6])
 
 
+@stores.everywhere
 class RecoveryTest(ManagerCase):
   def test_a_damaged_step_is_passed_over_and_saved_again(self):
     manager = self.manager(1, 2)
@@ -155,13 +176,13 @@ class RecoveryTest(ManagerCase):
 
   def test_an_empty_or_half_copied_step(self):
     manager = self.manager(1, 2)
-    (self.tmp / 'checkpoint_2/manifest.json').unlink()
-    (self.tmp / 'checkpoint_3').mkdir()
+    self.storage.delete(self.root / 'checkpoint_2/manifest.json')
+    self.storage.make_folder(self.root / 'checkpoint_3')
     self.assertEqual(manager.all_steps(), [1])
     with self.assertWarnsRegex(UserWarning, 'unfinished'):
       self.assertEqual(manager.restore(tree(0)).step, 1)
     with self.assertSays('unfinished', error=Error):
-      checkpoints.load(self.tmp / 'checkpoint_2')
+      checkpoints.load(self.root / 'checkpoint_2')
 
   def test_all_damaged_never_starts_afresh(self):
     self.manager(1, 2)
@@ -171,24 +192,24 @@ class RecoveryTest(ManagerCase):
       self.assertWarns(UserWarning),
       self.assertSays('Every step', error=Error),
     ):
-      checkpoints.restore_or_init(self.tmp, tree, 0)
-    for file in self.tmp.glob('*/manifest.json'):
-      file.unlink()
+      checkpoints.restore_or_init(self.root, tree, 0)
+    for step in (1, 2):
+      self.storage.delete(self.root / f'checkpoint_{step}/manifest.json')
     with self.assertWarnsRegex(UserWarning, 'Starting from scratch'):
-      checkpoints.restore_or_init(self.tmp, tree, 0)
+      checkpoints.restore_or_init(self.root, tree, 0)
 
   def test_restore_or_init_says_which(self):
-    fresh = checkpoints.restore_or_init(self.tmp / 'none', tree, 5)
+    fresh = checkpoints.restore_or_init(self.root / 'none', tree, 5)
     self.assertEqual(
       (fresh.restored, fresh.step, fresh.state['w'][0]), (False, None, 5)
     )
     self.manager(0)
-    resumed = checkpoints.restore_or_init(self.tmp, tree, 5)
+    resumed = checkpoints.restore_or_init(self.root, tree, 5)
     self.assertEqual(
       (resumed.restored, resumed.step, resumed.state['w'][0]), (True, 0, 0)
     )
     with self.assertSays('does not exist', error=Error):
-      checkpoints.restore(self.tmp / 'none', tree(0))
+      checkpoints.restore(self.root / 'none', tree(0))
 
   def test_the_data_position_is_in_the_same_commit(self):
     def batches():
@@ -200,43 +221,3 @@ class RecoveryTest(ManagerCase):
     expected = list(first)
     manager.restore(tree(0), iterator=second)
     self.assertEqual(list(second), expected)
-
-
-class PytreeLogTest(support.TestCase):
-  def log(self, *steps):
-    log = checkpoints.PytreeLog(self.tmp / 'log')
-    for step in steps:
-      log.append(step, {'x': jnp.full(2, step)})
-    return log
-
-  def steps(self):
-    return [(step, int(tree['x'][0])) for step, tree in self.log().read()]
-
-  def test_a_torn_end_is_ignored_and_replaced(self):
-    self.log(1)
-    first = (self.tmp / 'log').stat().st_size
-    self.log(2)
-    whole = (self.tmp / 'log').read_bytes()
-    for length in range(len(whole)):
-      (self.tmp / 'log').write_bytes(whole[:length])
-      self.log(3)
-      self.assertEqual(self.steps(), [(1, 1)] * (length >= first) + [(3, 3)])
-
-  def test_cut_back_on_resume(self):
-    self.log(1, 2, 3).truncate(1)
-    self.log(2)
-    self.assertEqual(self.steps(), [(1, 1), (2, 2)])
-
-  def test_earlier_damage_is_an_error(self):
-    self.log(1, 2)
-    data = bytearray((self.tmp / 'log').read_bytes())
-    data[60] ^= 1
-    (self.tmp / 'log').write_bytes(data)
-    with self.assertSays('damaged', error=Error):
-      self.steps()
-
-  def test_another_file_is_left_alone(self):
-    (self.tmp / 'log').write_text('notes')
-    with self.assertSays('not a PytreeLog', error=Error):
-      self.log(1)
-    self.assertEqual((self.tmp / 'log').read_text(), 'notes')

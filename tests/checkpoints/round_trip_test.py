@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from tests import stores
 from tests import support
 from trainstate import checkpoints
 from trainstate import testing
@@ -158,15 +159,16 @@ def blank(x):
   return np.zeros_like(x) if isinstance(x, np.ndarray) else type(x)()
 
 
-class RoundTripTest(support.TestCase):
+@stores.everywhere
+class RoundTripTest(stores.TestCase):
   def round_trip(self, tree, target):
-    checkpoints.save(self.tmp / 'c', tree, overwrite=True)
-    return checkpoints.restore(self.tmp / 'c', target).state
+    checkpoints.save(self.root / 'c', tree, overwrite=True)
+    return checkpoints.restore(self.root / 'c', target).state
 
   @parameterized.parameters(range(6))
   def test_random_trees(self, seed):
     rng = random.Random(seed)
-    for _ in range(15):
+    for _ in range(15 if self.store == 'local' else 3):
       tree = random_tree(rng)
       result = self.round_trip(tree, jax.tree.map(blank, tree))
       testing.assert_states_equal(result, tree)
@@ -178,10 +180,10 @@ class RoundTripTest(support.TestCase):
       'a/b': np.full(2, 3.0),
       'a': {'b': np.full(2, 7.0)},
     }
-    checkpoints.save(self.tmp / 'c', tree)
-    testing.assert_states_equal(checkpoints.load(self.tmp / 'c'), tree)
+    checkpoints.save(self.root / 'c', tree)
+    testing.assert_states_equal(checkpoints.load(self.root / 'c'), tree)
     self.assertCountEqual(
-      checkpoints.inspect(self.tmp / 'c').leaves, ['a.b', 'a%2Fb', 'a/b']
+      checkpoints.inspect(self.root / 'c').leaves, ['a.b', 'a%2Fb', 'a/b']
     )
 
   def test_registered_handler_gets_the_target(self):
@@ -236,15 +238,15 @@ class RoundTripTest(support.TestCase):
   )
   def test_anything_else_is_refused(self, make_tree, message):
     with self.assertSays(message, error=checkpoints.CheckpointError):
-      checkpoints.save(self.tmp / 'c', make_tree())
-    self.assertEmpty(list(self.tmp.iterdir()))
+      checkpoints.save(self.root / 'c', make_tree())
+    self.assertEmpty(self.names(self.root))
 
   def test_metadata_and_description(self):
     state = support.stepped(support.make_state())
     checkpoints.save(
-      self.tmp / 'c', state, metadata={'cost': np.float32(1.5), 'é': (1, None)}
+      self.root / 'c', state, metadata={'cost': np.float32(1.5), 'é': (1, None)}
     )
-    info = checkpoints.inspect(self.tmp / 'c')
+    info = checkpoints.inspect(self.root / 'c')
     self.assertEqual(
       (info.format, info.step, info.optimizer), ('trainstate', 1, 'adam')
     )
@@ -255,14 +257,15 @@ class RoundTripTest(support.TestCase):
       ((8, 24), np.float32, ('embed', 'mlp')),
     )
     with self.assertSays('`metadata/when`', 'is not JSON'):
-      checkpoints.save(self.tmp / 'd', state, metadata={'when': object()})
+      checkpoints.save(self.root / 'd', state, metadata={'when': object()})
 
   def test_overwrite_is_explicit(self):
-    checkpoints.save(self.tmp / 'c', {'a': 1})
+    first, second = ({'a': np.full(2, value)} for value in (1, 2))
+    checkpoints.save(self.root / 'c', first)
     with self.assertSays('overwrite=True'):
-      checkpoints.save(self.tmp / 'c', {'a': 2})
-    self.assertEqual(self.round_trip({'a': 3}, {'a': 0}), {'a': 3})
-    self.assertLen(list((self.tmp / 'c').iterdir()), 2)
+      checkpoints.save(self.root / 'c', second)
+    testing.assert_states_equal(self.round_trip(second, first), second)
+    self.assertLen(self.names(self.root / 'c'), 2)
 
   @parameterized.parameters((1, 1), (8, 1), (1, 8), (2, 2))
   def test_onto_another_mesh(self, data, model):
@@ -270,15 +273,15 @@ class RoundTripTest(support.TestCase):
     state = support.stepped(support.make_state(specs=specs))
     first = support.partitioner(2, 4, shard_optimizer_state=True)
     checkpoints.save(
-      self.tmp / 'c', jax.device_put(state, first.get_shardings(state))
+      self.root / 'c', jax.device_put(state, first.get_shardings(state))
     )
     target = support.partitioner(data, model).abstract_init(lambda: state)
-    result = checkpoints.restore(self.tmp / 'c', target).state
+    result = checkpoints.restore(self.root / 'c', target).state
     testing.assert_states_equal(result, state)
     self.assertEqual(
       *(jax.tree.map(lambda x: x.sharding, t) for t in (result, target))
     )
-    testing.assert_states_equal(checkpoints.load(self.tmp / 'c'), state)
+    testing.assert_states_equal(checkpoints.load(self.root / 'c'), state)
 
   def test_restored_buffers_can_be_donated(self):
     state = support.partitioner(1, 1).init(
@@ -296,12 +299,10 @@ class RoundTripTest(support.TestCase):
     state = support.partitioner(2, 4).init(
       lambda: support.make_state(specs=specs)
     )
-    checkpoints.save(self.tmp / 'c', state)
-    data = (
-      self.tmp
-      / 'c'
-      / json.loads((self.tmp / 'c/manifest.json').read_text())['data']
-    )
+    checkpoints.save(self.root / 'c', state)
+    name = json.loads(stores.read(self.root / 'c/manifest.json'))['data']
+    # Orbax cannot be pointed at a local S3, so it reads a copy.
+    data = stores.copy(self.root / 'c' / name, self.tmp / name)
     testing.assert_states_equal(
       ocp.PyTreeCheckpointer().restore(data)['target'], state.params
     )

@@ -67,7 +67,9 @@ def _redirect(host):
     TENSORSTORE_GCS_BACKEND='gcs',
     GOOGLE_AUTH_TOKEN_FOR_TESTING='dummy',
     GCE_METADATA_ROOT=host,
-    # google-auth. Without credentials, Orbax cannot make its gRPC client.
+    # google-auth, which looks no further than a file that is not there.
+    # Without credentials, Orbax cannot make its gRPC client.
+    GOOGLE_APPLICATION_CREDENTIALS=nowhere,
     CLOUDSDK_CONFIG=nowhere,
     NO_GCE_CHECK='true',
     GCE_METADATA_HOST=host,

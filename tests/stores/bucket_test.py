@@ -160,10 +160,11 @@ class BucketTest(stores.TestCase):
 
   def without_credentials(self):
     """The environment of a user who has none. All endpoints stay local."""
-    drop = ('AWS_ACCESS', 'AWS_SECRET', 'STORAGE_EMULATOR_HOST')
+    drop = ('AWS_ACCESS', 'AWS_SECRET', 'GOOGLE_APP', 'STORAGE_EMULATOR_HOST')
     kept = {k: v for k, v in os.environ.items() if not k.startswith(drop)}
     return mock.patch.dict(os.environ, kept, clear=True)
 
+  @pytest.mark.slow
   def test_absent_credentials(self):
     script = """
       import sys
@@ -191,6 +192,7 @@ class BucketTest(stores.TestCase):
       self.new_storage().list(self.root)
     self.assertEqual([row['signed'] for row in rows], [True])
 
+  @pytest.mark.slow
   def test_after_a_fork_and_at_exit(self):
     script = """
       import os, sys, threading

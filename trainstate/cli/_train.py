@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 import os
-import pathlib
 import shlex
 import sys
 from typing import Any
 
 import jax
 
+from trainstate import _files
 from trainstate.cli import _gin
 from trainstate.cli import _output
 from trainstate.experiment import trainer
@@ -19,7 +19,12 @@ _MAX_CPU_DEVICES = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
   add = parser.add_argument
-  add('--workdir', required=True, metavar='DIR', help='where the results go')
+  add(
+    '--workdir',
+    required=True,
+    metavar='DIR',
+    help='where the results go: a folder, or a gs:// or s3:// path',
+  )
   add('--steps', type=int, metavar='N', help='the step to stop at')
   add('--data', metavar='FILE', help='text, or .jsonl with input and target')
   add(
@@ -64,8 +69,9 @@ def _start_jax(args: argparse.Namespace) -> None:
 
 def train(args: argparse.Namespace) -> int:
   """Train a T5, or resume where it stopped."""
-  if not args.workdir or '://' in args.workdir:
-    raise ValueError('--workdir has to be a local or a mounted folder.')
+  if not args.workdir:
+    raise ValueError('--workdir has to be a folder, or a gs:// or s3:// path.')
+  workdir = _files.absolute(args.workdir)
   _start_jax(args)
   data = [] if args.data is None else [f'DATA = {os.path.abspath(args.data)!r}']
   experiment = _gin.experiment(args, *data)
@@ -92,9 +98,7 @@ def train(args: argparse.Namespace) -> int:
         say(f'step {step:>6}  ' + '  '.join(f'{k} {x:.4g}' for k, x in shown))
 
     try:
-      outcome = trainer.train(
-        experiment, pathlib.Path(args.workdir).expanduser(), progress
-      )
+      outcome = trainer.train(experiment, workdir, progress)
     except trainer.DivergedError as error:
       _output.say(f'trainstate: {error}', file=sys.stderr)
       return 1

@@ -4,27 +4,38 @@ import json
 import math
 import os
 import pathlib
+import tempfile
+import time
 from typing import Any
 
+from etils import epath
 import jax
 
+from trainstate import _files
 from trainstate import checkpoints
 from trainstate import gin_utils
+
+_METRICS = 'metrics.jsonl'
+_UPLOAD_SECONDS = 10
 
 
 class Records:
   """`config.gin`, `metrics.jsonl`, `statistics.log` and `tensorboard/`."""
 
-  def __init__(self, workdir: pathlib.Path, step: int, tensorboard: bool):
+  def __init__(self, workdir: epath.PathLike, step: int, tensorboard: bool):
     """Forgets what was recorded after `step`, which is about to run again."""
-    self._metrics = workdir / 'metrics.jsonl'
+    workdir = _files.absolute(workdir)
     self._statistics = checkpoints.PytreeLog(workdir / 'statistics.log')
     self._active = jax.process_index() == 0
-    self._events = None
+    self._events = self._mirror = None
     if not self._active:
       return
+    if not _files.is_local(workdir):
+      self._mirror = _Mirror(workdir, _METRICS)
+    folder = self._mirror.local if self._mirror else pathlib.Path(workdir)
+    self._metrics = folder / _METRICS
     if tensorboard:
-      self._events = _event_writer(workdir / 'tensorboard', step)
+      self._events = _event_writer(folder / 'tensorboard', step)
     gin_utils.summarize_gin_config(workdir, None, step)
     self._statistics.truncate(step)
     self._metrics.touch()
@@ -47,10 +58,50 @@ class Records:
     if self._events is not None:
       for name, value in values.items():
         self._events.add_scalar(name, value, step)
+    # An evaluation precedes each save, and a resumed run repeats no saved step.
+    if self._mirror and ('eval_loss' in values or self._mirror.is_due):
+      self._mirror.upload()
 
   def close(self) -> None:
     if self._events is not None:
       self._events.close()
+    if self._mirror:
+      self._mirror.close()
+
+
+class _Mirror:
+  """A local folder of growing files, which are copied to a bucket.
+
+  Attributes:
+    local: The folder. It starts with a copy of the bucket's file `name`.
+  """
+
+  def __init__(self, remote: epath.Path, name: str):
+    self._remote = remote
+    self._temporary = tempfile.TemporaryDirectory(prefix='trainstate-')
+    self.local = pathlib.Path(self._temporary.name)
+    (self.local / name).write_bytes(_files.read(remote / name) or b'')
+    self._sizes: dict[pathlib.Path, int] = {}
+    self._next = time.monotonic()
+
+  @property
+  def is_due(self) -> bool:
+    return time.monotonic() >= self._next
+
+  def upload(self) -> None:
+    began = time.monotonic()
+    for file in sorted(self.local.rglob('*')):
+      if file.is_file() and file.stat().st_size != self._sizes.get(file):
+        content = file.read_bytes()
+        _files.write(self._remote / file.relative_to(self.local), content)
+        self._sizes[file] = len(content)
+    # However long the files grow, this takes about a hundredth of the time.
+    took = time.monotonic() - began
+    self._next = time.monotonic() + max(_UPLOAD_SECONDS, 100 * took)
+
+  def close(self) -> None:
+    with self._temporary:
+      self.upload()
 
 
 def _step_of(line: bytes) -> int:
