@@ -30,6 +30,9 @@ def _axes(*trees: PyTree) -> tuple[str, ...]:
 
 def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
   """`x`, such as a ZeRO-1 or offloaded slot, ready to combine with `other`."""
+  traced = any(isinstance(a, jax.core.Tracer) for a in (x, other))
+  if not traced and isinstance(other, jax.Array):
+    return jax.device_put(x, other.sharding)
   if jax.typeof(x).memory_space != jax.typeof(other).memory_space:
     x = jax.device_put(x, jax.typeof(other).memory_space)
   if _spec(x) != _spec(other):

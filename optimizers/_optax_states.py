@@ -15,6 +15,11 @@ from trainstate.optimizers import _explicit
 
 Flag = bool | jax.Array
 
+#: The fields of optax's states that start as a copy of the parameters.
+WEIGHT_COPIES = frozenset(
+  ('cache', 'init_params', 'init_particles', 'params0', 'x0', 'z')
+)
+
 # The transformations that hold some steps back, and how their states before and
 # after a step show that it was let through.
 _GATES: dict[type, Callable[[Any, Any], Flag]] = {

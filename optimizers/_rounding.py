@@ -114,6 +114,9 @@ def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
 def to_int8(x: jax.Array, bits: jax.Array | None = None) -> Int8:
   """Rounds to nearest or, given `bits`, stochastically with the mean `x`."""
   axis = row_axis(x.shape)
+  if bits is None:
+    # Fresh slots are constants, whose maxima XLA would take minutes to fold.
+    x *= jax.lax.optimization_barrier(jnp.float32(1))
   scales = jax.lax.platform_dependent(
     x, cpu=lambda x: _fused_max(x, axis), default=lambda x: abs(x).max(axis)
   )

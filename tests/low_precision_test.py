@@ -281,6 +281,18 @@ class PlacementTest(support.TestCase):
     }
     self.assertEqual(kinds, {'pinned_host'})
 
+  def test_no_float32_copy_of_int8_slots_is_allocated(self):
+    optimizer = optimizers.low_precision(optimizers.adamw(0.1), slots='int8')
+    params = {'w': jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16)}
+    create = jax.jit(optimizer.create)
+    step = jax.jit(optimizers.Optimizer.apply_gradient, donate_argnums=0)
+    for lowered in (
+      create.lower(params),
+      step.lower(create.eval_shape(params), params),
+    ):
+      temporaries = lowered.compile().memory_analysis().temp_size_in_bytes
+      self.assertLess(temporaries, params['w'].size / 10)
+
   def test_memory_plan_counts_four_bytes_and_the_scales(self):
     specs = {'kernel': SPECS['kernel']}
     state = jax.eval_shape(

@@ -130,6 +130,7 @@ class Resized(Feed):
   def __init__(self, inner: Feed, shape: tuple[int, ...], fill: float | None):
     super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
     self._inner, self._fill = inner, fill
+    self.old_shape = inner.leaf.shape
     self.grows = any(new > old for old, new in zip(inner.leaf.shape, shape))
     self.needs_initial = self.grows and fill is None
 

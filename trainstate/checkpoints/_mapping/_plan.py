@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 import re
+import warnings
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from trainstate import _serialization
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping import _feeds
+from trainstate.checkpoints._mapping import _followers
+from trainstate.checkpoints._mapping import _precision
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _routes
@@ -70,10 +73,13 @@ class Plan:
       rules: The differences that are allowed.
       foreign: Whether the checkpoint is in another library's format.
     """
-    self._stored, self._wanted = stored, target.leaves
+    self._forms = _precision.Forms(stored, target.leaves)
+    if rules.cast and not (rules.params_only or target.inference):
+      self._forms.use_masters()
+    self._stored, self._wanted = self._forms.stored, self._forms.wanted
     self._target, self._rules = target, rules
     self._router = _routes.Router(
-      stored, target.leaves, rules, target.factor_rules, foreign
+      self._stored, self._wanted, rules, target.factor_rules, foreign
     )
     self._theirs = self._router.stored_roles
     self._ours = self._router.wanted_roles
@@ -82,9 +88,13 @@ class Plan:
     self.unfilled: list[str] = []
     self.loads_slots = False
     self.report = _report.Report()
-    self.problems = rules.problems(stored, target.leaves)
+    self.problems = rules.problems(self._stored, self._wanted)
     self._used: set[str] = set()
     self._passed_over: set[str | None] = set()
+    self._followers = _followers.Followers(
+      self._wanted, self._ours, target.averages, self.feeds
+    )
+    self._allowed_missing: list[str] = []
     self._missing: list[str] = []
     self._surplus: list[str] = []
     # A weight map names every leaf itself, and so needs no guess.
@@ -97,6 +107,7 @@ class Plan:
       )
     else:
       self._compare()
+      self._leave_view()
 
   def _compare(self) -> None:
     roles = {
@@ -109,9 +120,30 @@ class Plan:
       if path not in self._used:
         self._plan_stored(path, leaf)
     self.loads_slots = any(roles[path] == _leaves.SLOT for path in self.feeds)
+    self._continue_counters()
     self._check_shares()
     self._list_differences()
     self._check_something_loads(roles)
+
+  def _leave_view(self) -> None:
+    """Restates the plan for codes and scales, which it saw as one leaf."""
+    forms, report = self._forms, self.report
+    self.feeds = forms.feeds(self.feeds)
+    self.adopted = {k: forms.stored_paths(v) for k, v in self.adopted.items()}
+    report.loaded[:] = forms.wanted_paths(report.loaded)
+    report.kept[:] = forms.wanted_paths(report.kept)
+    report.dropped[:] = forms.stored_paths(report.dropped)
+
+  def _continue_counters(self) -> None:
+    """Keeps a schedule that is new in the target from going back to step 0."""
+    for path in (*self._allowed_missing, *self._missing):
+      feed = self._followers.count(path)
+      if feed and path in self._missing:
+        self._advise('allow_missing', _followers.COUNTER_NOTE.format(path=path))
+      elif feed:
+        self.report.kept.remove(path)
+        self._load(path, feed)
+        warnings.warn(_followers.COUNTER_NOTE.format(path=path), stacklevel=2)
 
   def _advise(self, argument: str, sentence: str) -> None:
     lines = self.report.advice.get(argument, '').splitlines()
@@ -134,16 +166,23 @@ class Plan:
       self._used.update(misfit.paths)
       return self._mismatch(path, f'`{path}` cannot be rearranged. {misfit}')
     self._used.update(feed.paths)
+    self._followers.uncast[path] = feed
+    if self._followers.is_integer_average(path):
+      return self._keep(path)
     if fitted := self._fit(path, role, feed):
       self._load(path, fitted)
 
   def _plan_absent(self, path: str, source: str) -> None:
     void = _nearest_void(self._stored, source)
     lazy = void is not None and self._stored[void].kind in (*_LAZY, 'unused')
+    is_master = _precision.is_master(path, self._ours)
     if lazy and not self._ours.is_trained(path):
       self.unfilled.append(path)
       self._keep(path)
     elif _allowed(self._rules.missing, path, self._ours):
+      self._allowed_missing.append(path)
+      self._keep(path)
+    elif self._rules.cast and is_master and self._followers.copy(path):
       self._keep(path)
     elif source != path and self._ours.owner(path) is None:
       self._mismatch(
@@ -158,11 +197,8 @@ class Plan:
       self._missing.append(path)
 
   def _keep(self, path: str) -> None:
-    is_average = path.startswith(self._target.averages)
-    owner = self._ours.owner(path) if is_average else None
-    if owner is not None and (feed := self.feeds.get(owner)):
-      # Its own value would be an average of the random initial parameters.
-      self._load(path, _feeds.Cast(feed, self._wanted[path].dtype))
+    if feed := self._followers.copy(path):
+      self._load(path, feed)
     else:
       self.report.kept.append(path)
 
@@ -185,7 +221,7 @@ class Plan:
     if have.shape != want.shape:
       self._refuse_shape(path, have.shape)
       return None
-    if have.dtype == want.dtype:
+    if have.dtype == want.dtype and not self._forms.recodes(feed, path):
       return feed
     kinds = _kind_of(have), _kind_of(want)
     floats = kinds == ('float', 'float')
@@ -197,13 +233,14 @@ class Plan:
     )
     if kinds[0] and kinds[0] == kinds[1] and widthless:
       return feed.astype(want.dtype)
-    if floats and self._rules.cast:
-      self.report.cast[path] = f'{have.dtype} to {want.dtype}'
+    old, new = self._forms.type_names(feed, path)
+    if floats and (self._rules.cast or self._forms.crosses_limit(feed, path)):
+      self.report.cast[path] = f'{old} to {new}'
       return feed.astype(want.dtype)
     self._mismatch(
       path,
-      f'Dtype of `{path}` in checkpoint ({have.type_name}) does not match '
-      f'expected ({want.type_name}).',
+      f'Dtype of `{path}` in checkpoint ({old}) does not match '
+      f'expected ({new}).',
       'cast' if floats else 'target',
       'To convert among floats, pass cast=True.'
       if floats
@@ -262,7 +299,8 @@ class Plan:
       return self._adopt(void, path, leaf)
     if not leaf.is_value:
       return None
-    if skipped or self._may_drop(path):
+    stored = self._stored, self._theirs, self._rules.cast
+    if skipped or self._may_drop(path) or _followers.is_needless(path, *stored):
       return self.report.dropped.append(path)
     return self._surplus.append(path)
 
@@ -324,6 +362,8 @@ class Plan:
         'allow_missing': 'start those from their initial values',
         'allow_unused': 'leave the stored ones unread',
       }[argument]
+      if any(_precision.is_master(path, roles) for path in paths):
+        self._advise('cast', 'To add or drop master weights, pass cast=True.')
       patterns = _report.suggestion(paths, roles, values)
       self._advise(argument, f'To {effect}, pass {argument}={patterns}.')
       if any(
