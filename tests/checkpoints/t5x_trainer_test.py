@@ -338,8 +338,10 @@ class PassingOnTest(Case):
     self.assertEqual(state.params['body'].dtype, 'float16')
     for step, loss in enumerate([0.1, 0.5, 0.6, None, 0.7], 1):
       manager.save(at(state, step), metrics=loss and {'loss': loss})
-    manager.close()
     self.assertEqual(manager.all_steps(), [1, 3, 5])
+    with self.assertWarnsRegex(UserWarning, 'metric_name_to_monitor'):
+      manager.save(at(state, 6), metrics={'los': 0.0})
+    manager.close()
     leaves = checkpoints.inspect(self.run_dir).leaves
     self.assertEqual(leaves['target/body'].dtype, 'bfloat16')
 
@@ -411,7 +413,7 @@ class FindingTest(Case):
       )
     self.assertEqual(find([empty]), (None, []))
     for path in (self.root / 'typo', self.step / 'manifest.json'):
-      with self.assertSays('valid directories', str(path)):
+      with self.assertSays('is not a folder', str(path)):
         find([Restore(path)])
     (self.run_dir / 'model.ckpt-1.index').touch()
     with self.assertSays('TensorFlow'):

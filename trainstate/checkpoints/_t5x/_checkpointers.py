@@ -55,6 +55,7 @@ class Base:
     functions: _transformations.SaveFns,
     metrics: Mapping[str, float] | None,
   ) -> None:
+    self._keeping.check_metrics(metrics)
     with _hosts.Group('the transformations of a save'):
       step = int(state.step)
       tree = _transformations.to_save(state, self._save_dtype, functions)

@@ -120,7 +120,7 @@ class RestoreCheckpointConfig:
       new = _transformations.ApplyAssignmentMap(self.assignment_map)
     elif old is None:
       return
-    functions = [new] if new else []
+    functions: list[Any] = [new] if new else []
     functions += [fn for fn in given or () if fn not in (old, new)]
     kind = list if isinstance(given, list) else tuple
     vars(self).update(state_transformation_fns=kind(functions), _own_fn=new)

@@ -159,7 +159,7 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
     if self._is_resumed(train_state):
       logging.info('%s has this state already.', self.directory)
       return False
-    if not (force or self.should_save(train_state.step)):
+    if not (force or self.should_save(int(train_state.step))):
       return False
     functions = state_transformation_fns
     with self._forgetting_on_failure():

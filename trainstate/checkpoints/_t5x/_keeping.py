@@ -1,7 +1,9 @@
 """T5X's settings for which steps to keep, as a `CheckpointManager`."""
 
+from collections.abc import Mapping
 import dataclasses
 import functools
+import warnings
 
 from etils import epath
 
@@ -32,6 +34,17 @@ class Keeping:
         f"`metric_mode` is {self.metric_mode!r}. Give 'min' or 'max'."
       )
 
+  def check_metrics(self, metrics: Mapping[str, float] | None) -> None:
+    """Warns if a save has metrics, but not the one that ranks it."""
+    name = self.metric_name_to_monitor
+    if metrics and name is not None and name not in metrics:
+      warnings.warn(
+        f'`metric_name_to_monitor` is {name!r}, but this step has only '
+        f"{list(metrics)}. Unless TensorBoard's files have it, the step is "
+        'never among the best.',
+        stacklevel=4,
+      )
+
   def manager(
     self, directory: epath.PathLike, max_host_bytes: int | None = None
   ) -> _manager.CheckpointManager:
@@ -54,7 +67,7 @@ class Keeping:
       manager._run.rate = functools.partial(
         _with_logged, manager.directory, metric
       )
-      manager._rated = True  # A metric that `save` lacks may be in the logs.
+      manager._rated = True  # `check_metrics` warns, in the words of T5X.
     return manager
 
 

@@ -136,7 +136,7 @@ class Recipe:
       for name in ('save', 'restore')
     ):
       warnings.warn(
-        f'A manager that saves in the background does not call the `save` and '
+        'A manager that saves in the background does not call the `save` and '
         f'`restore` of the `checkpointer_cls` {_name(cls)}. Pass '
         'use_orbax=False to `create_checkpoint_manager_and_restore`, or '
         'override them in a `checkpoint_manager_cls`.',

@@ -61,9 +61,8 @@ def _check_folder(path: epath.PathLike, mode: str) -> None:
     entry = _files.stat(root)
   if not (entry.is_folder if entry else not _files.is_local(root)):
     raise _errors.CheckpointError(
-      f'Checkpoint path(s) must be valid directories when using restore mode '
-      f'{mode!r}, and {root} is none. Correct `path`, make the folder for a '
-      "new run, or set mode='specific' for a file."
+      f'{root} is not a folder, which the mode {mode!r} needs. Correct `path`, '
+      "make the folder for a new run, or set mode='specific' for a file."
     )
 
 
