@@ -70,6 +70,19 @@ class LeftOutTest(support.TestCase):
     )
     self.assertEqual([n for n in range(5) if manager.should_save(n)], [3])
 
+  def test_a_saved_config_has_no_private_name(self):
+    gin.parse_config(f"""{DYNAMIC}
+from trainstate import checkpoints
+checkpoints.OrbaxCheckpointManagerInterface.keep = 3
+utils.RestoreCheckpointConfig.path = 'run'
+""")
+    gin.get_configurable(utils.RestoreCheckpointConfig)()
+    text = gin.config_str()
+    self.assertNotRegex(text + gin.operative_config_str(), r'[ .]_[a-z]')
+    gin.clear_config()
+    gin.parse_config(text)
+    self.assertEqual(gin.config_str(), text)
+
   def test_settings_that_gin_binds_reach_the_manager(self):
     gin.parse_config(f"""{DYNAMIC}
 from trainstate import checkpoints

@@ -14,9 +14,15 @@ T = TypeVar('T')
 def configurable(module: str) -> Callable[[T], T]:
   """`gin.configurable` under a public module's name, at any time of import."""
 
-  def register(function_or_class: T) -> T:
+  # Without this, a saved config would import a private module.
+  nowhere = gin.config_parser.Location(None, 0, None, '')
+  source = gin.config_parser.ImportStatement(module, True, None, nowhere)
+
+  def register(x: Any) -> Any:
     with gin.unlock_config():
-      return gin.configurable(module=module)(function_or_class)
+      return gin.config._make_configurable(
+        x, module=module, import_source=(source, x.__name__)
+      )
 
   return register
 

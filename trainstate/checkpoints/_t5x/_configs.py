@@ -94,8 +94,9 @@ class RestoreCheckpointConfig:
   )
   # The function that stands for `assignment_map`. As a field it passes through
   # `dataclasses.replace`, which thus swaps the map and does not add a second.
-  _own_fn: _transformations.RestoreStateTransformationFn | None = (
-    dataclasses.field(default=None, repr=False, compare=False, kw_only=True)
+  # Its default is one that gin leaves out of an operative config.
+  _own_fn: object = dataclasses.field(
+    default=..., repr=False, compare=False, kw_only=True
   )
 
   def __post_init__(self) -> None:
@@ -115,12 +116,13 @@ class RestoreCheckpointConfig:
       self._put_map_first()
 
   def _put_map_first(self) -> None:
-    old, new, given = self._own_fn, None, self.state_transformation_fns
+    old, given = self._own_fn, self.state_transformation_fns
+    new: object = ...
     if self.assignment_map is not None:
       new = _transformations.ApplyAssignmentMap(self.assignment_map)
-    elif old is None:
+    elif old is ...:
       return
-    functions: list[Any] = [new] if new else []
+    functions = [] if new is ... else [new]
     functions += [fn for fn in given or () if fn not in (old, new)]
     kind = list if isinstance(given, list) else tuple
     vars(self).update(state_transformation_fns=kind(functions), _own_fn=new)
