@@ -16,7 +16,6 @@ from benchmarks import states
 import trainstate
 from trainstate import checkpoints
 from trainstate import cli
-from trainstate.checkpoints._tools import _convert
 
 SHAPE, COUNT = (4096, 4096), 10
 LEAF = SHAPE[0] * SHAPE[1] * 4
@@ -86,7 +85,8 @@ def measure(task: str, folder: pathlib.Path) -> None:
 
 
 def main() -> None:
-  converts = [f'convert --to {to}' for to in _convert.WRITERS]
+  formats = ('trainstate', 'orbax', 'safetensors', 'msgpack')
+  converts = [f'convert --to {to}' for to in formats]
   with tempfile.TemporaryDirectory() as folder:
     for task in (
       'init',

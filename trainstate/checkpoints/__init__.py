@@ -37,8 +37,13 @@ from trainstate.checkpoints._t5x._transformations import (
 from trainstate.checkpoints._t5x._transformations import (
   SaveStateTransformationFn,
 )
+from trainstate.checkpoints._tools._average import average
+from trainstate.checkpoints._tools._compare import diff
+from trainstate.checkpoints._tools._convert import convert
 from trainstate.checkpoints._tools._export import export
 from trainstate.checkpoints._tools._log import PytreeLog
+from trainstate.checkpoints._tools._verify import Verdict
+from trainstate.checkpoints._tools._verify import verify
 
 __all__ = [
   'VERSION',
@@ -55,8 +60,12 @@ __all__ = [
   'Rule',
   'SaveBestCheckpointer',
   'SaveStateTransformationFn',
+  'Verdict',
   'WeightMap',
   'all_steps',
+  'average',
+  'convert',
+  'diff',
   'export',
   'find_checkpoint',
   'follow',
@@ -73,6 +82,7 @@ __all__ = [
   'save',
   'stack',
   'unstack',
+  'verify',
 ]
 
 _left_out.explain(__name__)

@@ -27,6 +27,7 @@ _COMMANDS = {
   'verify': (_verify.add_verify_arguments, _verify.verify),
   'diff': (_verify.add_diff_arguments, _verify.diff),
   'convert': (_convert.add_convert_arguments, _convert.convert),
+  'average': (_convert.add_average_arguments, _convert.average),
   'export': (_convert.add_export_arguments, _convert.export),
 }
 _MAX_ERROR_LINES = 12

@@ -1,20 +1,24 @@
-"""`trainstate convert` and `trainstate export`."""
+"""`trainstate convert`, `trainstate average` and `trainstate export`."""
 
 import argparse
 
 from trainstate import _summary
-from trainstate.checkpoints._restore import _read
-from trainstate.checkpoints._storage import _files
-from trainstate.checkpoints._tools import _convert
+from trainstate import checkpoints
 from trainstate.cli import _output
 from trainstate.experiment import hub
 
+_FORMATS = ('trainstate', 'orbax', 'safetensors', 'msgpack')
 
-def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+
+def _add_source_arguments(parser: argparse.ArgumentParser) -> None:
   add = parser.add_argument
   add('source', help='a run folder, a step folder or a file')
-  add('dest', help='where to write')
   add('--step', type=int, help="a run's step; by default the latest")
+
+
+def _add_dest_arguments(parser: argparse.ArgumentParser) -> None:
+  add = parser.add_argument
+  add('dest', help='where to write')
   add(
     '--dtype',
     choices=('float32', 'bfloat16', 'float16'),
@@ -23,41 +27,109 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
   add('--overwrite', action='store_true', help='replace a checkpoint at dest')
 
 
-def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
-  parser.add_argument('--to', required=True, choices=_convert.WRITERS)
+def _add_params_only(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
     '--params_only', action='store_true', help='keep only the model'
   )
-  _add_shared_arguments(parser)
+
+
+def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
+  parser.add_argument('--to', required=True, choices=_FORMATS)
+  parser.add_argument(
+    '--weight_map',
+    metavar='FILE',
+    help="a JSON table that turns the source's tensors into ours",
+  )
+  _add_params_only(parser)
+  _add_source_arguments(parser)
+  _add_dest_arguments(parser)
 
 
 def convert(args: argparse.Namespace) -> int:
   """Copy a checkpoint into another format, one leaf at a time."""
-  source = _read.open_source(args.source, args.step)
-  view = _convert.View(source, params_only=args.params_only, dtype=args.dtype)
-  with _output.bar('Converting', view.nbytes) as view.advance:
-    _convert.convert(view, args.dest, args.to, overwrite=args.overwrite)
-  size = _summary.format_bytes(view.nbytes)
-  _output.say(f'Wrote {size} from {source.path} to {args.dest}.')
+  file = args.weight_map
+  table = None if file is None else checkpoints.WeightMap.from_json(file)
+  source = checkpoints.inspect(args.source, step=args.step).path
+  with _output.ByteBar('Converting') as bar:
+    checkpoints.convert(
+      source,
+      args.dest,
+      to=args.to,
+      params_only=args.params_only,
+      dtype=args.dtype,
+      weight_map=table,
+      overwrite=args.overwrite,
+      progress=bar,
+    )
+  size = _summary.format_bytes(bar.total)
+  _output.say(f'Wrote {size} from {source} to {args.dest}.')
   return 0
+
+
+def add_average_arguments(parser: argparse.ArgumentParser) -> None:
+  add = parser.add_argument
+  add('sources', nargs='+', help='step folders or files; with --last, one run')
+  add('--last', type=int, metavar='N', help='the last N steps of the run')
+  add('--to', choices=_FORMATS, default='trainstate')
+  _add_params_only(parser)
+  _add_dest_arguments(parser)
+
+
+def average(args: argparse.Namespace) -> int:
+  """Write the mean of the parameters of several checkpoints."""
+  if args.last is not None:
+    sources = _last_steps(args.sources, args.last)
+  elif len(args.sources) > 1:
+    sources = args.sources
+  else:
+    raise ValueError(
+      'Give two or more checkpoints and then where to write, or a run and '
+      '--last N.'
+    )
+  with _output.ByteBar('Averaging') as bar:
+    checkpoints.convert(
+      sources,
+      args.dest,
+      to=args.to,
+      params_only=args.params_only,
+      dtype=args.dtype,
+      overwrite=args.overwrite,
+      progress=bar,
+    )
+  size = _summary.format_bytes(bar.total)
+  _output.say(f'Wrote {size} to {args.dest}, with the mean of:')
+  for source in sources:
+    _output.say(f'  {source}')
+  return 0
+
+
+def _last_steps(runs: list[str], count: int) -> list[str]:
+  if len(runs) > 1 or count < 1:
+    raise ValueError('--last takes a number above 0, and one run.')
+  steps = checkpoints.all_steps(runs[0])
+  if len(steps) < count:
+    raise ValueError(
+      f'{runs[0]} has {len(steps)} finished steps, {steps}, and not {count}.'
+    )
+  return [
+    str(checkpoints.inspect(runs[0], step=step).path) for step in steps[-count:]
+  ]
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
   parser.add_argument(
     '--ema', action='store_true', help='the averaged parameters'
   )
-  _add_shared_arguments(parser)
+  _add_source_arguments(parser)
+  _add_dest_arguments(parser)
 
 
 def export(args: argparse.Namespace) -> int:
   """Write a T5 from `train` as a Hugging Face model."""
-  source = _read.open_source(args.source, args.step)
-  hub.export(
-    source,
-    _files.absolute(args.dest),
-    ema=args.ema,
-    dtype=args.dtype,
-    overwrite=args.overwrite,
-  )
+  info = checkpoints.inspect(args.source, step=args.step)
+  with _output.ByteBar('Exporting'):
+    hub.export(
+      info, args.dest, ema=args.ema, dtype=args.dtype, overwrite=args.overwrite
+    )
   _output.say(f'Wrote model.safetensors and config.json to {args.dest}.')
   return 0

@@ -4,11 +4,16 @@ import argparse
 from collections.abc import Iterator
 import json
 import math
+from multiprocessing import pool
 from typing import Any
+import warnings
 
 from trainstate import _summary
 from trainstate import checkpoints
+from trainstate.cli import _charts
 from trainstate.cli import _output
+
+_THREADS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def inspect(args: argparse.Namespace) -> int:
   """Show what a checkpoint holds, without reading its arrays."""
   info = checkpoints.inspect(args.path, step=args.step)
+  steps = checkpoints.all_steps(args.path)
+  history = _history(info, steps)
   facts = {
     'path': str(info.path),
     'format': info.format,
     'step': info.step,
-    'steps': checkpoints.all_steps(args.path),
+    'steps': steps,
     'optimizer': info.optimizer,
     'metadata': info.metadata,
     'metrics': info.metrics,
@@ -41,7 +48,9 @@ def inspect(args: argparse.Namespace) -> int:
       }
       for path, x in info.leaves.items()
     }
-    _output.say_json({**facts, 'totals': _totals(info), 'leaves': leaves})
+    _output.say_json(
+      {**facts, 'history': history, 'totals': _totals(info), 'leaves': leaves}
+    )
     return 0
   _output.say_table(
     ['leaf', 'shape', 'dtype', 'size', 'axes'], _tree(info), [3]
@@ -62,7 +71,40 @@ def inspect(args: argparse.Namespace) -> int:
         fact if isinstance(fact, str) else json.dumps(fact, ensure_ascii=False)
       )
       _output.say(f'{name}: {shown}')
+  for name, values in history.items():
+    if len(values) > 1:
+      _output.say('\n'.join(['', *_charts.curve(name, values)]))
   return 0
+
+
+def _history(
+  info: checkpoints.CheckpointInfo, steps: list[int]
+) -> dict[str, dict[int, float]]:
+  """Each metric by step, in the run that `info` is a step of."""
+
+  def metrics(step: int) -> dict[str, float]:
+    if step == info.step:
+      return info.metrics
+    try:
+      folder = checkpoints.get_checkpoint_dir(info.path.parent, step)
+      return checkpoints.inspect(folder).metrics
+    except checkpoints.CheckpointError:
+      pass  # It has another name, or the error comes again.
+    try:
+      return checkpoints.inspect(info.path.parent, step=step).metrics
+    except (checkpoints.CheckpointError, TypeError) as error:
+      warnings.warn(f'No metrics for step {step}: {error}', stacklevel=1)
+      return {}
+
+  if info.format != 'trainstate':  # No other format has any.
+    return {}
+  with pool.ThreadPool(_THREADS) as threads:
+    found = threads.map(metrics, steps)
+  history: dict[str, dict[int, float]] = {}
+  for step, values in zip(steps, found):
+    for name, value in values.items():
+      history.setdefault(name, {})[step] = value
+  return history
 
 
 def _tree(info: checkpoints.CheckpointInfo) -> Iterator[list[Any]]:

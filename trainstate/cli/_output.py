@@ -6,7 +6,7 @@ import json
 import math
 import re
 import sys
-from typing import Any
+from typing import Any, Self
 
 from rich import console
 from rich import progress
@@ -66,3 +66,38 @@ def bar(
   ) as display:
     task = display.add_task(label, total=total)
     yield lambda amount: display.advance(task, amount)
+
+
+class ByteBar:
+  """Bytes done, on a terminal. Call it as a checkpoint function's `progress`.
+
+  Attributes:
+    total: The bytes in all, as last reported.
+  """
+
+  def __init__(self, label: str):
+    self.total = 0
+    self._display = progress.Progress(
+      progress.TextColumn(label),
+      progress.BarColumn(),
+      progress.DownloadColumn(binary_units=True),
+      progress.TransferSpeedColumn(),
+      progress.TimeRemainingColumn(),
+      console=console.Console(stderr=True),
+      transient=True,
+      redirect_stdout=False,
+      disable=not sys.stderr.isatty(),
+    )
+    self._task = self._display.add_task(label, total=None)
+
+  def __call__(self, done: int, total: int) -> None:
+    self.total = total
+    self._display.update(self._task, completed=done, total=total)
+
+  def __enter__(self) -> Self:
+    self._display.start()
+    return self
+
+  def __exit__(self, *exc_info: object) -> None:
+    if not self._display.disable:
+      self._display.stop()

@@ -10,6 +10,7 @@ import jax
 from trainstate import _summary
 from trainstate import memory
 from trainstate import partitioning
+from trainstate.cli import _charts
 from trainstate.cli import _gin
 from trainstate.cli import _output
 from trainstate.experiment import steps
@@ -101,6 +102,8 @@ def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
     ],
     right=[0, 1, *range(4, 9)],
   )
+  if possible:
+    _say_bars(possible, hbm_gb)
   _output.say()
   problems: dict[Any, Any] = {}
   for x in layouts:
@@ -113,6 +116,20 @@ def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
     count = sum(layout.fits(hbm_gb) for layout in possible)
     _output.say(f'{count} of {len(possible)} layouts fit in {hbm_gb:g} GiB.')
   _output.say(_CAVEAT)
+
+
+def _say_bars(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
+  parts = _PARTS[:-1]
+  rows = [
+    (
+      f'{x.data} x {x.model} {x.parameter_partitioning_dims}D'
+      + ' ZeRO-1' * x.shard_optimizer_state,
+      [getattr(x, part) for part in parts],
+    )
+    for x in layouts
+  ]
+  limit = None if hbm_gb is None else hbm_gb * 2**30
+  _output.say('\n'.join(['', *_charts.bars(rows, parts, limit)]))
 
 
 def _replicated(layout: memory.Layout) -> str:

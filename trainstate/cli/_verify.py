@@ -1,17 +1,18 @@
 """`trainstate verify` and `trainstate diff`, which exit 1 on a finding."""
 
 import argparse
+import re
 
-from etils import epath
-
-from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._formats import _steps
-from trainstate.checkpoints._formats.native import step_folder
-from trainstate.checkpoints._restore import _read
-from trainstate.checkpoints._storage import _files
-from trainstate.checkpoints._tools import _compare
+from trainstate import checkpoints
 from trainstate.cli import _output
+
+_HEADINGS = {
+  'damaged': 'DAMAGED',
+  'unfinished': 'unfinished, and never restored from.',
+  'pruned': 'not checked: it was pruned or replaced meanwhile.',
+  'unreachable': 'NOT CHECKED, since the storage failed',
+  'unsupported': 'NOT CHECKED, since it cannot be interpreted here',
+}
 
 
 def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,56 +21,59 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
 
 def verify(args: argparse.Namespace) -> int:
   """Read a step, or every step of a run, and report any damage."""
-  root = _files.absolute(args.path)
-  steps = list(_steps.finished(root).values())
-  unfinished = _steps.find(root).unfinished()
-  for folder in unfinished.values():
-    _output.say(f'{folder}: unfinished, and never restored from.')
-  if unfinished and not steps:
-    return 1
-  damaged = [folder for folder in steps or [root] if not _is_whole(folder)]
-  return int(bool(damaged))
-
-
-def _is_whole(path: epath.Path) -> bool:
-  try:
-    source = _detect.open_one(path)
-  except _errors.CheckpointError as error:
-    if (
-      not isinstance(error, _errors.DamagedError)
-      and not step_folder.StepFolder(path).data
-    ):
-      raise
-    _output.say(f'{path}: DAMAGED\n  {error}')
-    return False
-  with _output.bar('Verifying', source.nbytes) as advance:
-    faults = list(_compare.faults(source, advance))
-  if faults:
-    _output.say('\n  '.join([f'{path}: DAMAGED', *faults]))
-  elif source.format == 'trainstate':
-    _output.say(f'{path}: ok, every checksum matches.')
-  else:
+  with _output.ByteBar('Verifying') as bar:
+    verdicts = checkpoints.verify(args.path, progress=bar)
+  for verdict in verdicts:
+    problems = () if verdict.status == 'pruned' else verdict.problems
     _output.say(
-      f'{path}: ok, all of it reads; {source.format} has no checksums.'
+      '\n  '.join([f'{verdict.path}: {_heading(verdict)}', *problems])
     )
-  return not faults
+  statuses = {verdict.status for verdict in verdicts}
+  if 'damaged' in statuses or statuses == {'unfinished'}:
+    return 1
+  failed = statuses & {'unreachable', 'unsupported'} or 'intact' not in statuses
+  return 2 if failed else 0
+
+
+def _heading(verdict: checkpoints.Verdict) -> str:
+  if verdict.status != 'intact':
+    return _HEADINGS[verdict.status]
+  if verdict.format == 'trainstate':
+    return 'ok, every checksum matches.'
+  return f'ok, all of it reads; {verdict.format} has no checksums.'
 
 
 def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
   for name in ('a', 'b'):
     parser.add_argument(name, help='a checkpoint; of a run, its latest step')
+  parser.add_argument(
+    '--select',
+    action='append',
+    metavar='REGEX',
+    help='compare only the paths that match; may be repeated',
+  )
+  parser.add_argument(
+    '--atol',
+    type=float,
+    help='let numbers differ by this much, and in their dtypes',
+  )
 
 
 def diff(args: argparse.Namespace) -> int:
-  """Compare two checkpoints, in any formats, bit for bit."""
-  a, b = (_read.open_source(path) for path in (args.a, args.b))
-  count = 0
-  with _output.bar('Comparing', a.nbytes) as advance:
-    for path, how in _compare.differences(a, b, advance):
-      _output.say(f'{path}: {how}')
-      count += 1
-  total = len(a.info().leaves | b.info().leaves)
-  _output.say(
-    f'{count} of {total} leaves differ between {a.path} and {b.path}.'
+  """Compare two checkpoints, in any formats, bit for bit or to a tolerance."""
+  a, b = (checkpoints.inspect(path) for path in (args.a, args.b))
+  with _output.ByteBar('Comparing') as bar:
+    differences = checkpoints.diff(
+      a.path, b.path, select=args.select, atol=args.atol, progress=bar
+    )
+  for path, how in differences.items():
+    _output.say(f'{path}: {how}')
+  total = sum(
+    not args.select or any(re.fullmatch(regex, path) for regex in args.select)
+    for path in a.leaves | b.leaves
   )
-  return int(count > 0)
+  _output.say(
+    f'{len(differences)} of {total} leaves differ between {a.path} and '
+    f'{b.path}.'
+  )
+  return int(bool(differences))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 import functools
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 import warnings
 
 from etils import epath
@@ -14,6 +14,7 @@ from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _names
 from trainstate.checkpoints._formats import _versions
+from trainstate.checkpoints._formats import _weights
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import msgpack
 from trainstate.checkpoints._formats import safetensors
@@ -172,6 +173,22 @@ def is_checkpoint(path: epath.Path, entry: _base.Entry | None) -> bool:
   return _find(path, entry) is not None
 
 
+def has_own_index(names: _Listing) -> bool:
+  """Whether a folder is one checkpoint, be its children named as they may."""
+  files = {name for name, entry in names.items() if not entry.is_folder}
+  return not files.isdisjoint([_INDEX, orbax_tree.FILE, orbax.STEP_FILE])
+
+
+def is_foreign_step(path: epath.Path, entry: _base.Entry) -> bool:
+  """Whether this is what Orbax's manager or Flax writes for a step."""
+  if not entry.is_folder:
+    return _weights.is_state_dict(_weights.first_bytes(path, entry))
+  folder = step_folder.StepFolder(path)
+  return not folder.is_ours and (
+    has_own_index(folder.entries) or bool(_orbax_items(path, folder.entries))
+  )
+
+
 def open_one(path: epath.Path) -> _source.Source:
   """Opens a step folder or a file."""
   with _errors.translated('read', path):
@@ -185,12 +202,20 @@ def open_one(path: epath.Path) -> _source.Source:
       raise
   source.watched.update(found.watched)
   source.concurrency = _storage.of(path).concurrency
-  step = step_number(source.path.name)
-  if step is not None and (
-    source.step is None or _STEP.match(source.path.name)
-  ):
-    source.step = step
+  source.step = _step(source)
   return source
+
+
+def _step(source: _source.Source) -> int | None:
+  """The step in a `checkpoint_` name; else the stored one, or the name's."""
+  found = _names.numbered(source.path.name)
+  if found is None:
+    return source.step
+  is_foreign = source.format in ('orbax', 'msgpack', 't5x')
+  named = not found.prefix or (is_foreign and found.prefix[-1] in '_-')
+  if found.prefix == 'checkpoint_' or (named and source.step is None):
+    return cast(int, found.step)
+  return source.step
 
 
 def is_damaged(path: epath.Path) -> bool:

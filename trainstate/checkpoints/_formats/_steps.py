@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 import functools
+import math
 import re
-from typing import TypeVar
+from typing import TypeVar, cast
+import warnings
 
 from etils import epath
 
@@ -11,6 +13,7 @@ from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _names
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._storage import _files
@@ -20,11 +23,16 @@ T = TypeVar('T')
 #: How often a reader starts again when a writer has overtaken it.
 MAX_ATTEMPTS = 10
 
-_OURS = re.compile(r'checkpoint_[0-9]+')
+_PREFIX = 'checkpoint_'
+_OURS = re.compile(rf'{_PREFIX}[0-9]+')
+# So many of the last children with a prefix are looked into, and the first.
+_SAMPLES = 3
+
+_Steps = list[tuple[int, epath.Path]]
 
 
 def folder_name(step: int) -> str:
-  return f'checkpoint_{step}'
+  return f'{_PREFIX}{step}'
 
 
 class Run:
@@ -36,19 +44,85 @@ class Run:
   Attributes:
     path: The folder.
     entries: Its children.
-    numbered: The children that are named like steps, in the order of the steps.
   """
 
   def __init__(self, path: epath.Path):
     self.path, self._storage = path, _storage.of(path)
     with _errors.translated('list', path):
       self.entries = _files.children(path)
-    found = [(_detect.step_number(name), name) for name in self.entries]
-    pairs = [(step, name) for step, name in found if step is not None]
-    # Of two names for one step, the later one counts: ours.
-    pairs.sort(key=lambda x: (x[0], x[1] == folder_name(x[0]), x[1]))
-    self.numbered = [(step, path / name) for step, name in pairs]
     self._finished: dict[epath.Path, bool] = {}
+
+  @functools.cached_property
+  def numbered(self) -> _Steps:
+    """The children that are named like steps, in the order of the steps.
+
+    A step is an `int`, unless Flax was given a float that is no whole number.
+
+    Raises:
+      CheckpointError: The folder holds several runs, with different prefixes.
+    """
+    usual: _Steps = []
+    others: dict[str, _Steps] = {}
+    for name in self.entries:
+      if (step := _detect.step_number(name)) is not None:
+        usual.append((step, self.path / name))
+      elif found := _names.numbered(name):
+        pair = cast(int, found.step), self.path / name
+        others.setdefault(found.prefix, []).append(pair)
+    if others and not _detect.has_own_index(self.entries):
+      with _errors.translated('list', self.path):
+        usual += self._chosen(usual, self._foreign_runs(others))
+    # Of two names for one step, the later one counts: ours.
+    return sorted(
+      usual, key=lambda x: (x[0], x[1].name == folder_name(x[0]), x[1].name)
+    )
+
+  def _foreign_runs(self, named: dict[str, _Steps]) -> dict[str, _Steps]:
+    """Those prefixes that Orbax or Flax has written under, unlike `logs_1`."""
+    samples = [
+      (prefix, child)
+      for prefix, steps in named.items()
+      for _, child in {min(steps), *sorted(steps)[-_SAMPLES:]}
+    ]
+    answers = _threads.map(
+      lambda x: _detect.is_foreign_step(x[1], self.entries[x[1].name]),
+      samples,
+      self._storage.concurrency,
+    )
+    return {x: sorted(named[x]) for (x, _), yes in zip(samples, answers) if yes}
+
+  def _chosen(self, usual: _Steps, runs: dict[str, _Steps]) -> _Steps:
+    """The steps under another prefix that belong to this run."""
+    if not runs:
+      return []
+    finished = (
+      x for x in sorted(usual, reverse=True) if self.is_finished(x[1])
+    )
+    latest = next(finished, None)
+    names = ', '.join(steps[-1][1].name for steps in runs.values())
+    if latest is None:
+      if len(runs) > 1:
+        raise _errors.CheckpointError(
+          f'{self.path} holds steps with several prefixes ({names}), so it is '
+          'not clear which is the run. Give the path of one step, or keep each '
+          'run in a folder of its own.'
+        )
+      return next(iter(runs.values()))
+    if not step_folder.StepFolder(latest[1]).is_ours:
+      chosen = runs.pop(_PREFIX, [])  # Flax's float steps, among whole ones.
+    elif len(runs) == 1:  # Ours continue it.
+      chosen = [x for steps in runs.values() for x in steps if x[0] < latest[0]]
+    else:
+      chosen = []
+    last = max([latest, *chosen])[0]
+    if later := [x[-1][1].name for x in runs.values() if x[-1][0] > last]:
+      warnings.warn(
+        f'{", ".join(later)} in {self.path} is not taken for a step, since the '
+        f'run has another prefix, as in {latest[1].name}. To read it, give its '
+        'own path.',
+        stacklevel=2,
+      )
+    return chosen
 
   @functools.cached_property
   def is_checkpoint(self) -> bool:
@@ -72,7 +146,7 @@ class Run:
       self._finished[child] = found
     return self._finished[child]
 
-  def steps(self, start: int = 0) -> dict[int, epath.Path]:
+  def steps(self, start: float = -math.inf) -> dict[int, epath.Path]:
     """The finished steps from `start` on, in order."""
     pairs = [(step, child) for step, child in self.numbered if step >= start]
     children = [child for _, child in pairs]

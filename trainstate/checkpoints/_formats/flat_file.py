@@ -1,9 +1,10 @@
 """Arrays that lie as plain bytes somewhere in a file."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 import dataclasses
 import functools
 import math
+from typing import TypeVar
 
 from etils import epath
 import numpy as np
@@ -17,6 +18,8 @@ from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _versions
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
+
+T = TypeVar('T')
 
 #: The offset and the length of a run of bytes.
 Span = tuple[int, int]
@@ -142,6 +145,17 @@ class Array:
       if max(start, 0) < min(stop, length):
         yield offset + max(start, 0), min(stop, length) - max(start, 0)
       start, stop = start - length, stop - length
+
+
+def in_turn(
+  source: _source.Source, paths: Iterable[str], work: Callable[[str], T]
+) -> Generator[T, None, None]:
+  """Yields `work` for each leaf. In a bucket, small ones are done ahead."""
+  return _threads.ahead(
+    ((source.entries[x].nbytes, functools.partial(work, x)) for x in paths),
+    workers=source.concurrency,
+    max_bytes=2 * _SLAB_BYTES,
+  )
 
 
 def refusal(

@@ -140,20 +140,29 @@ def write(source: _source.Source, file: epath.Path) -> None:
   _check_writable(source, paths)
   packer = msgpack.Packer()
 
-  def parts(node: Any) -> Iterator[bytes]:
-    if isinstance(node, dict):
-      yield packer.pack_map_header(len(node))
-      for key, child in node.items():
-        yield packer.pack(key)
-        yield from parts(child)
-      return
-    leaf = source.entries[node]
+  def encode(path: str) -> bytes:
+    leaf = source.entries[path]
     value = {} if leaf.kind.startswith('empty') else leaf.value
     if leaf.is_array:
-      value = source.read(node)
-    yield serialization.msgpack_serialize(value, in_place=True)
+      value = source.read(path)
+    return serialization.msgpack_serialize(value, in_place=True)
 
-  flat_file.write(source, file, parts(paths))
+  def walk(node: Any) -> Iterator[bytes | str]:
+    """The bytes between the values, and the path of each value."""
+    if isinstance(node, str):
+      yield node
+      return
+    yield packer.pack_map_header(len(node))
+    for key, child in node.items():
+      yield packer.pack(key)
+      yield from walk(child)
+
+  parts = list(walk(paths))
+  order = [part for part in parts if isinstance(part, str)]
+  values = flat_file.in_turn(source, order, encode)
+  flat_file.write(
+    source, file, (next(values) if isinstance(x, str) else x for x in parts)
+  )
 
 
 def _check_writable(source: _source.Source, paths: Any) -> None:

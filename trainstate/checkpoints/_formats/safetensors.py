@@ -252,8 +252,7 @@ def write(source: _source.Source, file: epath.Path) -> None:
 
   def parts() -> Iterator[_base.Data]:
     yield len(text).to_bytes(8, 'little') + text
-    for path in paths:
-      yield _encoded(source.read(path))
+    yield from map(_encoded, flat_file.in_turn(source, paths, source.read))
 
   flat_file.write(source, file, parts())
 

@@ -5,6 +5,8 @@ import re
 from etils import epath
 
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._formats import _weights
+from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._storage import _files
 
 _TENSORFLOW = (
@@ -61,35 +63,56 @@ def check_file(file: epath.Path, start: bytes) -> None:
 
 
 def explain(path: epath.Path) -> _errors.CheckpointError:
-  """The error for a path at which no checkpoint was found."""
+  """The error for a path at which no checkpoint was found.
+
+  It is a `NothingThereError` only if nothing there looks like weights.
+  """
   if is_tensorflow(path):
     return _errors.CheckpointError(f'{path} is {_TENSORFLOW}.')
   if _files.stat(path) is None:
     return _errors.NothingThereError(f'{path} does not exist. Check the path.')
+  if found := _weights.search(path):
+    return _errors.CheckpointError(_about_weights(path, found))
   names = _files_named(path, re.compile(r'[^.].*'))
   if not names:
     return _errors.NothingThereError(
       f'{path} is an empty folder, not a checkpoint.'
     )
-  if pickles := _files_named(path, _PICKLE_FILE):
-    return _errors.CheckpointError(
-      f'{path / pickles[0]} is a pickle, {_PICKLE}.'
-    )
-  shown = ', '.join(names[:8]) + (', ...' if len(names) > 8 else '')
-  if any(name.endswith(('.safetensors', '.msgpack')) for name in names) or any(
-    _files.is_file(path / name / '_METADATA')
-    for name in names
-    if 'tmp' not in name and not name.startswith('data-')
-  ):
-    return _errors.CheckpointError(
-      f'{path} holds several checkpoints ({shown}). Name one of them.'
-    )
   if any(re.match('data-|checkpoint_[0-9]+$', name) for name in names):
     return _errors.NothingThereError(
-      f'{path} holds only unfinished saves ({shown}): there is no '
+      f'{path} holds only unfinished saves ({_few(names)}): there is no '
       'manifest.json. Use another checkpoint.'
     )
   return _errors.NothingThereError(
-    f'{path} holds no checkpoint, only {shown}. Give a run folder, a step '
-    'folder or a file of weights.'
+    f'{path} holds no checkpoint, only {_few(names)}. Give a run folder, a '
+    'step folder or a file of weights.'
+  )
+
+
+def _few(names: list[str]) -> str:
+  return ', '.join(names[:8]) + (', ...' if len(names) > 8 else '')
+
+
+def _about_weights(path: epath.Path, found: list[epath.Path]) -> str:
+  first = found[0]
+  if _PICKLE_FILE.fullmatch(first.name):
+    return f'{first} is a pickle, {_PICKLE}.'
+  if TENSORFLOW_FILE.fullmatch(first.name):
+    return f'{first} is part of {_TENSORFLOW}.'
+  if first.name == step_folder.PINNED:
+    return (
+      f'{first.parent} is pinned, but is no finished checkpoint. Complete the '
+      'copy or, to start from scratch, move it away.'
+    )
+  names = _few([x.relative_to(path).as_posix() for x in found])
+  if first == path or first.name in _weights.ZARR:
+    return (
+      f'{path} holds arrays ({names}), but no index that trainstate reads: it '
+      'is unfinished, incompletely copied, or of another framework. Use '
+      'another checkpoint or, to start from scratch, another folder.'
+    )
+  what = 'several checkpoints' if len(found) > 1 else 'what looks like weights'
+  return (
+    f'{path} is no run and no single checkpoint, but holds {what} ({names}). '
+    'Give the path of one or, to start from scratch, use another folder.'
   )

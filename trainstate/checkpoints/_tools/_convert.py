@@ -1,10 +1,12 @@
 """Copies a checkpoint into another format, one leaf at a time."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+import contextlib
 import dataclasses
-from typing import Any
+from typing import Literal, cast
 
 from etils import epath
+import jax
 import numpy as np
 
 from trainstate.checkpoints import _storage
@@ -20,69 +22,151 @@ from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.orbax import writer as orbax
 from trainstate.checkpoints._mapping import _roles
+from trainstate.checkpoints._mapping import _table
+from trainstate.checkpoints._mapping import _weight_map
+from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
+from trainstate.checkpoints._tools import _average
+from trainstate.checkpoints._tools import _progress
+
+# The roles to which `dtype` applies.
+_CAST = (_roles.PARAM, _roles.PLAIN)
 
 
-class View(_source.Source):
-  """A checkpoint with only the model's leaves, or with its parameters cast."""
+def convert(
+  source: epath.PathLike | Sequence[epath.PathLike],
+  dest: epath.PathLike,
+  *,
+  to: Literal['trainstate', 'orbax', 'safetensors', 'msgpack'] = 'trainstate',
+  step: int | None = None,
+  params_only: bool = False,
+  dtype: jax.typing.DTypeLike | None = None,
+  weight_map: _table.WeightMap | None = None,
+  overwrite: bool = False,
+  progress: _progress.Progress | None = None,
+) -> None:
+  """Copies a checkpoint into another format, a leaf at a time.
+
+    The result appears complete or not at all. Call it from one process.
+
+    Args:
+      source: A run folder, a step folder or a file, in any format that we read.
+        A list of them stands for their mean, as `average` defines it.
+      dest: The folder to write, or for safetensors and msgpack the file.
+      to: The format to write.
+      step: The step of a run; by default the latest.
+      params_only: Keep only the parameters and the mutable collections.
+      dtype: The float type to cast the parameters to.
+      weight_map: Turns the source's tensors into our names and shapes.
+      overwrite: Replace a checkpoint at `dest`, which stays readable until the
+        new one is complete.
+      progress: Is called with the bytes done and the bytes in all.
+
+    Raises:
+      CheckpointError: The source cannot be read or was replaced meanwhile, the
+        format cannot hold one of its leaves, or `dest` is taken.
+
+    Examples:
+      >>> import jax
+  import numpy as np
+      >>> from trainstate import checkpoints
+      >>> checkpoints.save('step', {'w': np.ones(2)})
+      >>> checkpoints.convert('step', 'w.safetensors', to='safetensors')
+      >>> checkpoints.inspect('w.safetensors').format
+      'safetensors'
+  """
+  if to not in WRITERS:
+    raise _errors.CheckpointError(
+      f'Cannot write {to!r}. Choose one of {", ".join(WRITERS)}.'
+    )
+  destination, floats = _files.absolute(dest), _float_type(dtype)
+  if not isinstance(source, list | tuple):
+    sources = [opened := _read.open_source(cast(epath.PathLike, source), step)]
+  elif step is None:
+    sources = _average.open_all(source)
+    opened = _average.Mean(sources, widened=_CAST if floats else ())
+  else:
+    raise _errors.CheckpointError(
+      '`step` picks a checkpoint of one run. Leave it out, and list the steps.'
+    )
+  meter = _progress.Meter(progress)
+  view = _View(opened, weight_map, params_only, floats, meter)
+  with _errors.translated('write', destination):
+    _check_destination(destination, sources, to, overwrite)
+    meter.expect(view.nbytes)
+    with _versions.damage_confirmed(view.path, view.watched):
+      WRITERS[to](view, destination)
+
+
+def _float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
+  if dtype is None:
+    return None
+  with contextlib.suppress(TypeError):
+    if _leaves.is_float(found := np.dtype(dtype)):
+      return found
+  raise _errors.CheckpointError(
+    f"`dtype` is {dtype!r}. Give a type of floats, such as 'bfloat16'."
+  )
+
+
+class _View(_source.Source):
+  """What gets written: a checkpoint that is mapped, cut down and cast."""
 
   def __init__(
     self,
     source: _source.Source,
-    *,
-    params_only: bool = False,
-    dtype: Any = None,
+    weight_map: _table.WeightMap | None,
+    params_only: bool,
+    dtype: np.dtype | None,
+    meter: _progress.Meter,
   ):
     super().__init__(source.path)
-    self._source = source
-    #: Called with the size of each leaf that has been read.
-    self.advance: Callable[[int], None] = lambda _: None
-    self.step, self.metadata = source.step, source.metadata
-    self.metrics = source.metrics
+    self.step = source.step if isinstance(source.step, int) else None
+    self.metadata, self.metrics = source.metadata, source.metrics
     self.watched, self.identity = source.watched, source.identity
-    if not params_only:
+    self.concurrency = source.concurrency
+    if weight_map is not None:
+      source = _weight_map.view(source, _table.checked(weight_map))
+    elif not params_only:
       self.optimizer, self.iterators = source.optimizer, source.iterators
+    self._source, self._meter = source, meter
     roles = _roles.Roles(source.entries)
     for path, leaf in source.entries.items():
       if params_only and not roles.is_model(path):
         continue
-      is_param = roles.role(path) in (_roles.PARAM, _roles.PLAIN)
+      is_param = roles.role(path) in _CAST
       if dtype and is_param and leaf.is_array and _leaves.is_float(leaf.dtype):
-        leaf = dataclasses.replace(leaf, dtype=np.dtype(dtype), weak=False)
+        leaf = dataclasses.replace(leaf, dtype=dtype, weak=False)
       self.entries[path] = leaf
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     data = self._source.read(path, region)
     data = _leaves.cast(path, data, self.entries[path].data_dtype)
-    self.advance(data.nbytes)
+    self._meter.advance(data.nbytes)
     return data
 
 
-def convert(
-  source: _source.Source, path: epath.PathLike, to: str, *, overwrite: bool
+def _check_destination(
+  path: epath.Path, sources: list[_source.Source], to: str, overwrite: bool
 ) -> None:
-  """Writes `source` at `path`, where it appears complete or not at all."""
-  destination = _files.absolute(path)
-  with _errors.translated('write', destination):
-    old, new = (
-      f'{_storage.of(x).resolve(x)}/' for x in (source.path, destination)
+  def real(path: epath.Path) -> str:
+    return f'{_storage.of(path).resolve(path)}/'
+
+  new = real(path)
+  for old in (real(x) for each in sources for x in (each.path, *each.watched)):
+    if old.startswith(new) or new.startswith(old):
+      raise _errors.CheckpointError(
+        f'{path} is, holds or lies inside the source. Write elsewhere.'
+      )
+  _check_name(path, to)
+  if _is_taken(path) and not overwrite:
+    raise _errors.CheckpointError(
+      f'{path} already exists. Choose another path, or pass --overwrite '
+      '(in Python, overwrite=True).'
     )
-    is_shard = destination in source.watched
-    if old.startswith(new) or new.startswith(old) or is_shard:
-      raise _errors.CheckpointError(
-        f'{destination} is, holds or lies inside the source. Write elsewhere.'
-      )
-    _check_name(destination, to)
-    if _is_taken(destination) and not overwrite:
-      raise _errors.CheckpointError(
-        f'{destination} already exists. Choose another path, or pass '
-        '--overwrite.'
-      )
-    with _versions.damage_confirmed(source.path, source.watched):
-      WRITERS[to](source, destination)
 
 
 def _check_name(file: epath.Path, to: str) -> None:

@@ -206,13 +206,14 @@ def _write_database(
   data: str,
 ) -> bytes:
   """Writes the chunks and their index into `data`, and gives the manifest."""
-  storage, paths = _storage.of(folder), list(reversed(arrays))
+  storage, leaves = _storage.of(folder), list(reversed(arrays.values()))
+  contents = flat_file.in_turn(source, arrays, source.read)
   values: _Values = {}
 
   def parts(file: str) -> Iterator[_base.Data]:
     offset = 0
-    while paths and offset < _FILE_BYTES:
-      leaf, array = arrays[paths[-1]], source.read(paths.pop())
+    while leaves and offset < _FILE_BYTES:
+      leaf, array = leaves.pop(), next(contents)
       name, chunk = tree.array_name(leaf.keys), _chunk_shape(leaf)
       size = math.prod(chunk) * array.itemsize
       values[f'{name}/.zarray'] = zarr.header(array.shape, chunk, array.dtype)
@@ -226,7 +227,7 @@ def _write_database(
       del array
 
   for number in itertools.count():
-    if not paths:
+    if not leaves:
       break
     storage.write(folder / data / str(number), parts(f'{data}/{number}'))
   keys, nodes, subtrees = sorted(values, key=ocdbt.sort_key), bytearray(), []
