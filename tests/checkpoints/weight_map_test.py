@@ -435,6 +435,8 @@ class LoadTest(Case):
   @parameterized.parameters(
     ('(c o) i -> l i o', (1536, 512)),
     ('(h c o) i -> l i (h o)', (1536, 512)),
+    ('i (c o) -> l i o', (512, 1536)),
+    ('i (o c) -> l i o', (512, 1536)),
   )
   def test_each_byte_is_read_once(self, pattern, shape):
     file = self.file({f'x{n}': zeros(*shape) for n in range(2)})
