@@ -49,7 +49,7 @@ class Schedule:
       isinstance(every_seconds, int | float) and every_seconds > 0
     ):
       raise _errors.CheckpointError(
-        f'`every_seconds` is {every_seconds!r}. Give a positive number, or None.'
+        f'`every_seconds` is {every_seconds!r}. Give a number above 0, or None.'
       )
     self._every_steps, self._every_seconds = (
       every_steps,

@@ -92,7 +92,7 @@ def alone(folder: epath.Path, overwrite: bool) -> Prepare:
     stack.callback(_storage.of(folder).delete_if_empty, folder)
     claim = stack.enter_context(_claim.Claim(folder))
     found = check_destination(folder, overwrite)
-    del found.entries[_claim.FILE]
+    found.entries.pop(_claim.FILE, None)  # It is ours, and no reason to wait.
     found.sweep(claim)
     return step_folder.Draft(found, claim)
 

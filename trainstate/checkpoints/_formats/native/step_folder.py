@@ -146,7 +146,7 @@ class StepFolder:
     elif _files.is_file(self.path / manifest.FILE):
       return  # It was committed while the folder was being listed.
     doomed = self.data if current or unmarked else marked
-    if doomed or self._litter:
+    if doomed or self._litter or (unmarked and not self.entries):
       claim.check()
       self._delete(self._settled(doomed - {current}, claim), keep=current)
 

@@ -1,0 +1,281 @@
+"""Checks every interleaving of two writers on a store without locks.
+
+A writer's next storage call depends only on the answers that it has had. So the
+real manager is run once for each distinct history of answers, and the search
+goes over the states (store, one history, the other history). Each state is
+checked, which also covers either writer dying at any point.
+"""
+
+import contextlib
+import functools
+import itertools
+import random
+import secrets
+import threading
+import time
+from unittest import mock
+
+from absl.testing import parameterized
+import numpy as np
+import pytest
+
+from tests import support
+from tests.checkpoints import failing
+from trainstate import checkpoints
+from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _claim
+
+RUN = '/in_memory/run'
+NOW = time.time()
+PROGRAMS = {
+  'claim': (),
+  'save': (('save', 3),),
+  'save_later': (('save', 4),),
+  'save_twice': (('save', 3), ('save', 4)),
+  'rewind': (('rewind', 1), ('save', 2)),
+}
+
+
+def act(files, author, name, path, *args):
+  """An object store: gives the files after a call, and its answer."""
+  found = files.get(path)
+  version = found[0] if found else _base.ABSENT
+  below = {k: v for k, v in files.items() if k.startswith(f'{path}/')}
+
+  def entry(file):
+    return _base.Entry(False, len(file[1]), file[0], NOW)
+
+  if name == 'stat':
+    return files, entry(found) if found else _base.Entry(
+      True
+    ) if below else None
+  if name == 'list':
+    parts = {k[len(path) + 1 :].partition('/')[:2]: v for k, v in below.items()}
+    pairs = {
+      (k, _base.Entry(True) if deep else entry(v))
+      for (k, deep), v in parts.items()
+    }
+    return files, tuple(sorted(pairs))
+  if name == 'read':
+    return files, found and found[1]
+  if name == 'delete_folder':
+    return {k: v for k, v in files.items() if k not in below}, None
+  if name == 'delete':
+    if found and args[0] not in (None, version):
+      return files, False
+    return {k: v for k, v in files.items() if k != path}, True
+  content, expected = args
+  if expected not in (None, version):
+    return files, False
+  return {**files, path: (f'{author}:{hash(content)}', content)}, True
+
+
+class Memory(_base.Storage):
+  """Hands each call to `answer`."""
+
+  def __init__(self, answer):
+    self._answer = answer
+
+  def stat(self, path):
+    return self._answer('stat', str(path))
+
+  def list(self, folder):
+    return dict(self._answer('list', str(folder))) or None
+
+  def read(self, file):
+    return self._answer('read', str(file))
+
+  def read_into(self, file, start, buffers):
+    raise AssertionError('These checkpoints have only packs.')
+
+  def write(self, file, parts, version=None):
+    # Orbax's index is three more files that no writer ever looks at.
+    if 'orbax' in file.name or file.name in ('manifest.ocdbt', '_METADATA'):
+      return True
+    return self._answer('write', str(file), b''.join(parts), version)
+
+  def delete(self, file, version=None):
+    return self._answer('delete', str(file), version)
+
+  def delete_folder(self, folder):
+    self._answer('delete_folder', str(folder))
+
+  def tensorstore_spec(self, folder):
+    raise AssertionError('Format 2 needs no TensorStore.')
+
+
+class Paused(BaseException):
+  """The history has no answer to this call yet."""
+
+
+@contextlib.contextmanager
+def repeatable(author, answer):
+  """The same tokens each time, and no threads."""
+  rng = random.Random(author)
+  with (
+    failing.mounted(RUN, Memory(answer)),
+    mock.patch.object(secrets, 'token_hex', lambda n: rng.randbytes(n).hex()),
+    mock.patch.object(secrets, 'randbits', rng.getrandbits),
+    mock.patch.object(threading.Thread, 'start', _no_thread),
+  ):
+    yield
+
+
+def _no_thread(_):
+  raise RuntimeError
+
+
+def run_program(author, program, log):
+  with checkpoints.CheckpointManager(
+    RUN, keep=2 if author == 'first' else 1
+  ) as manager:
+    manager.claim()
+    for action, step in program:
+      log.append((action, step))
+      if action == 'rewind':
+        manager.rewind(step)
+      else:
+        manager.save(step, {'w': np.full(2, step), 'by': author})
+        manager.wait()
+        log.append(('acknowledged', step))
+
+
+def alone(files, work):
+  """Runs `work` undisturbed, and gives the files afterwards and its result."""
+
+  def answer(*call):
+    nonlocal files
+    files, result = act(files, 'first', *call)
+    return result
+
+  with repeatable('first', answer):
+    result = work()
+  return files, result
+
+
+class Writer:
+  """A program as a tree of calls, which grows as answers are tried."""
+
+  def __init__(self, author, program, history=()):
+    self.author, self._program, self._history = author, program, history
+    self._next = {}
+    self.call, self.log, self.wrote = None, None, set()
+    answers, log = iter(history), []
+
+    def answer(*call):
+      for result in answers:
+        if call[0] == 'write' and result:
+          self.wrote.add(call[1])
+        return result
+      if self.call is None:
+        self.call, self.log = call, list(log)
+      raise Paused
+
+    with repeatable(author, answer):
+      with contextlib.suppress(Paused, checkpoints.CheckpointError):
+        run_program(author, program, log)
+    self.log = self.log if self.call else log
+
+  def after(self, result):
+    if result not in self._next:
+      self._next[result] = Writer(
+        self.author, self._program, (*self._history, result)
+      )
+    return self._next[result]
+
+
+def manifest(step):
+  return f'{RUN}/checkpoint_{step}/manifest.json'
+
+
+@functools.cache
+def check_listed_steps(items):
+  def load_all():
+    for step in checkpoints.all_steps(RUN):
+      assert checkpoints.load(RUN, step=step)['w'].tolist() == [step, step]
+
+  alone(dict(items), load_all)
+
+
+def check_move(writer, moved, before, after, claims):
+  """A step may go only by a rewind or by retention, and not by an older writer."""
+  for step in range(1, 5):
+    old = before.get(manifest(step))
+    if old and old != after.get(manifest(step)):
+      author, (action, target) = old[0].partition(':')[0], writer.log[-1]
+      assert claims.index(writer.author) >= claims.index(author), (
+        'A newer step was lost.'
+      )
+      assert (
+        step > target
+        if action == 'rewind'
+        else (step < target and manifest(target) in writer.wrote)
+      ), 'A step was lost.'
+  for action, step in moved.log[len(writer.log) :]:
+    assert action != 'acknowledged' or manifest(step) in moved.wrote
+  if writer.call[0] == 'write' and writer.call[1].endswith('manifest.json'):
+    assert claims[-1] == writer.author or any(
+      name.endswith('.committing') for name in before
+    ), 'An older writer committed unannounced.'
+
+
+def explore(one, other):
+  """Gives the number of states, and of the interleavings that they stand for."""
+  files, _ = alone(
+    {}, lambda: run_program('first', [('save', 1), ('save', 2)], [])
+  )
+  seen = {}
+
+  def visit(files, writers, claims):
+    key = (frozenset(files.items()), writers, claims)
+    if key not in seen:
+      listed = [
+        x for x in files.items() if '/data-' not in x[0] or '/pack' in x[0]
+      ]
+      check_listed_steps(frozenset(x for x in listed if '/checkpoint_' in x[0]))
+      total = 0
+      for i, writer in enumerate(writers):
+        if writer.call is not None:
+          after, result = act(files, writer.author, *writer.call)
+          moved, order = writer.after(result), claims
+          if writer.call[:2] == ('write', f'{RUN}/{_claim.FILE}'):
+            order = (*claims, writer.author)
+          check_move(writer, moved, files, after, order)
+          total += visit(after, (*writers[:i], moved, *writers[i + 1 :]), order)
+      seen[key] = total or 1
+    return seen[key]
+
+  writers = Writer('a', PROGRAMS[one]), Writer('b', PROGRAMS[other])
+  interleavings = visit(files, writers, ('first',))
+  return len(seen), interleavings
+
+
+class TwoWritersTest(support.TestCase):
+  def test_a_claim_at_any_point_of_a_save(self):
+    self.assertGreater(explore('save', 'claim')[1], 10_000)
+
+  @parameterized.parameters(
+    *itertools.combinations_with_replacement(PROGRAMS, 2)
+  )
+  @pytest.mark.slow
+  def test_every_interleaving(self, one, other):
+    states, interleavings = explore(one, other)
+    print(
+      f'{one} and {other}: {states} states, {interleavings:.1e} interleavings'
+    )
+    self.assertGreater(interleavings, 100)
+
+  @pytest.mark.slow
+  def test_it_notices_a_sweep_that_ignores_a_commit_in_flight(self):
+    with mock.patch.object(
+      step_folder.StepFolder, '_settled', lambda _, names, claim: names
+    ):
+      with self.assertRaisesRegex(checkpoints.CheckpointError, 'damaged'):
+        explore('save', 'save_later')
+
+  @pytest.mark.slow
+  def test_it_notices_a_writer_that_never_checks_its_claim(self):
+    with mock.patch.object(_claim.Claim, 'check'):
+      with self.assertRaises((AssertionError, checkpoints.CheckpointError)):
+        explore('save_later', 'rewind')
