@@ -73,7 +73,9 @@ def data_that_does_not_arrive(index, manager):
   manager.wait()
   with (
     mock.patch.object(_write, 'VISIBLE_SECONDS', 0.2),
-    mock.patch.object(os, 'replace', os.replace if index == 0 else lambda *_: None),
+    mock.patch.object(
+      os, 'replace', os.replace if index == 0 else lambda *_: None
+    ),
   ):
     manager.save(2, tree(2))
     manager.wait()
@@ -116,12 +118,16 @@ def restore_own(index, paths):
 def resume_own(index, paths):
   partitioner = partitioning.PjitPartitioner(1)
   return checkpoints.restore_or_init(
-    paths[index], lambda: {'w': jax.numpy.zeros((12, 12))}, partitioner=partitioner
+    paths[index],
+    lambda: {'w': jax.numpy.zeros((12, 12))},
+    partitioner=partitioner,
   ).restored
 
 
 def restore_alone(index, folder):
-  return index == 0 or float(checkpoints.restore(folder, {'w': np.zeros((12, 12), 'f')}).state['w'][0, 0])
+  return index == 0 or float(
+    checkpoints.restore(folder, {'w': np.zeros((12, 12), 'f')}).state['w'][0, 0]
+  )
 
 
 def save_steps(index, folder):
@@ -143,7 +149,9 @@ def one_bit_differs(index, folder):
   sharding = hosts.sharded(0, ()).sharding
   shards = [jax.device_put(data, x) for x in sharding.addressable_devices]
   w = jax.make_array_from_single_device_arrays(data.shape, sharding, shards)
-  with checkpoints.CheckpointManager(folder, keep=1, check_replicas=True) as manager:
+  with checkpoints.CheckpointManager(
+    folder, keep=1, check_replicas=True
+  ) as manager:
     manager.save(1, {'w': hosts.sharded(1, ())})
     manager.save(2, {'w': w})
 
@@ -151,7 +159,9 @@ def one_bit_differs(index, folder):
 def by_the_clock(index, folder):
   """The second host's clock would have it save at every step."""
   saved = []
-  with checkpoints.CheckpointManager(folder, every_seconds=[0.2, 1e-6][index]) as manager:
+  with checkpoints.CheckpointManager(
+    folder, every_seconds=[0.2, 1e-6][index]
+  ) as manager:
     for step in range(7, 70_000, 7):
       if manager.maybe_save(step, tree(step)):
         saved.append(step)
@@ -233,7 +243,9 @@ class HostsTest(support.TestCase):
   def test_one_folder_under_two_names(self):
     (self.tmp / 'mount0').mkdir()
     (self.tmp / 'mount1').symlink_to('mount0')
-    self.assertEqual(self.job.call(through_own_mount, self.tmp), [[0, 7], [1, 7]])
+    self.assertEqual(
+      self.job.call(through_own_mount, self.tmp), [[0, 7], [1, 7]]
+    )
 
   @parameterized.parameters(
     (checkpoints.save, False),
@@ -255,7 +267,9 @@ class HostsTest(support.TestCase):
     self.job.call(save_steps, self.tmp / 'run')
     paths = [self.tmp / ('none' if i == blind else 'run') for i in (0, 1)]
     self.assertAllSay(self.job.run(resume_own, paths), 'Error')
-    self.assertEqual(self.job.call(resume_own, [self.tmp / 'none'] * 2), [False] * 2)
+    self.assertEqual(
+      self.job.call(resume_own, [self.tmp / 'none'] * 2), [False] * 2
+    )
 
   def test_a_host_may_restore_by_itself(self):
     self.job.call(save_steps, self.tmp)

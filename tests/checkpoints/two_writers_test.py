@@ -105,10 +105,6 @@ class Memory(_base.Storage):
     raise AssertionError('Format 2 needs no TensorStore.')
 
 
-class Paused(BaseException):
-  """The history has no answer to this call yet."""
-
-
 @contextlib.contextmanager
 def repeatable(author, answer):
   """The same tokens each time, and no threads."""
@@ -127,18 +123,19 @@ def _no_thread(_):
 
 
 def run_program(author, program, log):
-  with checkpoints.CheckpointManager(
-    RUN, keep=2 if author == 'first' else 1
-  ) as manager:
-    manager.claim()
-    for action, step in program:
-      log.append((action, step))
-      if action == 'rewind':
-        manager.rewind(step)
-      else:
-        manager.save(step, {'w': np.full(2, step), 'by': author})
-        manager.wait()
-        log.append(('acknowledged', step))
+  """Only a writer that does nothing else lets go; the others die at the end."""
+  manager = checkpoints.CheckpointManager(RUN, keep=2 if author == 'first' else 1)
+  manager.claim()
+  for action, step in program:
+    log.append((action, step))
+    if action == 'rewind':
+      manager.rewind(step)
+    else:
+      manager.save(step, {'w': np.full(2, step), 'by': author})
+      manager.wait()
+      log.append(('acknowledged', step))
+  if not program:
+    manager.close()
 
 
 def alone(files, work):
@@ -155,34 +152,45 @@ def alone(files, work):
 
 
 class Writer:
-  """A program as a tree of calls, which grows as answers are tried."""
+  """A point in a program, reached by a history of answers.
 
-  def __init__(self, author, program, history=()):
+  Attributes:
+    call: The storage call that comes next, or `None` at the end.
+    log: What the program has begun and acknowledged so far.
+    wrote: The files that it has written.
+  """
+
+  def __init__(self, author, program, history=(), wrote=frozenset()):
     self.author, self._program, self._history = author, program, history
-    self._next = {}
-    self.call, self.log, self.wrote = None, None, set()
-    answers, log = iter(history), []
+    self.call, self.log, self.wrote, self._next = None, (), wrote, {}
+
+  def _child(self, result):
+    wrote = self.wrote | {self.call[1]} if self.call[0] == 'write' and result else self.wrote
+    history = (*self._history, result)
+    self._next[result] = Writer(self.author, self._program, history, wrote)
+    return self._next[result]
+
+  def run(self, files):
+    """Replays the history, and goes on undisturbed to learn what comes next."""
+    answers, log, point = iter(self._history), [], self
 
     def answer(*call):
+      nonlocal files, point
       for result in answers:
-        if call[0] == 'write' and result:
-          self.wrote.add(call[1])
         return result
-      if self.call is None:
-        self.call, self.log = call, list(log)
-      raise Paused
+      point.call, point.log = call, tuple(log)
+      files, result = act(files, self.author, *call)
+      point = point._child(result)
+      return result
 
-    with repeatable(author, answer):
-      with contextlib.suppress(Paused, checkpoints.CheckpointError):
-        run_program(author, program, log)
-    self.log = self.log if self.call else log
+    with repeatable(self.author, answer):
+      with contextlib.suppress(checkpoints.CheckpointError):
+        run_program(self.author, self._program, log)
+    point.log = tuple(log)
+    return self
 
-  def after(self, result):
-    if result not in self._next:
-      self._next[result] = Writer(
-        self.author, self._program, (*self._history, result)
-      )
-    return self._next[result]
+  def after(self, result, files):
+    return self._next.get(result) or self._child(result).run(files)
 
 
 def manifest(step):
@@ -228,7 +236,7 @@ def explore(one, other):
   seen = {}
 
   def visit(files, writers, claims):
-    key = (frozenset(files.items()), writers, claims)
+    key = (frozenset(files.items()), *[x.call and x for x in writers], claims)
     if key not in seen:
       listed = [
         x for x in files.items() if '/data-' not in x[0] or '/pack' in x[0]
@@ -238,7 +246,7 @@ def explore(one, other):
       for i, writer in enumerate(writers):
         if writer.call is not None:
           after, result = act(files, writer.author, *writer.call)
-          moved, order = writer.after(result), claims
+          moved, order = writer.after(result, after), claims
           if writer.call[:2] == ('write', f'{RUN}/{_claim.FILE}'):
             order = (*claims, writer.author)
           check_move(writer, moved, files, after, order)
@@ -246,7 +254,7 @@ def explore(one, other):
       seen[key] = total or 1
     return seen[key]
 
-  writers = Writer('a', PROGRAMS[one]), Writer('b', PROGRAMS[other])
+  writers = Writer('a', PROGRAMS[one]).run(files), Writer('b', PROGRAMS[other]).run(files)
   interleavings = visit(files, writers, ('first',))
   return len(seen), interleavings
 

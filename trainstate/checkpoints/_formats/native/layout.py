@@ -171,7 +171,7 @@ class Layout:
     replicas = holders.reshape(-1, holders.shape[-1])
     order = self._load[replicas].max(axis=0).argsort(kind='stable')
     turns = order[np.arange(math.prod(inner)) % len(order)]
-    writers = replicas[:, turns].reshape(*holders.shape[:-1], *inner)
+    writers = replicas[:, turns].reshape((*holders.shape[:-1], *inner))
     # From (shard, chunk within it) for all axes, to one position for each axis.
     rank = len(inner)
     axes = [axis + half for axis in range(rank) for half in (0, rank)]
