@@ -3,7 +3,20 @@
 import subprocess
 import sys
 
-NAMES = ('dispatch', 'adafactor', 'checkpoints', 'cold', 'memory', 'growth')
+NAMES = (
+  'dispatch',
+  'nnx',
+  'adafactor',
+  'precision',
+  'checkpoints',
+  'cold',
+  'scale',
+  'buckets',
+  'runs',
+  'weights',
+  'memory',
+  'growth',
+)
 
 for name in sys.argv[1:] or NAMES:
   subprocess.run([sys.executable, '-m', f'benchmarks.{name}'], check=True)

@@ -28,7 +28,7 @@ def in_turn(
   return {name: each[1:] for name, each in times.items()}
 
 
-def report(label: str, top: Times, bottom: Times, target: str) -> None:
+def report(label: str, top: Times, bottom: Times, target: str = '') -> None:
   """Prints the median of the rounds' ratios, their quartiles, and the times."""
   ratios = [a / b for a, b in zip(top, bottom)]
   low, middle, high = statistics.quantiles(ratios, n=4, method='inclusive')

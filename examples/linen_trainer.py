@@ -51,16 +51,17 @@ def main(directory):
     (axes, None),
     donate_argnums=0,
   )
-  with checkpoints.CheckpointManager(directory, keep=2) as manager:
+  with checkpoints.CheckpointManager(
+    directory, keep=2, every_steps=25
+  ) as manager:
     for step in range(int(state.step) + 1, 101):
       rng = np.random.default_rng([step, partitioner.data_shard_id])
       batch = partitioner.make_global_batch(rng.normal(size=(32, 8)))
       state, loss = jax.block_until_ready(step_fn(state, batch))
-      if manager.save_if_preempted(step, state):
-        break
-      if step % 25 == 0:
+      if manager.maybe_save(step, state):
         print(f'step {step}: loss {loss:.4f}')
-        manager.save(step, state)
+      if manager.preempted:
+        break
   print(state)
 
 

@@ -1,4 +1,4 @@
-"""Trains a low-rank adapter on a frozen base, and saves only the adapter.
+"""Trains a low-rank adapter on a frozen base, and saves only what changes.
 
 python examples/lora.py runs/lora
 """
@@ -34,38 +34,34 @@ def main(directory):
   )
   wanted = Model().apply(base, x) + x[:, :1]
 
-  def warm_start():
-    # What no pattern matches is frozen, and has no slots.
-    optimizer = optimizers.MultiOptimizer([('lora_.*', optimizers.adam(0.05))])
-    return checkpoints.restore_or_init(
-      f'{directory}/base',
-      lambda: TrainState.create(optimizer, model.init(jax.random.key(2), x)),
-      required=True,
-      params_only=True,
-      allow_missing='target/lora_.*',
-    ).state
+  def make_state():
+    variables = model.init(jax.random.key(2), x)
+    return TrainState.create(optimizers.adam(0.05), variables, wrt='lora_.*')
 
   def loss(params):
     return jnp.mean((model.apply({'params': params}, x) - wanted) ** 2)
 
-  step = jax.jit(
+  train_step = jax.jit(
     lambda state: state.apply_gradient(jax.grad(loss)(state.params))
   )
-  state = warm_start()
-  for _ in range(100):
-    state = step(state)
-  checkpoints.save(
-    f'{directory}/adapter', state, select='target/lora_.*', overwrite=True
-  )
-
-  result = checkpoints.restore(
-    f'{directory}/adapter',
-    warm_start(),
+  state = checkpoints.restore_or_init(
+    f'{directory}/base',
+    make_state,
+    required=True,
     params_only=True,
-    allow_missing='target/base/.*',
-  )
-  print(result.report)
-  print(f'loss {loss(result.state.params):.4f}')
+    allow_missing='target/lora_.*',
+  ).state
+  with checkpoints.CheckpointManager(
+    f'{directory}/run', every_steps=50
+  ) as manager:
+    if manager.latest_step() is not None:
+      state = manager.restore(state, allow_missing='target/base/.*').state
+    while state.step < 100 and not manager.preempted:
+      state = train_step(state)
+      manager.maybe_save(
+        state.step, state, select=['target/lora_.*', 'state/.*']
+      )
+  print(f'loss {loss(state.params):.4f}')
 
 
 if __name__ == '__main__':

@@ -124,7 +124,9 @@ def _no_thread(_):
 
 def run_program(author, program, log):
   """Only a writer that does nothing else lets go; the others die at the end."""
-  manager = checkpoints.CheckpointManager(RUN, keep=2 if author == 'first' else 1)
+  manager = checkpoints.CheckpointManager(
+    RUN, keep=2 if author == 'first' else 1
+  )
   manager.claim()
   for action, step in program:
     log.append((action, step))
@@ -165,7 +167,11 @@ class Writer:
     self.call, self.log, self.wrote, self._next = None, (), wrote, {}
 
   def _child(self, result):
-    wrote = self.wrote | {self.call[1]} if self.call[0] == 'write' and result else self.wrote
+    wrote = (
+      self.wrote | {self.call[1]}
+      if self.call[0] == 'write' and result
+      else self.wrote
+    )
     history = (*self._history, result)
     self._next[result] = Writer(self.author, self._program, history, wrote)
     return self._next[result]
@@ -254,7 +260,10 @@ def explore(one, other):
       seen[key] = total or 1
     return seen[key]
 
-  writers = Writer('a', PROGRAMS[one]).run(files), Writer('b', PROGRAMS[other]).run(files)
+  writers = (
+    Writer('a', PROGRAMS[one]).run(files),
+    Writer('b', PROGRAMS[other]).run(files),
+  )
   interleavings = visit(files, writers, ('first',))
   return len(seen), interleavings
 
@@ -276,11 +285,13 @@ class TwoWritersTest(support.TestCase):
 
   @pytest.mark.slow
   def test_it_notices_a_sweep_that_ignores_a_commit_in_flight(self):
-    with mock.patch.object(
-      step_folder.StepFolder, '_settled', lambda _, names, claim: names
+    with (
+      mock.patch.object(
+        step_folder.StepFolder, '_settled', lambda _, names, claim: names
+      ),
+      self.assertRaisesRegex(checkpoints.CheckpointError, 'damaged'),
     ):
-      with self.assertRaisesRegex(checkpoints.CheckpointError, 'damaged'):
-        explore('save', 'save_later')
+      explore('save', 'save_later')
 
   @pytest.mark.slow
   def test_it_notices_a_writer_that_never_checks_its_claim(self):

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 import contextlib
 import dataclasses
-import itertools
 import pathlib
 import time
 from typing import Any
@@ -45,6 +44,7 @@ def train(
       keep=experiment.keep,
       keep_best=experiment.keep_best,
       best_metric='eval_loss',
+      every_steps=experiment.save_every,
     )
     stack.enter_context(manager).claim()
     state, past = start.first_state(experiment, manager)
@@ -55,43 +55,37 @@ def train(
     progress(first, None)
     model = start.model_metadata(experiment)
 
-    def metadata(preempted: bool) -> dict[str, Any]:
+    def metadata() -> dict[str, Any]:
       return {
         'model': model,
-        'preemptions': past.get('preemptions', 0) + preempted,
+        'preemptions': past.get('preemptions', 0) + manager.preempted,
         'seconds': past.get('seconds', 0) + time.monotonic() - began,
       }
 
-    batch = batches.get(first)
-    scores: dict[str, float] = {}
-    for step in itertools.count(first):
-      if manager.save_if_preempted(
-        step, state, metadata=metadata(True), metrics=scores
-      ):
-        return Outcome(first, step, preempted=True)
-      if scores or first < step == experiment.steps:
-        scores = scores or _evaluate(eval_step, state, batches)
-        manager.save(step, state, metadata=metadata(False), metrics=scores)
-      if step >= experiment.steps:
-        break
-
+    step, batch = first, batches.get(first)
+    while step < experiment.steps and not manager.preempted:
       state, report = train_step(state, batch)
-      done = step + 1
-      batch = batches.get(done)  # The devices are busy meanwhile.
+      step += 1
+      batch = batches.get(step)  # The devices are busy meanwhile.
       if not report.pop('finite'):
         raise DivergedError(
-          f'Step {done} gave a loss of {float(report["loss"])}, and that or '
+          f'Step {step} gave a loss of {float(report["loss"])}, and that or '
           'the state is not finite. Stopped without saving it. Lower '
           'LEARNING_RATE or, for float16, set LOSS_SCALE = True.'
         )
-      due = done % experiment.save_every == 0
-      scores = _evaluate(eval_step, state, batches) if due else {}
+      due, last = step % experiment.save_every == 0, step == experiment.steps
+      scores = _evaluate(eval_step, state, batches) if due or last else {}
       values = None
-      if due or done == 1 or done % experiment.log_every == 0:
-        values = {name: float(x) for name, x in report.items()} | scores
-        log.write(done, values, state.extras.get('statistics'))
-      progress(done, values)
-    return Outcome(first, step, preempted=False)
+      if due or step == 1 or step % experiment.log_every == 0:
+        values = {name: float(x) for name, x in report.items()}
+        values |= scores if due else {}  # The rows do not depend on --steps.
+        log.write(step, values, state.extras.get('statistics'))
+      progress(step, values)
+      if last:  # A signal during this save is answered by the call below.
+        manager.save(step, state, metadata=metadata(), metrics=scores)
+        manager.wait()
+      manager.maybe_save(step, state, metadata=metadata, metrics=scores)
+    return Outcome(first, step, preempted=step < experiment.steps)
 
 
 class _Batches:

@@ -109,7 +109,7 @@ class CheckpointManager:
 
   @property
   def preempted(self) -> bool:
-    """Whether a signal has come, and the step for it is durably saved."""
+    """Whether the last `maybe_save` was at a preemption, so the loop should end."""
     return self._preempted
 
   @contextlib.contextmanager
@@ -173,7 +173,7 @@ class CheckpointManager:
           metrics=metrics,
           select=select,
           iterator=iterator,
-          max_host_bytes=self._max_host_bytes,
+          max_host_bytes=self._snapshot_bytes(),
         )
         self._check_metrics(metrics)
       self._start(
@@ -184,6 +184,15 @@ class CheckpointManager:
         not threading.main_thread().is_alive()
       ):  # Nothing may wait for it later.
         self.wait()
+
+  def _snapshot_bytes(self) -> int | None:
+    """A bucket's client needs part of the memory, for copies of what it sends."""
+    limit = self._max_host_bytes
+    return (
+      limit
+      if limit is None or _files.is_local(self.directory)
+      else -(-limit * 2 // 3)
+    )
 
   def _start(
     self,
@@ -234,7 +243,8 @@ class CheckpointManager:
     Args:
       step: The step, which may rise by any amount from call to call.
       tree: As for `save`.
-      **options: As for `save`.
+      **options: As for `save`. `metadata` and `metrics` may also be functions
+        without arguments, which are called only if it saves.
 
     Returns:
       Whether it saved. A step that is saved already is not saved again.
@@ -268,7 +278,7 @@ class CheckpointManager:
     is_due: Callable[[int], bool],
     step: int,
     tree: Any,
-    options: Mapping[str, Any],
+    options: dict[str, Any],
   ) -> bool:
     # A misspelt option must not wait for the preemption to be found.
     if unknown := options.keys() - _SAVE_OPTIONS:
@@ -277,18 +287,20 @@ class CheckpointManager:
       )
     step = _as_step(step)
     with self._lock:
-      self._preempted = False
       self._schedule.tick()
-      if not (is_due(step) or self._schedule.preempted):
+      self._preempted = self._schedule.preempted
+      if not (is_due(step) or self._preempted):
         return False
       with self._jointly('save to', f'`maybe_save` of step {step}') as group:
         self.wait()
         is_new = not group.lead(lambda: self._run.holds(step))
+        for name in ('metadata', 'metrics'):
+          if is_new and callable(options.get(name)):
+            options[name] = options[name]()
       if is_new:
         self.save(step, tree, **options)
-      if self._schedule.preempted:
+      if self._preempted:
         self.wait()
-        self._preempted = True
         _signals.answered()
       return is_new
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 import time
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from absl import logging
 from etils import epath
@@ -33,6 +33,7 @@ class _Summary(NamedTuple):
   identity: str
   metrics: dict[str, float]
   nbytes: int
+  outline: dict[str, Any]
 
 
 class RunFolder:
@@ -137,6 +138,7 @@ class RunFolder:
             content['checksum'],
             manifest.metrics(content),
             nbytes,
+            {key: content.get(key) for key in ('data', 'files')},
           )
       except _errors.CheckpointError:
         return None
@@ -148,7 +150,9 @@ class RunFolder:
     if summary is None or summary.identity in _read.found_damaged:
       return False
     try:
-      return folder.path not in self._damaged and not folder.is_hollow()
+      return folder.path not in self._damaged and not folder.is_hollow(
+        summary.outline
+      )
     except _errors.CheckpointError:
       return False
 

@@ -127,6 +127,8 @@ class LiveSnapshot(Snapshot):
     self._last_live: str | None = None
     self._free, self._withdrawn = threading.Event(), False
     self.freed_at = 0.0
+    if max_host_bytes is not None:
+      self.max_pending_bytes = min(self.max_pending_bytes, max_host_bytes // 4)
     if self._limit is None or self._limit >= sum(
       x.nbytes for x in self._arrays.values()
     ):
@@ -166,7 +168,7 @@ class LiveSnapshot(Snapshot):
   def _copy_the_end(self, limit: int) -> None:
     """Copies the last files. The caller waits while the others are written."""
     files = self.layout.files
-    self.max_pending_bytes = room = limit // 4
+    room = limit // 4
     if sum(file.nbytes for file in files.values()) <= limit:
       room = limit
     pieces = []

@@ -141,7 +141,7 @@ def commit(
     def begin(iterators: list[Any]) -> tuple[str, int]:
       nonlocal draft, content
       draft, seed = prepare(stack), secrets.randbits(64)
-      content = _manifest(snapshot, iterators, draft.name, seed)
+      content = encode_manifest(snapshot, iterators, draft.name, seed)
       stack.enter_context(draft).begin()
       return draft.name, seed
 
@@ -179,7 +179,7 @@ def commit(
     group.run(write, finish)
 
 
-def _manifest(
+def encode_manifest(
   snapshot: _snapshot.Snapshot, iterators: list[Any], data: str, seed: int
 ) -> bytes:
   places = snapshot.layout.places

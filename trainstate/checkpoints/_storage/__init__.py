@@ -8,6 +8,7 @@ from etils import epath
 
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _bulk  # noqa: F401 - notes forks.
 from trainstate.checkpoints._storage import _local
 
 # The settings that decide where a bucket's clients go, and as whom.

@@ -9,9 +9,8 @@ new name. Empty files beside that folder say what is being done to it:
   even if another writer has taken the run over since.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 import contextlib
-import functools
 import re
 import secrets
 import time
@@ -56,6 +55,7 @@ class StepFolder:
   ):
     self.path, self._storage = path, _storage.of(path)
     self.entries = _files.children(path) if entries is None else entries
+    self._manifest: dict[str, Any] | None = None
 
   @property
   def version(self) -> str:
@@ -72,7 +72,7 @@ class StepFolder:
     """The data folders that it holds, or has marks for."""
     return {m[1] for m in map(_MARKED.fullmatch, self.entries) if m}
 
-  @functools.cached_property
+  @property
   def is_ours(self) -> bool:
     """Whether it holds a manifest of ours, be it intact or damaged."""
     entry = self.entries.get(manifest.FILE)
@@ -88,21 +88,28 @@ class StepFolder:
       or 'checksum_algorithm' in document
     )
 
-  @functools.cached_property
+  @property
   def manifest(self) -> dict[str, Any]:
-    return manifest.read(self.path, self.entries.get(manifest.FILE))
+    # Python 3.11's `cached_property` would make all folders wait for one lock.
+    if self._manifest is None:
+      self._manifest = manifest.read(self.path, self.entries.get(manifest.FILE))
+    return self._manifest
 
   def open(self) -> reader.ManifestSource:
     older = self.manifest['version'] == 1
     kind = format_1.Format1Source if older else reader.NativeSource
     return kind(self.path, self.manifest)
 
-  def is_hollow(self) -> bool:
-    """Whether files are missing or cut short, as after a broken copy."""
-    if self.manifest['version'] == 1:
+  def is_hollow(self, outline: Mapping[str, Any]) -> bool:
+    """Whether files are missing or cut short, as after a broken copy.
+
+    Args:
+      outline: The manifest's `data` and `files`, from when it was last read.
+    """
+    if outline['files'] is None:
       return format_1.Format1Source(self.path, self.manifest).is_hollow()
-    folder = self.path / _files.check_name(self.manifest['data'], self.path)
-    return file_totals(folder) != self.manifest['files']
+    folder = self.path / _files.check_name(outline['data'], self.path)
+    return file_totals(folder) != outline['files']
 
   def is_leased(self, now: Callable[[], float]) -> bool:
     """Whether a reader holds it. `now` reads the storage's own clock."""
