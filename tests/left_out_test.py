@@ -6,6 +6,7 @@ import gin
 from tests import support
 from trainstate import _left_out
 from trainstate import checkpoints
+from trainstate import gin_utils
 from trainstate import utils
 
 DYNAMIC = (
@@ -61,7 +62,10 @@ class LeftOutTest(support.TestCase):
   def test_what_static_gin_knows(self):
     gin.parse_config("""
       OrbaxCheckpointManagerInterface.checkpoint_steps = [3]
+      gin_utils.get_gin_config_str.show_provenance = False
+      SUMMARIZE = @summarize_gin_config
     """)
+    self.assertIn('SUMMARIZE', gin_utils.get_gin_config_str())
     manager = utils.create_orbax_checkpoint_manager(
       save_cfg=utils.SaveCheckpointConfig(),
       train_state=support.make_state(),

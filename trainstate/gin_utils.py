@@ -1,11 +1,11 @@
 """Gin files and `--gin.NAME=VALUE` flags, as T5X has them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import functools
 import inspect
 import io
 import os
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from absl import app
 from etils import epath
@@ -13,6 +13,7 @@ import gin
 import jax
 
 from trainstate import _files
+from trainstate import _gin
 from trainstate import configs
 
 __all__ = [
@@ -27,6 +28,14 @@ __all__ = [
 ]
 
 _MAX_FILE_BYTES = 1 << 20
+
+
+class _TextWriter(Protocol):
+  """What is used of CLU's `MetricWriter`."""
+
+  def write_texts(self, step: int, texts: Mapping[str, str]) -> None: ...
+
+  def flush(self) -> None: ...
 
 
 def _find(name: str) -> str | None:
@@ -123,6 +132,7 @@ def rewrite_gin_args(args: Sequence[str]) -> list[str]:
   return [rewrite(arg) for arg in args]
 
 
+@_gin.configurable(__name__)
 def get_gin_config_str(show_provenance: bool = False) -> str:
   """The current config, as text that gin can parse again.
 
@@ -136,8 +146,9 @@ def get_gin_config_str(show_provenance: bool = False) -> str:
   return gin.config_str(**{'show_provenance': show_provenance} if able else {})
 
 
+@_gin.configurable(__name__)
 def summarize_gin_config(
-  model_dir: epath.PathLike, summary_writer: Any, step: int
+  model_dir: epath.PathLike, summary_writer: _TextWriter | None, step: int
 ) -> None:
   """Records the current config. Only process 0 does so.
 
