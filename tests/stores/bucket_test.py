@@ -1,5 +1,6 @@
 """What only the storage of a bucket has to cope with."""
 
+import json
 import os
 from unittest import mock
 
@@ -178,6 +179,25 @@ class BucketTest(stores.TestCase):
       output = support.finish(support.start_script(script, self.root), 1)
     self.assertIn('No credentials were found', output)
     self.assertEqual([row['signed'] for row in rows], [False])
+
+  def test_a_public_bucket_is_read_without_credentials(self):
+    self.only_on('s3')  # The fake lets anybody in.
+    stores.write(file := self.root / 'file', b'\7' * MIB)
+    statement = {
+      'Effect': 'Allow',
+      'Principal': '*',
+      'Action': 's3:GetObject',
+      'Resource': f'arn:aws:s3:::{stores.BUCKET}/{self.root.name}/*',
+    }
+    policy = json.dumps({'Version': '2012-10-17', 'Statement': [statement]})
+    self.storage.request('put_bucket_policy', Policy=policy)
+    self.addCleanup(self.storage.request, 'delete_bucket_policy')
+    buffer = np.zeros(MIB, np.uint8)
+    with self.without_credentials(), stores.requests() as rows:
+      storage = self.new_storage()
+      self.assertEqual(storage.stat(file).size, MIB)
+      self.assertTrue(storage.read_into(file, 0, [buffer]) and all(buffer == 7))
+    self.assertEqual([row['signed'] for row in rows], [False, False])
 
   def test_credentials_are_sent(self):
     class MadeUp(google.auth.credentials.Credentials):

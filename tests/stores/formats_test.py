@@ -59,6 +59,15 @@ class ReadersTest(stores.TestCase):
     ocp.Checkpointer(handler).save(self.tmp / 'c', TREE)
     self.assertReadsAsFromDisk(self.tmp / 'c')
 
+  @parameterized.parameters(429, 503, 'drop_request', 'cut_reply')
+  @pytest.mark.slow
+  def test_passing_failures(self, fault):
+    ocp.PyTreeCheckpointer().save(self.tmp / 'c', TREE)
+    stores.copy(self.tmp / 'c', self.root)
+    rules = [dict(match='', do=fault, skip=n) for n in range(100)]
+    with stores.requests(*rules):
+      testing.assert_states_equal(checkpoints.load(self.root), TREE)
+
   def test_a_chunk_that_is_gone_or_refused(self):
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
     ocp.Checkpointer(handler).save(self.tmp / 'c', TREE)
@@ -113,6 +122,21 @@ class WritersTest(stores.TestCase):
     testing.assert_states_equal(
       support.flat(checkpoints.load(self.root)), tensors
     )
+
+  def test_average_convert_and_verify(self):
+    steps = [self.root / f'run/checkpoint_{n}' for n in (1, 2)]
+    for value, step in enumerate(steps):
+      checkpoints.save(step, {'w': np.full(2, value, 'f')})
+    mean = checkpoints.average(steps, {'w': np.zeros(2, 'f')}).state
+    self.assertEqual(mean['w'].tolist(), [0.5, 0.5])
+    checkpoints.save(self.tmp / 'mean', mean)
+    checkpoints.convert(steps, self.root / 'mean', to='msgpack')
+    self.assertEqual(
+      checkpoints.diff(self.tmp / 'mean', self.root / 'mean'), {}
+    )
+    self.storage.delete_folder(steps[0] / self.names(steps[0])[0])
+    verdicts = checkpoints.verify(self.root / 'run')
+    self.assertEqual([x.status for x in verdicts], ['damaged', 'intact'])
 
   def test_follow(self):
     with checkpoints.CheckpointManager(self.root, keep=1) as manager:

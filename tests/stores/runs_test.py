@@ -32,10 +32,6 @@ def train(run, *steps):
       manager.save(step, tree(step))
 
 
-def save(path):
-  checkpoints.save(path, tree(0))
-
-
 CALLS = {
   'all_steps': checkpoints.all_steps,
   'latest_step': checkpoints.latest_step,
@@ -43,7 +39,8 @@ CALLS = {
   'load': checkpoints.load,
   'restore_or_init': lambda path: checkpoints.restore_or_init(path, tree, 0),
   'follow': lambda path: list(checkpoints.follow(path, tree(0), timeout=0.1)),
-  'save': save,
+  'verify': checkpoints.verify,
+  'save': lambda path: checkpoints.save(path, tree(0)),
   'export': lambda path: checkpoints.export(tree(0), path),
   'manager.all_steps': lambda x: checkpoints.CheckpointManager(x).all_steps(),
   'manager.save': lambda path: train(path, 1),

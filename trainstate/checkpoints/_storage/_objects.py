@@ -64,10 +64,11 @@ class BucketStorage(_base.Storage, Generic[_Client]):
   checks_versions = True
   #: What to do about a refusal.
   access_advice: str
+  _connection: _Client | None
 
   def __init__(self, bucket: str):
     self.bucket = bucket
-    self._exists = False
+    self._exists = self._anonymous = False
     self._bulk = _bulk.Bulk(lambda: self._spec(''))
     self._disconnect()
     _ALL.add(self)
@@ -118,7 +119,8 @@ class BucketStorage(_base.Storage, Generic[_Client]):
 
   def list(self, folder: epath.Path) -> dict[str, _base.Entry] | None:
     with self._about(folder) as key:
-      prefix, children, found = _prefix(key), {}, False
+      prefix, found = _prefix(key), False
+      children: dict[str, _base.Entry] = {}
       for page in self._pages(prefix, deep=False):
         found = True
         for child, entry in page.items():
@@ -201,13 +203,14 @@ class BucketStorage(_base.Storage, Generic[_Client]):
   @property
   def _client(self) -> _Client:
     with self._connecting:
-      if self._connection is None:
-        self._connection = self._connect()
-      return self._connection[0]
+      if (client := self._connection) is None:
+        client, signed = self._connect()
+        self._connection, self._anonymous = client, not signed
+      return client
 
   def _disconnect(self) -> None:
     self._connecting = threading.Lock()
-    self._connection: tuple[_Client, bool] | None = None
+    self._connection = None
 
   @contextlib.contextmanager
   def _about(self, path: epath.Path) -> Iterator[str]:
@@ -217,11 +220,10 @@ class BucketStorage(_base.Storage, Generic[_Client]):
       yield os.fspath(path).removeprefix(root).lstrip('/')
     except _requests.Failure as failure:
       if failure.status in (401, 403):
-        anonymous = self._connection and not self._connection[1]
         self._connection = None  # The next call looks for credentials again.
         raise PermissionError(
           f'Access to {path} was denied ({failure}). '
-          + ('No credentials were found. ' if anonymous else '')
+          + ('No credentials were found. ' if self._anonymous else '')
           + self.access_advice
         ) from failure
       advice = (

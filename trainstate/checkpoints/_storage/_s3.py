@@ -50,10 +50,15 @@ class S3Storage(_objects.BucketStorage[Any]):
     's3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload.'
   )
 
+  #: Where botocore found the credentials.
+  _found_in: str | None = None
+
   def _connect(self) -> tuple[Any, bool]:
     with _failures():
       session = botocore.session.Session()
-      signed = session.get_credentials() is not None
+      credentials = session.get_credentials()
+      signed = credentials is not None
+      self._found_in = credentials.method if signed else None
       config = botocore.config.Config(
         signature_version=None if signed else botocore.UNSIGNED,
         connect_timeout=_requests.TIMEOUT_SECONDS,
@@ -74,15 +79,18 @@ class S3Storage(_objects.BucketStorage[Any]):
     return client, signed
 
   def _spec(self, prefix: str) -> dict[str, Any]:
+    meta, context = self._client.meta, _bulk.context('s3', self.concurrency)
+    # Left to search, TensorStore logs an error for each file that it lacks.
+    if kind := {None: 'anonymous', 'env': 'environment'}.get(self._found_in):
+      context['aws_credentials'] = {'type': kind}
     spec = {
       'driver': 's3',
       'bucket': self.bucket,
       'path': prefix,
-      'context': _bulk.context('s3', self.concurrency),
+      'context': context,
     }
     # TensorStore reads no endpoint from the environment. At Amazon it finds
     # the bucket's region by itself.
-    meta = self._client.meta
     if not _AMAZON.fullmatch(meta.endpoint_url):
       spec['endpoint'] = meta.endpoint_url.rstrip('/')
       spec['aws_region'] = meta.region_name
