@@ -152,6 +152,17 @@ class DeclaredTest(Case):
     )
     testing.assert_states_equal(result.state, b)
 
+  def test_each_save_describes_its_own_tree(self):
+    weak, strong = jnp.asarray(1.0), jnp.float32(1)
+    values = (1, 2, weak, strong, jnp.int32(1), jnp.ones(2), np.ones(2), None)
+    trees = [{'a': [x]} for x in values] + [{'a': (1,)}, {'a': {'0': 1}}]
+    for tree in trees:
+      restored = self.restore(tree, {'a': None}).state
+      self.assertEqual(repr(restored), repr(tree))
+    for name in ('embed', 'mlp'):
+      state = support.make_state(specs={'w': ((2,), (name,))})
+      self.assertEqual(self.leaves(state)['target/w'].axes, (name,))
+
   def test_flaxs_train_state(self):
     def make(n):
       state = FlaxState.create(

@@ -498,7 +498,7 @@ class ErrorTest(Case):
     (('a', 'b', 'd d -> d'), {}, 'duplicate'),
     (('a', 'b', '(d 2) -> 2 d'), {}, '`sizes`'),
     (('a', 'b', 'd -> d'), {'sizes': {'e': 2}}, "'e'"),
-    (('a', 'b', 'd -> d'), {'sizes': {'d': 0}}, 'positive'),
+    (('a', 'b', 'd -> d'), {'sizes': {'d': 0}}, 'such as 2'),
     (('a', 'b{l}'), {'concat': 0}, 'words'),
     (('a', 'b'), {'load': 1}, 'functions'),
     (('a', None), {}, 'strings'),

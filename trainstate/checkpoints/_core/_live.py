@@ -1,14 +1,22 @@
 """What saves and restores both ask of live objects."""
 
+import collections
 from collections.abc import Iterable, Mapping
+import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
 from trainstate import _serialization
 from trainstate.checkpoints._core import _declared
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+
+_ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+# The last few descriptions. A run saves the same form again and again, and its
+# training waits for this.
+_recent = collections.deque[tuple[object, dict[str, _leaves.Leaf]]](maxlen=4)
 
 
 def check_iterator(iterator: Any) -> None:
@@ -44,6 +52,37 @@ def leaves(
     paths: The entries to describe.
     axes: Whether to find logical axis names, which is most of the cost.
   """
+  paths = list(paths)
+  names = _logical_axes(states(flat)) if axes else {}
+  form = paths, _form(flat), names
+  known = next((x for seen, x in tuple(_recent) if seen == form), None)
+  if known is None:
+    known = _described(flat, paths, names)
+    _recent.append((form, known))
+  result = dict(known)
+  for path, leaf in known.items():
+    if leaf.kind == 'python':
+      result[path] = dataclasses.replace(leaf, value=flat.entries[path].value)
+  return result
+
+
+def _form(flat: _serialization.FlatTree) -> list[object]:
+  """All that a description depends on, but for axes and Python's values."""
+  form: list[object] = [type(node) for node in flat.nodes.values()]
+  for keys, _, x, _ in flat.entries.values():
+    if isinstance(x, _ARRAY_TYPES):
+      weak = getattr(x, 'weak_type', False)
+      form.append((keys, type(x), x.shape, x.dtype, weak))
+    else:
+      form.append((keys, type(x)))
+  return form
+
+
+def _described(
+  flat: _serialization.FlatTree,
+  paths: Iterable[str],
+  axes: Mapping[str, tuple[Any, ...]],
+) -> dict[str, _leaves.Leaf]:
   plain = {path: _leaves.describe(path, flat.entries[path]) for path in paths}
   # What is left out may be of any type, and still shows what the rest is.
   everything = {
@@ -51,22 +90,14 @@ def leaves(
     for path, entry in flat.entries.items()
   }
   roles, owners = _declared.declare(flat, everything)
-  names = _logical_axes(states(flat)) if axes else {}
-  # `dataclasses.replace` would take several times as long.
   return {
-    path: _leaves.Leaf(
-      x.keys,
-      x.containers,
-      x.kind,
-      x.shape,
-      x.dtype,
-      names.get(path) if x.is_array else None,
-      x.value,
-      x.weak,
-      roles.get(path),
-      owners.get(path),
+    path: dataclasses.replace(
+      leaf,
+      axes=axes.get(path) if leaf.is_array else None,
+      role=roles.get(path),
+      owner=owners.get(path),
     )
-    for path, x in plain.items()
+    for path, leaf in plain.items()
   }
 
 

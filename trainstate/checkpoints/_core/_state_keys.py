@@ -89,7 +89,9 @@ def owners(
   return _owners(tuple(homes), tuple(params), tuple(followers.items()))
 
 
-@functools.lru_cache(32)  # Every save of a run asks the same.
+@functools.lru_cache(
+  32
+)  # A restore asks this of both sides, and more than once.
 def _owners(
   homes: tuple[str, ...],
   params: tuple[str, ...],

@@ -131,7 +131,9 @@ class Rule:
       elif name not in known:
         raise ValueError(f'`sizes` names {name!r}, which the pattern lacks')
       elif not _is_size(size):
-        raise ValueError(f'the size of {name!r} has to be a positive integer')
+        raise ValueError(
+          f'the size of {name!r} has to be a positive integer, such as 2'
+        )
 
 
 def _is_integer(x: object) -> bool:
