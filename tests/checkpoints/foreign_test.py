@@ -488,7 +488,7 @@ class BucketTest(stores.TestCase):
   def test_a_t5x_checkpoint_takes_few_round_trips(self):
     local = support.reference() / 'checkpoints/native_adafactor'
     stores.copy(local, self.root / 'run')
-    with stores.requests(latency=0.02) as rows:
+    with stores.requests(latency=0.2) as rows:
       loaded = checkpoints.load(self.root / 'run')
     testing.assert_states_equal(loaded, checkpoints.load(local))
     self.assertLessEqual(stores.serial(rows), 40)

@@ -127,7 +127,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 def export(args: argparse.Namespace) -> int:
   """Write a T5 from `train` as a Hugging Face model."""
   info = checkpoints.inspect(args.source, step=args.step)
-  with _output.ByteBar('Exporting'):
+  with _output.bar('Exporting', None):
     hub.export(
       info, args.dest, ema=args.ema, dtype=args.dtype, overwrite=args.overwrite
     )

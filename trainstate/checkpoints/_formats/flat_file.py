@@ -85,9 +85,11 @@ class Array:
   def read(self, region: _regions.Region) -> np.ndarray:
     """A region that is not empty."""
     result = np.empty(_regions.extent(region), self._dtype)
-    wide = self._widened(region)
+    if result.shape == self._shape and result.nbytes <= _SLAB_BYTES:
+      self._fill(result, [(0, result.nbytes)])  # The usual case, made quick.
+      return result
     tasks = []
-    for slab in self._slabs(wide):
+    for slab in self._slabs(self._widened(region)):
       part = _regions.overlap(slab, region)
       out = result[_regions.within(part, region)]
       work = functools.partial(self._read_slab, slab, part, out)
@@ -125,9 +127,15 @@ class Array:
     self, slab: _regions.Region, part: _regions.Region, out: np.ndarray
   ) -> None:
     array = out if slab == part else np.empty(_regions.extent(slab), out.dtype)
-    data, filled, pieces = _leaves.as_bytes(array), 0, []
     itemsize = self._dtype.itemsize
-    for start, stop in _regions.spans(self._shape, slab, itemsize, itemsize):
+    self._fill(array, _regions.spans(self._shape, slab, itemsize, itemsize))
+    if array is not out:
+      out[...] = array[_regions.within(part, slab)]
+
+  def _fill(self, array: np.ndarray, ranges: list[tuple[int, int]]) -> None:
+    """Reads ranges of the array's bytes, one after another, into `array`."""
+    data, filled, pieces = _leaves.as_bytes(array), 0, []
+    for start, stop in ranges:
       for offset, length in self._in_file(start, stop):
         pieces.append((offset, data[filled : filled + length]))
         filled += length
@@ -136,8 +144,6 @@ class Array:
         buffer[:] = np.frombuffer(head, np.uint8, buffer.size, offset)
     else:
       _files.read_spans(self._file.path, pieces)
-    if array is not out:
-      out[...] = array[_regions.within(part, slab)]
 
   def _in_file(self, start: int, stop: int) -> Iterator[Span]:
     """Where a range of the array's bytes lies."""

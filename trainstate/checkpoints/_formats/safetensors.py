@@ -190,7 +190,7 @@ def _keys(names: Collection[str]) -> dict[str, tuple[str, ...]]:
 
 def _leaf(keys: tuple[str, ...], tensor: _Tensor) -> _leaves.Leaf:
   file, code, shape, (_, length) = tensor
-  dtype = (DTYPES | _SIX_BITS).get(code, _BYTE)
+  dtype = DTYPES.get(code) or _SIX_BITS.get(code, _BYTE)
   leaf = _leaves.array_leaf(
     keys, ('dict',) * len(keys), shape, dtype, file.path
   )
