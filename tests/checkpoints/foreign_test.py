@@ -347,8 +347,10 @@ class ConversionTest(support.TestCase):
         else:
           self.assertEqual(checkpoints.diff(source, dest), {})
 
-  @parameterized.product(to=FORMATS, overwrite=(False, True))
-  def test_a_crash_leaves_the_old_or_the_new(self, to, overwrite):
+  @parameterized.parameters(
+    *itertools.product(FORMATS, (False, True)), ('orbax', True, '0.4.8/folders')
+  )
+  def test_a_crash_leaves_the_old_or_the_new(self, to, overwrite, theirs=None):
     trees = {'old': {'a': 1, 'b': 1}, 'new': {'b': 2, 'c': 2}}
     for name, tree in trees.items():
       checkpoints.save(self.tmp / name, jax.tree.map(np.asarray, tree))
@@ -356,7 +358,9 @@ class ConversionTest(support.TestCase):
     for number in itertools.count():
       dest, writes = self.tmp / f'out{number}' / 'dest', itertools.count()
       convert = functools.partial(checkpoints.convert, dest=dest, to=to)
-      if overwrite:
+      if theirs:
+        shutil.copytree(old_orbax() / theirs, dest)
+      elif overwrite:
         convert(self.tmp / 'old')
 
       def crash(method, *_, writes=writes, number=number):
@@ -376,7 +380,12 @@ class ConversionTest(support.TestCase):
         self.assertFalse(overwrite)
         self.assertNotIsInstance(error, _errors.DamagedError)
         found = None
-      self.assertIn(found, [trees['new'], trees['old'] if overwrite else None])
+      if theirs and found != trees['new']:
+        self.assertEqual(checkpoints.diff(dest, old_orbax() / theirs), {})
+      else:
+        self.assertIn(
+          found, [trees['new'], trees['old'] if overwrite else None]
+        )
       seen[found == trees['new']] += 1
       convert(self.tmp / 'old', overwrite=found is not None)
       self.assertEqual(checkpoints.load(dest), trees['old'])
@@ -519,6 +528,16 @@ class BucketTest(stores.TestCase):
     self.assertEqual(checkpoints.diff(path, old_orbax() / name), {})
     with stores.requests(dict(match=match, do=403, times=-1)):
       self.assertEqual(checkpoints.verify(path)[0].status, 'unreachable')
+
+  def test_a_fresh_start_needs_a_folder_without_weights(self):
+    def resume():
+      return checkpoints.restore_or_init(self.root, lambda: jnp.zeros(1))
+
+    stores.write(self.root / 'logs_1/a/log.txt', b'Started.')
+    self.assertFalse(resume().restored)
+    stores.write(self.root / 'logs_1/a/model.eqx', b'Weights.')
+    with self.assertSays('(logs_1/a/model.eqx)', error=Error):
+      resume()
 
   def test_a_step_that_orbax_is_still_writing_is_not_listed(self):
     for step in (7, 8):

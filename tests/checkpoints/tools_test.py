@@ -8,7 +8,9 @@ from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from tests import hosts
 from tests import support
 from tests.checkpoints import foreign_test
 from trainstate import checkpoints
@@ -111,6 +113,16 @@ class DiffTest(support.TestCase):
       self.assertIn(text, output)
 
 
+def average_own_rows(index, paths):
+  mesh = jax.sharding.Mesh(jax.devices(), ('x',))
+  rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec('x'))
+  target = {'w': jax.ShapeDtypeStruct((2, 1 << 20), 'float32', sharding=rows)}
+  checkpoints.average(paths, target)  # The imports would count as reads.
+  before = support.bytes_read()
+  (shard,) = checkpoints.average(paths, target).state['w'].addressable_shards
+  return np.unique(shard.data).tolist(), (support.bytes_read() - before) >> 20
+
+
 class AverageTest(support.TestCase):
   def save(self, *trees):
     paths = [self.tmp / f'checkpoint_{i}' for i in range(len(trees))]
@@ -131,6 +143,15 @@ class AverageTest(support.TestCase):
     self.assertEqual(found.step, 3)
     for x, like in zip(jax.tree.leaves(found.state), jax.tree.leaves(target)):
       self.assertTrue(x.sharding.is_equivalent_to(like.sharding, x.ndim))
+
+  @pytest.mark.slow
+  def test_each_host_reads_only_its_own_region(self):
+    rows = np.float32([[1], [2]]).repeat(1 << 20, 1)
+    a, b = self.save({'w': rows}, {'w': 3 * rows})
+    checkpoints.convert(a, self.tmp / 'a', to='safetensors')
+    with hosts.Job(2) as job:
+      results = job.run(average_own_rows, [str(self.tmp / 'a'), str(b)])
+    self.assertEqual(results, [[[2], 8], [[4], 8]])
 
   def test_narrow_floats_are_summed_in_float32(self):
     paths = self.save(*[{'w': np.full(1, x, 'bfloat16')} for x in (256, 1, 1)])

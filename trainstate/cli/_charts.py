@@ -1,7 +1,6 @@
 """Charts in ASCII, which read the same on a terminal and in a file."""
 
 from collections.abc import Mapping, Sequence
-import itertools
 import math
 
 from trainstate import _summary
@@ -73,16 +72,18 @@ def bars(
   lines = []
   for label, sizes in rows:
     total, bar = sum(sizes), ''
-    for fill, end in zip(_FILLS, itertools.accumulate(sizes)):
-      bar = bar.ljust(min(round(end / cell), _BAR_WIDTH), fill)
+    for fill, size in zip(_FILLS, sizes):
+      bar += fill * round(min(size / cell, _BAR_WIDTH))
+    bar = bar[:_BAR_WIDTH]
     bar = bar or _FILLS[0] * bool(total)
     if limit is not None:
       mark = round(limit / cell)
       # Whatever the rounding, a bar passes the mark only if it does not fit.
       beyond = (bar[mark:] or bar[-1]) if total > limit else ''
-      bar = f'{bar[:mark]:{mark}}|{beyond}' + '>' * (total > full)
-    size = _summary.format_bytes(total)
-    lines.append(f'{label:{margin}}  {bar:{_BAR_WIDTH + 2}} {size:>10}')
+      inside = bar[:mark].ljust(mark, bar[-1] if beyond else ' ')
+      bar = f'{inside}|{beyond}' + '>' * (total > full)
+    shown = _summary.format_bytes(total)
+    lines.append(f'{label:{margin}}  {bar:{_BAR_WIDTH + 2}} {shown:>10}')
   legend = [f'{fill} {part}' for fill, part in zip(_FILLS, parts)]
   if limit is not None:
     legend.append(f'| {limit / 2**30:g} GiB')

@@ -1,6 +1,7 @@
 """`trainstate convert`, `trainstate average` and `trainstate export`."""
 
 import argparse
+import os
 
 from trainstate import _summary
 from trainstate import checkpoints
@@ -50,20 +51,30 @@ def convert(args: argparse.Namespace) -> int:
   file = args.weight_map
   table = None if file is None else checkpoints.WeightMap.from_json(file)
   source = checkpoints.inspect(args.source, step=args.step).path
-  with _output.ByteBar('Converting') as bar:
+  size = _write('Converting', source, args, table)
+  _output.say(f'Wrote {size} from {source} to {args.dest}.')
+  return 0
+
+
+def _write(
+  label: str,
+  source: os.PathLike[str] | list[str],
+  args: argparse.Namespace,
+  weight_map: checkpoints.WeightMap | None = None,
+) -> str:
+  """Converts as `args` say, and gives the size of the result."""
+  with _output.ByteBar(label) as bar:
     checkpoints.convert(
       source,
       args.dest,
       to=args.to,
       params_only=args.params_only,
       dtype=args.dtype,
-      weight_map=table,
+      weight_map=weight_map,
       overwrite=args.overwrite,
       progress=bar,
     )
-  size = _summary.format_bytes(bar.total)
-  _output.say(f'Wrote {size} from {source} to {args.dest}.')
-  return 0
+  return _summary.format_bytes(bar.total)
 
 
 def add_average_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,17 +97,7 @@ def average(args: argparse.Namespace) -> int:
       'Give two or more checkpoints and then where to write, or a run and '
       '--last N.'
     )
-  with _output.ByteBar('Averaging') as bar:
-    checkpoints.convert(
-      sources,
-      args.dest,
-      to=args.to,
-      params_only=args.params_only,
-      dtype=args.dtype,
-      overwrite=args.overwrite,
-      progress=bar,
-    )
-  size = _summary.format_bytes(bar.total)
+  size = _write('Averaging', sources, args)
   _output.say(f'Wrote {size} to {args.dest}, with the mean of:')
   for source in sources:
     _output.say(f'  {source}')

@@ -224,7 +224,7 @@ class Arrays:
         f'TensorStore cannot interpret {file} ({_errors.reason(error):.300}). '
         'Upgrade it, or write the checkpoint again with other codecs.'
       ) from error
-    units = store.chunk_layout.read_chunk.shape or ()
+    units = [n or 1 for n in store.chunk_layout.read_chunk.shape or ()]
     return _Array(store, tuple(chunks), tuple(units), separator, is_plain)
 
   def describe(self) -> list[tuple[tuple[int, ...], np.dtype]]:

@@ -99,7 +99,7 @@ def _judge(path: epath.Path, meter: _progress.Meter, left: int) -> Verdict:
     except _errors.CheckpointError as error:
       errors, statuses = [error], {_status(error)}
   order: list[Status] = ['damaged', 'pruned', 'unreachable', 'unsupported']
-  status = next((x for x in order if x in statuses), 'intact')
+  status: Status = min(statuses, key=order.index) if statuses else 'intact'
   return Verdict(path, status, source.format, tuple(map(str, errors)))
 
 

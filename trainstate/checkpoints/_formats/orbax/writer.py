@@ -222,7 +222,7 @@ def _write_database(
       ):
         values[zarr.chunk_key(name, cell)] = ocdbt.Location(file, offset, size)
         # A copy, so that the storage does not hold on to the whole array.
-        yield array[(*region, ...)].tobytes().ljust(size, b'\0')
+        yield array[region].tobytes().ljust(size, b'\0')
         offset += size
       del array
 
