@@ -121,10 +121,11 @@ class RunsTest(TestCase):
     checkpoints.save(self.tmp / 'seed_2', tree(2))
     with self.assertSays('several', 'seed_1, seed_2', error=Error):
       self.resume()
-    for name in ('big', 'small'):
-      checkpoints.convert(self.tmp / 'seed_1', self.tmp / name, to='orbax')
-    with self.assertSays('several', 'big', 'small', error=Error):
-      self.resume()
+    saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    for name in ('best', 'last'):
+      saver.save(self.tmp / 'exp_3' / name, tree(1))
+    with self.assertSays('several', 'best, last', error=Error):
+      checkpoints.load(self.tmp / 'exp_3')
 
 
 class FreshStartTest(TestCase):

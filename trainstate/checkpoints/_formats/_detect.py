@@ -135,14 +135,23 @@ def _orbax_items(folder: epath.Path, names: _Listing) -> list[str]:
   return list(dict.fromkeys(x.parent.name for x, y in zip(indexes, found) if y))
 
 
+def _is_early_step(folder: epath.Path, items: list[str]) -> bool:
+  """Whether these are the items of a step that Orbax has left unmarked."""
+  found = _names.numbered(folder.name)
+  if found is None or found.prefix[-1:] not in ('', '_'):
+    return False
+  # An experiment may have such a name, and hold steps or separate saves.
+  return step_number(folder.name) is not None or not (
+    all(map(_names.numbered, items))
+    or _files.is_file(folder / items[0] / orbax.STEP_FILE)
+  )
+
+
 def _find_items(
   folder: epath.Path, items: list[str], names: _Listing
 ) -> _Found | None:
   """The usual item of an Orbax step or, if it has none, all of its trees."""
-  is_step = orbax.STEP_FILE in names or (
-    _names.numbered(folder.name) is not None
-    and not all(map(_names.numbered, items))
-  )
+  is_step = orbax.STEP_FILE in names or _is_early_step(folder, items)
   taken = [name for name in ('state', 'default') if name in items][:1] or items
   if len(taken) > 1 and not is_step:
     return None
