@@ -50,33 +50,32 @@ def convert(
 ) -> None:
   """Copies a checkpoint into another format, a leaf at a time.
 
-    The result appears complete or not at all. Call it from one process.
+  The result appears complete or not at all. Call it from one process.
 
-    Args:
-      source: A run folder, a step folder or a file, in any format that we read.
-        A list of them stands for their mean, as `average` defines it.
-      dest: The folder to write, or for safetensors and msgpack the file.
-      to: The format to write.
-      step: The step of a run; by default the latest.
-      params_only: Keep only the parameters and the mutable collections.
-      dtype: The float type to cast the parameters to.
-      weight_map: Turns the source's tensors into our names and shapes.
-      overwrite: Replace a checkpoint at `dest`, which stays readable until the
-        new one is complete.
-      progress: Is called with the bytes done and the bytes in all.
+  Args:
+    source: A run folder, a step folder or a file, in any format that we read.
+      A list of them stands for their mean, as `average` defines it.
+    dest: The folder to write, or for safetensors and msgpack the file.
+    to: The format to write.
+    step: The step of a run; by default the latest.
+    params_only: Keep only the parameters and the mutable collections.
+    dtype: The float type to cast the parameters to.
+    weight_map: Turns the source's tensors into our names and shapes.
+    overwrite: Replace a checkpoint at `dest`, which stays readable until the
+      new one is complete.
+    progress: Is called with the bytes done and the bytes in all.
 
-    Raises:
-      CheckpointError: The source cannot be read or was replaced meanwhile, the
-        format cannot hold one of its leaves, or `dest` is taken.
+  Raises:
+    CheckpointError: The source cannot be read or was replaced meanwhile, the
+      format cannot hold one of its leaves, or `dest` is taken.
 
-    Examples:
-      >>> import jax
-  import numpy as np
-      >>> from trainstate import checkpoints
-      >>> checkpoints.save('step', {'w': np.ones(2)})
-      >>> checkpoints.convert('step', 'w.safetensors', to='safetensors')
-      >>> checkpoints.inspect('w.safetensors').format
-      'safetensors'
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> checkpoints.save('step', {'w': np.ones(2)})
+    >>> checkpoints.convert('step', 'w.safetensors', to='safetensors')
+    >>> checkpoints.inspect('w.safetensors').format
+    'safetensors'
   """
   if to not in WRITERS:
     raise _errors.CheckpointError(
