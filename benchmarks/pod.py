@@ -22,8 +22,8 @@ from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 
 DEVICES_IN_A_HOST = 8
-# Admitting the step, leaving `save`, comparing the trees, beginning, committing,
-# pruning, and the end.
+# Admitting the step, leaving `save`, comparing the trees, beginning,
+# committing, pruning, and the end.
 ROUNDS = 7
 DATA = 'data-000000000000'
 
@@ -48,7 +48,7 @@ def _snapshot_of(
 
 
 def trillion(folder: pathlib.Path, count: int, message_seconds: float) -> None:
-  """1T parameters with Adam's slots, in unrolled layers, each split over all."""
+  """1T parameters with Adam's slots, unrolled, and split over all devices."""
   shapes = {
     f'{part}/layers_{i // 10}/w{i % 10}': (16384, 43008)
     for part in ('target', 'state/param_states/0/mu', 'state/param_states/0/nu')
@@ -85,8 +85,9 @@ def trillion(folder: pathlib.Path, count: int, message_seconds: float) -> None:
   print(
     f'  {count} hosts, {pieces * count:,} chunks: every host parses '
     f'{len(content) / 2**20:.2f} MiB in {opening:.2f} s, and plans and indexes '
-    f'({sum(map(len, files.values())) >> 10} KiB) in {parallel:.1f} s. The first '
-    f"host's serial work: {serial:.1f} s, and {messages:.1f} s for messages."
+    f'({sum(map(len, files.values())) >> 10} KiB) in {parallel:.1f} s. The '
+    f"first host's serial work: {serial:.1f} s, and {messages:.1f} s for "
+    'messages.'
   )
 
 
@@ -109,6 +110,6 @@ def huge_leaf(folder: pathlib.Path) -> None:
   pieces = [x for file in plan.files.values() for x in file.pieces]
   right = sum((source.read('w', x.region) == x.number).all() for x in pieces)
   print(
-    f'  a leaf of {source.nbytes / 2**40:.2f} TiB on 1024 hosts: {right} of the '
-    f"first host's {len(pieces)} chunks read back verified"
+    f'  a leaf of {source.nbytes / 2**40:.2f} TiB on 1024 hosts: {right} of '
+    f"the first host's {len(pieces)} chunks read back verified"
   )

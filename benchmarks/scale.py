@@ -1,4 +1,4 @@
-"""Checkpoints at the scale of a pod, on real processes and on simulated hosts."""
+"""Checkpoints at a pod's scale, on real processes and on simulated hosts."""
 
 import pathlib
 import shutil
@@ -177,7 +177,7 @@ def preemption_and_memory(folder: pathlib.Path) -> None:
     before = _io('rchar')
     assert manager.save_if_preempted(1, state)
     print(
-      f'  read by save_if_preempted at a saved step: {_io("rchar") - before:,} bytes'
+      f'  read by save_if_preempted at a saved step: {_io("rchar") - before} B'
     )
   # On CPU a device's array needs no copy, so a NumPy state stands in.
   arrays = _arrays()

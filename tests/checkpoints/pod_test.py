@@ -1,4 +1,4 @@
-"""Format 2 on many hosts: who writes and reads what, and that all of it fits."""
+"""Format 2 on many hosts: who writes and reads what, and that it all fits."""
 
 import json
 import math

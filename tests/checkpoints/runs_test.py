@@ -201,7 +201,8 @@ ENDINGS = """
   from trainstate import checkpoints
 
   def save(name, size):
-    checkpoints.CheckpointManager(f'{sys.argv[1]}/{name}').save(1, {'w': np.ones(size)})
+    manager = checkpoints.CheckpointManager(f'{sys.argv[1]}/{name}')
+    manager.save(1, {'w': np.ones(size)})
 
   def outlive():
     threading.main_thread().join()
@@ -349,9 +350,11 @@ class ProofTest(support.TestCase):
     (self.tmp / 'fork').mkdir()
     (self.tmp / 'fork/checkpoint_5').symlink_to(self.tmp / 'base/checkpoint_5')
     saved(self.tmp / 'fork', 6, 7, keep=1)
-    with checkpoints.CheckpointManager(self.tmp / 'fork') as manager:
-      with self.assertSays('a link', error=Error):
-        manager.rewind(0)
+    with (
+      checkpoints.CheckpointManager(self.tmp / 'fork') as manager,
+      self.assertSays('a link', error=Error),
+    ):
+      manager.rewind(0)
     self.assertEqual(manager.all_steps(), [5, 7])
     testing.assert_states_equal(checkpoints.load(self.tmp / 'base'), tree(5))
 
@@ -445,7 +448,8 @@ STUCK_EVALUATOR = """
       time.sleep(600)
 
   _follow.LEASE_SECONDS = 4
-  next(checkpoints.follow(sys.argv[1], {'w': np.zeros(70_000, 'f')}, iterator=Stuck()))
+  target = {'w': np.zeros(70_000, 'f')}
+  next(checkpoints.follow(sys.argv[1], target, iterator=Stuck()))
 """
 
 

@@ -110,9 +110,11 @@ def rewind(run, promise):
 
 def save_again(run, promise):
   """Must always be refused: no failure may make step 2 look damaged."""
-  with checkpoints.CheckpointManager(run) as manager:
-    with contextlib.suppress(checkpoints.CheckpointError):
-      manager.save(2, tree(20))
+  with (
+    checkpoints.CheckpointManager(run) as manager,
+    contextlib.suppress(checkpoints.CheckpointError),
+  ):
+    manager.save(2, tree(20))
 
 
 def claim(run, promise):
@@ -251,9 +253,11 @@ class PlantedFaultsTest(support.TestCase):
   """The sweep is worth something only if it notices a wrong library."""
 
   def test_a_folder_that_is_not_synced(self):
-    with mock.patch.object(_local, '_sync_folder'):
-      with self.assertRaisesRegex(AssertionError, 'Lost a step'):
-        sweep(self.tmp, save, 'power cut', stride=10)
+    with (
+      mock.patch.object(_local, '_sync_folder'),
+      self.assertRaisesRegex(AssertionError, 'Lost a step'),
+    ):
+      sweep(self.tmp, save, 'power cut', stride=10)
 
   def test_an_error_that_is_taken_for_absence(self):
     real = failing.Failing.list
@@ -262,9 +266,11 @@ class PlantedFaultsTest(support.TestCase):
       with contextlib.suppress(OSError):
         return real(storage, folder)
 
-    with mock.patch.object(failing.Failing, 'list', forgiving):
-      with self.assertRaisesRegex(AssertionError, 'was not listed'):
-        sweep(self.tmp, restore, 'for good')
+    with (
+      mock.patch.object(failing.Failing, 'list', forgiving),
+      self.assertRaisesRegex(AssertionError, 'was not listed'),
+    ):
+      sweep(self.tmp, restore, 'for good')
 
   def test_data_that_is_deleted_before_its_manifest(self):
     real = step_folder.StepFolder.remove
@@ -274,6 +280,8 @@ class PlantedFaultsTest(support.TestCase):
         _storage.of(folder.path).delete_folder(folder.path / name)
       return real(folder, claim)
 
-    with mock.patch.object(step_folder.StepFolder, 'remove', hasty):
-      with self.assertRaisesRegex(AssertionError, 'DamagedError'):
-        sweep(self.tmp, rewind, KILL, stride=2)
+    with (
+      mock.patch.object(step_folder.StepFolder, 'remove', hasty),
+      self.assertRaisesRegex(AssertionError, 'DamagedError'),
+    ):
+      sweep(self.tmp, rewind, KILL, stride=2)

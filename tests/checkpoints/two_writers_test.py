@@ -189,9 +189,11 @@ class Writer:
       point = point._child(result)
       return result
 
-    with repeatable(self.author, answer):
-      with contextlib.suppress(checkpoints.CheckpointError):
-        run_program(self.author, self._program, log)
+    with (
+      repeatable(self.author, answer),
+      contextlib.suppress(checkpoints.CheckpointError),
+    ):
+      run_program(self.author, self._program, log)
     point.log = tuple(log)
     return self
 
@@ -213,7 +215,7 @@ def check_listed_steps(items):
 
 
 def check_move(writer, moved, before, after, claims):
-  """A step may go only by a rewind or by retention, and not by an older writer."""
+  """A step goes only by a rewind or by retention, never by an older writer."""
   for step in range(1, 5):
     old = before.get(manifest(step))
     if old and old != after.get(manifest(step)):
@@ -235,7 +237,7 @@ def check_move(writer, moved, before, after, claims):
 
 
 def explore(one, other):
-  """Gives the number of states, and of the interleavings that they stand for."""
+  """Gives the number of states, and of the interleavings through them."""
   files, _ = alone(
     {}, lambda: run_program('first', [('save', 1), ('save', 2)], [])
   )
@@ -295,6 +297,8 @@ class TwoWritersTest(support.TestCase):
 
   @pytest.mark.slow
   def test_it_notices_a_writer_that_never_checks_its_claim(self):
-    with mock.patch.object(_claim.Claim, 'check'):
-      with self.assertRaises((AssertionError, checkpoints.CheckpointError)):
-        explore('save_later', 'rewind')
+    with (
+      mock.patch.object(_claim.Claim, 'check'),
+      self.assertRaises((AssertionError, checkpoints.CheckpointError)),
+    ):
+      explore('save_later', 'rewind')

@@ -109,7 +109,7 @@ class CheckpointManager:
 
   @property
   def preempted(self) -> bool:
-    """Whether the last `maybe_save` was at a preemption, so the loop should end."""
+    """Whether the last `maybe_save` met a preemption: the loop should end."""
     return self._preempted
 
   @contextlib.contextmanager
@@ -186,7 +186,7 @@ class CheckpointManager:
         self.wait()
 
   def _snapshot_bytes(self) -> int | None:
-    """A bucket's client needs part of the memory, for copies of what it sends."""
+    """A bucket's client needs part of the memory, to copy what it sends."""
     limit = self._max_host_bytes
     return (
       limit
