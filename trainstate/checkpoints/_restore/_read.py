@@ -10,6 +10,7 @@ from etils import epath
 import xxhash
 
 from trainstate import _types
+from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
@@ -23,10 +24,20 @@ from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
 
-#: The identities of the checkpoints that this process has found damaged.
-found_damaged: set[str] = set()
+# The checkpoints that this process has found damaged, by path and identity.
+_found_damaged: set[tuple[epath.Path, str]] = set()
 
 _SAMPLE = 256
+
+
+def _key(path: epath.Path, identity: str) -> tuple[epath.Path, str]:
+  with _errors.translated('read', path):
+    return _storage.of(path).resolve(path), identity
+
+
+def was_found_damaged(path: epath.Path, identity: str) -> bool:
+  """Whether a read in this process has shown this checkpoint to be damaged."""
+  return bool(_found_damaged) and _key(path, identity) in _found_damaged
 
 
 def _pick(
@@ -138,7 +149,7 @@ def _attempt(
   except _errors.DamagedError:
     hosts.each(confirm)
     if source.identity is not None:
-      found_damaged.add(source.identity)
+      _found_damaged.add(_key(source.path, source.identity))
     raise
   if source.identity is None:  # Otherwise checksums have vouched for each read.
     hosts.each(confirm)

@@ -220,7 +220,11 @@ class CheckpointManager:
             group.lead(lambda: self._run.prune(self._policy, step))
 
     with snapshot.lent():
-      self._task = _background.Task(work)
+      try:
+        self._task = _background.Task(work)
+      except BaseException as error:  # Ctrl-C. The others must not wait for us.
+        group.abandon(error)
+        raise
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric

@@ -96,7 +96,7 @@ class Group:
         f'the end of {self.operation}', lambda: None, lambda _: None
       )
     else:
-      self._abandon(error)
+      self.abandon(error)
 
   def _exchange(
     self, doing: str, work: Callable[[], Any], finish: Callable[[list[Any]], T]
@@ -121,7 +121,7 @@ class Group:
         verdict = self._wait(f'{key}/verdict')
       self._round += 1
     except BaseException as error:
-      self._abandon(error)
+      self.abandon(error)
       raise
     if 'error' not in verdict:
       return verdict['result']
@@ -147,8 +147,10 @@ class Group:
       else f'On process {self.index}: {text}'
     )
 
-  def _abandon(self, error: BaseException) -> None:
+  def abandon(self, error: BaseException) -> None:
     """Leaves word for the others in the first round that lacks ours."""
+    if self.size == 1:
+      return
     self._ended = {
       'error': self._describe(error),
       'kind': 'CheckpointError',
