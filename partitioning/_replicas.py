@@ -34,7 +34,7 @@ def check_replicas(tree: _types.PyTree) -> None:
     >>> partitioning.check_replicas({'w': jax.numpy.ones(4, device=replicated)})
   """
   meshes: dict[jax.sharding.Mesh, dict[str, jax.Array]] = {}
-  for path, entry in _serialization.FlatTree(tree).entries.items():
+  for path, entry in sorted(_serialization.FlatTree(tree).entries.items()):
     x = entry.value
     if isinstance(x, jax.Array) and isinstance(x.sharding, jax.NamedSharding):
       shard = math.prod(x.sharding.shard_shape(x.shape))

@@ -11,6 +11,7 @@ from absl.testing import parameterized
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 import safetensors.numpy
 
 from tests import hosts
@@ -108,6 +109,19 @@ def through_own_mount(index, folder):
     state = manager.restore(tree(0), iterator=positions).state
   assert hosts.holds(state['w'], hosts.numbers(1, (12, 12)))
   return [x.value for x in positions.values()]
+
+
+def keys_in_own_order(index, folder):
+  state = {
+    name: hosts.sharded(ord(name), (), (256, 256))
+    for name in ['ab', 'ba'][index]
+  }
+  checkpoints.save(folder, state)
+  restored = checkpoints.restore(folder, state).state
+  return all(
+    hosts.holds(x, hosts.numbers(ord(name), x.shape))
+    for name, x in restored.items()
+  )
 
 
 def restore_own(index, paths):
@@ -271,6 +285,9 @@ class HostsTest(support.TestCase):
       self.job.call(resume_own, [self.tmp / 'none'] * 2), [False] * 2
     )
 
+  def test_the_order_of_keys_does_not_matter(self):
+    self.assertEqual(self.job.call(keys_in_own_order, self.tmp), [True, True])
+
   def test_a_host_may_restore_by_itself(self):
     self.job.call(save_steps, self.tmp)
     self.assertEqual(self.job.call(restore_alone, self.tmp), [True, 2])
@@ -290,6 +307,7 @@ class HostsTest(support.TestCase):
     self.assertEqual(first, second)
     self.assertEqual(checkpoints.all_steps(self.tmp), first)
 
+  @pytest.mark.slow
   def test_a_signal_at_any_phase_to_any_host(self):
     # The first is one that `jax.distributed` catches, and the next one that
     # comes between two managers.

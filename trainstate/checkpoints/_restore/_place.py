@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import xxhash
 
 from trainstate import _trees
 from trainstate.checkpoints._core import _errors
@@ -207,16 +208,28 @@ def run(
 ) -> dict[str, Any]:
   """The values, by path. Every process of the group has to call this."""
 
-  def read_all() -> dict[str, Any]:
-    for job in jobs.values() if group.size > 1 else ():
-      job.share_reading(source)
-    return _read_all(source, jobs)
+  values: dict[str, Any] = {}
+  exchanges: dict[str, _exchange.Exchange] = {}
+
+  def read_all() -> str:
+    for path in sorted(jobs) if group.size > 1 else ():
+      jobs[path].share_reading(source)
+      if exchange := jobs[path].exchange:
+        exchanges[path] = exchange
+    values.update(_read_all(source, jobs))
+    plans = [(path, x.shape, x.sharding.spec) for path, x in exchanges.items()]
+    return xxhash.xxh3_64_hexdigest(ascii(plans).encode())
 
   # All hosts know that all have read before any enters a collective.
-  values = group.each(read_all)
-  for path, job in jobs.items():
-    if job.exchange is not None:
-      values[path] = jax.block_until_ready(job.after_exchange(values[path]))
+  if other := group.first_other(read_all):
+    raise _errors.CheckpointError(
+      f'Processes 0 and {other} are restoring {source.path} into different '
+      'targets. Give all the same target and the same arguments.'
+    )
+  for path in exchanges:
+    values[path] = jax.block_until_ready(
+      jobs[path].after_exchange(values[path])
+    )
   return values
 
 

@@ -160,13 +160,9 @@ def _check_same(source: _source.Source, hosts: _hosts.Group) -> None:
   """Raises unless all processes have opened the same checkpoint."""
   if hosts.size == 1:
     return
-
-  def first_other(values: list[str]) -> int:
-    return next((i for i, x in enumerate(values) if x != values[0]), 0)
-
-  other = hosts.run(lambda: source.identity or str(source.watched), first_other)
+  other = hosts.first_other(lambda: source.identity or str(source.watched))
   if other:  # Copies on each host's own disk are other files, but will do.
-    other = hosts.run(lambda: source.identity or _sample(source), first_other)
+    other = hosts.first_other(lambda: source.identity or _sample(source))
   if other:
     raise _errors.CheckpointError(
       f'Processes 0 and {other} have opened different checkpoints; this one '

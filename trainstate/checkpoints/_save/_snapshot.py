@@ -141,7 +141,8 @@ class LiveSnapshot(Snapshot):
   @functools.cached_property
   def layout(self) -> layout_lib.Layout:
     return layout_lib.Layout(
-      self.leaves,
+      # Dicts that are equal may still be in another order on each host.
+      dict(sorted(self.leaves.items())) if self._hosts > 1 else self.leaves,
       self._shards,
       hosts=self._hosts,
       host=jax.process_index(),

@@ -203,18 +203,15 @@ def _check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
   if group.size == 1:
     return
   own = snapshot.fingerprints()
-  other = group.run(
-    lambda: manifest.checksum(json.dumps(own).encode()),
-    lambda digests: next(
-      (i for i, x in enumerate(digests) if x != digests[0]), 0
-    ),
+  other = group.first_other(
+    lambda: manifest.checksum(json.dumps(own, sort_keys=True).encode())
   )
   if not other:
     return
 
   def name_it(reports: list[Any]) -> None:
     differing = reports[0].items() ^ reports[other].items()
-    name = min(differing)[0] if differing else 'the order of the keys'
+    name, _ = min(differing)
     raise _errors.CheckpointError(
       f'`{name.removeprefix("/")}` differs between processes 0 and {other}, '
       'and a checkpoint has room for one value. Make it a global array, or the '

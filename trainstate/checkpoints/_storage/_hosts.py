@@ -71,6 +71,15 @@ class Group:
     self.run(lambda: results.append(work()), lambda _: None)
     return results[0]
 
+  def first_other(self, work: Callable[[], object]) -> int:
+    """The first process whose result is not that of process 0; 0 if none."""
+    return self.run(
+      work,
+      lambda results: next(
+        (i for i, x in enumerate(results) if x != results[0]), 0
+      ),
+    )
+
   def run(self, work: Callable[[], Any], finish: Callable[[list[Any]], T]) -> T:
     """Runs `work` everywhere, then `finish` with all results on the first.
 

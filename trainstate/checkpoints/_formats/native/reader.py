@@ -89,9 +89,8 @@ class NativeSource(ManifestSource):
         if 'table' in record:
           host, offset = record['table']
           grid = chunks.grid(self.entries[path].data_shape, record['chunks'])
-          self._table_bytes[host] = (
-            offset + math.prod(grid) * chunks.PLACE.itemsize
-          )
+          end = offset + math.prod(grid) * chunks.PLACE.itemsize
+          self._table_bytes[host] = max(end, self._table_bytes.get(host, 0))
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     leaf = self.entries[path]
