@@ -147,7 +147,9 @@ class RunFolder:
 
   def _is_complete(self, folder: step_folder.StepFolder) -> bool:
     summary = self._summary(folder)
-    if summary is None or _read.was_found_damaged(folder.path, summary.identity):
+    if summary is None or _read.was_found_damaged(
+      folder.path, summary.identity
+    ):
       return False
     try:
       return folder.path not in self._damaged and not folder.is_hollow(
