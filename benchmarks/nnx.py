@@ -13,14 +13,12 @@ from benchmarks import timing
 import trainstate
 
 
-class Layer(nnx.Module):
-  def __init__(self, count: int):
-    for i in range(count):
-      setattr(self, f'w{i}', nnx.Param(jnp.ones((2, 2))))
-
-
 def make_model() -> nnx.Module:
-  return nnx.List([*(Layer(12) for _ in range(32)), Layer(1)])
+  """192 layers with a kernel and a bias, and one with only a kernel."""
+  rngs = nnx.Rngs(0)
+  return nnx.Sequential(
+    *(nnx.Linear(2, 2, use_bias=i > 0, rngs=rngs) for i in range(193))
+  )
 
 
 def loss(model: nnx.Module) -> jax.Array:
