@@ -260,7 +260,7 @@ class BasePartitioner:
     raise NotImplementedError
 
   def compile(
-    self, partitioned_fn: _jit.PjittedFnWithContext, *args: Any
+    self, partitioned_fn: _jit.PartitionedCallable, *args: Any
   ) -> jax.stages.Compiled:
     """Compiles a function ahead of time.
 
@@ -271,7 +271,7 @@ class BasePartitioner:
     Returns:
       The executable.
     """
-    return partitioned_fn.lower(*args).compile()
+    return partitioned_fn.lower(*args).compile()  # type: ignore[attr-defined]
 
   def move_params_to_devices(
     self, train_state: State, train_state_axes: State

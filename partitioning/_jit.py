@@ -144,12 +144,8 @@ class PjittedFnWithContext:
   ):
     @functools.wraps(fn)
     def traced(*args: Any) -> Any:
-      if offload:
-        static = self._static(args)
-        args = tuple(
-          x if i in static else jax.tree.map(_to_device, x)
-          for i, x in enumerate(args)
-        )
+      if offload or mesh.explicit_axes:
+        args = self._as_declared(args)
       with tracing(), nn.logical_axis_rules(rules):  # type: ignore[arg-type]
         return fn(*args)
 
@@ -197,6 +193,25 @@ class PjittedFnWithContext:
 
   def _static(self, args: tuple[Any, ...]) -> set[int]:
     return {i % len(args) for i in self._static_argnums}
+
+  def _as_declared(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Traced arguments in device memory, with the types that their specs give.
+
+    `in_shardings` moves an argument such as a NumPy batch, but keeps its type.
+    """
+    static = self._static(args)
+    dynamic = tuple(x for i, x in enumerate(args) if i not in static)
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def retyped(x: Any, sharding: Any) -> Any:
+      x = _to_device(x) if self._offload else x
+      if not (mesh.explicit_axes and hasattr(sharding, 'spec')):
+        return x
+      return _shardings.reshard_explicit(x, mesh, sharding.spec)
+
+    ins = shardings(self._in_specs, dynamic, self._mesh, self._offload)
+    moved = iter(jax.tree.map(retyped, dynamic, ins))
+    return tuple(x if i in static else next(moved) for i, x in enumerate(args))
 
   def _jitted(self, args: tuple[Any, ...]) -> Any:
     static = self._static(args)

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
 
 from trainstate import _shardings
+from trainstate import _trees
 
 
 class Unknown(enum.Enum):
@@ -87,11 +88,11 @@ def _of_equation(
   if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
     # A scan adds a leading dimension to results, and takes one from operands.
     same = [
-      x if a.aval.shape == b.aval.shape or x is None else Unknown.DERIVED
+      x if _shape(a) == _shape(b) or x is None else Unknown.DERIVED
       for x, a, b in zip(operands, equation.invars, inner[0].invars)
     ]
     results = [
-      _padded(x, outer.aval.ndim - own.aval.ndim)
+      _padded(x, len(_shape(outer)) - len(_shape(own)))
       for x, outer, own in zip(
         _follow(inner[0], same), equation.outvars, inner[0].outvars
       )
@@ -102,6 +103,10 @@ def _of_equation(
     if isinstance(where, NamedSharding):
       results[i] = where
   return results
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+  return _trees.shape_of(variable.aval)
 
 
 def _padded(placement: Placement, count: int) -> Placement:
@@ -115,19 +120,19 @@ def _inherited(
 ) -> Placement:
   """An elementwise result lies where its operand does."""
   split = [
-    (x, variable.aval)
+    (x, _shape(variable))
     for x, variable in zip(operands, equation.invars)
     if x is Unknown.DERIVED or (x and _shardings.is_split(x.spec))  # type: ignore[union-attr]
   ]
-  if not split or not getattr(result.aval, 'shape', ()):
+  if not split or not _shape(result):
     return None
-  placement, aval = split[0]
+  placement, shape = split[0]
   name = equation.primitive.name
   if isinstance(placement, NamedSharding) and name == 'transpose':
-    dims = _shardings.entries(placement.spec, aval.ndim)
+    dims = _shardings.entries(placement.spec, len(shape))
     order = equation.params['permutation']
     return placement.update(spec=PartitionSpec(*(dims[i] for i in order)))
-  same = aval.shape == result.aval.shape and name != 'dot_general'
+  same = shape == _shape(result) and name != 'dot_general'
   return placement if same else Unknown.DERIVED
 
 
@@ -140,7 +145,7 @@ def _with_type(placement: Placement, aval: Any) -> Placement:
     return _shardings.split_of(aval)
   if not isinstance(placement, NamedSharding):
     return _shardings.split_of(aval) or placement
-  explicit = _shardings.entries(typed and typed.spec, aval.ndim)
+  explicit = _shardings.entries(typed.spec if typed else None, aval.ndim)
   dims = [
     own + tuple(axis for axis in asked if axis not in own)
     for own, asked in zip(

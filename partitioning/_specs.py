@@ -150,7 +150,7 @@ class Resolver:
     table = _axes.in_collection(state.params, state.params_axes)
     for names, leaf in leaves.items():
       axes = table.get(names)
-      if kept := self._kept(leaf, axes and axes.spec):
+      if kept := self._kept(leaf, axes.spec if axes else None):
         dims = tuple(PartitionSpec(*_shardings.entries(kept, leaf.ndim)))
         table[names] = _axes.Axes(dims, slots=axes.slots if axes else None)
     return dataclasses.replace(state, params_axes=_axes.to_collection(table))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from tests import support
 from trainstate import TrainState
@@ -137,6 +138,7 @@ class WaysTest(Checks):
     way=[way for way in WAYS if way != 'nnx_sharding'],
     types=('Auto', 'Explicit'),
   )
+  @pytest.mark.slow
   def test_under_a_mesh(self, way, types):
     mesh = mesh_of(types)
     with jax.set_mesh(mesh), self.assertNoWarnings():
@@ -175,6 +177,16 @@ class WaysTest(Checks):
     with jax.set_mesh(mesh):
       checkpoints.save(self.tmp, WAYS[way](mesh))
       target = jax.eval_shape(lambda: WAYS[way](mesh))
+      self.assertSplit(checkpoints.restore(self.tmp, target).state)
+
+  @parameterized.parameters('Auto', 'Explicit')
+  def test_a_state_of_an_abstract_module_is_a_target(self, types):
+    def make():
+      return Holder(out_sharding=AXES)
+
+    with jax.set_mesh(mesh_of(types)):
+      checkpoints.save(self.tmp, create(make()))
+      target = create(nnx.eval_shape(make))
       self.assertSplit(checkpoints.restore(self.tmp, target).state)
 
   def test_an_abstract_target_needs_a_mesh_of_its_shape(self):
@@ -319,6 +331,37 @@ class OtherTreesTest(Checks):
     checkpoints.save(self.tmp, Loose(3))
     restored = checkpoints.restore_or_init(self.tmp, lambda: Loose(1)).state
     self.assertEqual(restored.layers[0][0, 0], 3)
+
+
+class StepTest(Checks):
+  @parameterized.parameters('named', 'placed', 'moved_later')
+  def test_auto_axes_do_not_drift(self, how):
+    def step(state):
+      model = state.to_module()
+      grads = nnx.grad(lambda model: (model(ones()) ** 2).sum())(model)
+      return state.apply_gradient(grads, flax_mutables=model)
+
+    with jax.set_mesh(mesh_of('Auto')):
+      rngs, names = nnx.Rngs(0), {'out_sharding': (None, 'tensor')}
+      linear = nnx.Linear(
+        8, 8, rngs=rngs, kernel_metadata={} if how == 'placed' else names
+      )
+      linear.kernel.set_value(
+        jax.device_put(linear.kernel[...], P(None, 'tensor'))
+      )
+      state = create(nnx.Sequential(linear, nnx.BatchNorm(8, rngs=rngs)))
+      if how == 'moved_later':
+        specs = [P(), P('fsdp'), P(*AXES)]
+        state = jax.tree.map(lambda x: jax.device_put(x, specs[x.ndim]), state)
+      stepped = jax.jit(step)(state)
+    self.assertEqual(*(jax.tree.map(shard_shape, x) for x in (stepped, state)))
+
+  def test_a_numpy_batch_gets_the_type_of_its_spec(self):
+    partitioner = partitioning.PjitPartitioner(2, explicit=True)
+    fn = partitioner.partition(
+      lambda n, x: x * n, (P('data'),), None, static_argnums=0
+    )
+    self.assertEqual(fn(2, np.ones(8)).sharding.spec, P('data'))
 
 
 class SlotsTest(Checks):

@@ -209,8 +209,8 @@ def in_collection(tree: PyTree, collection: PyTree) -> dict[_trees.Names, Axes]:
   groups: dict[_trees.Names, tuple[Any, dict[_trees.Names, Any]]] = {}
   for names, leaf in _trees.flatten(tree).items() if table else ():
     for end in range(len(names), -1, -1):
-      path = '/'.join(names[:end])
-      if (entry := table.get(path + SUFFIX, table.get(path))) is not None:
+      key = '/'.join(names[:end])
+      if (entry := table.get(key + SUFFIX, table.get(key))) is not None:
         groups.setdefault(names[:end], (entry, {}))[1][names[end:]] = leaf
         break
   found = {}
@@ -248,7 +248,7 @@ def _of_parts(
     if shape == full:
       return axes
     dims = _shared_dims(shape, full)
-    changes = {
+    changes: dict[str, Any] = {
       field: tuple(None if d is None else names[d] for d in dims)
       for field in ('names', 'ruled', 'slots')
       if (names := getattr(axes, field)) is not None and len(names) == len(full)

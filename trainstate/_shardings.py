@@ -54,7 +54,7 @@ def mesh_in_force() -> AnyMesh | None:
 def enter(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
   """Puts a mesh in force, inside a trace or outside."""
   try:
-    return jax.set_mesh(mesh)
+    return jax.set_mesh(mesh)  # type: ignore[arg-type]
   except ValueError:  # Inside another jit, or with no devices at all.
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
@@ -96,6 +96,27 @@ def split_of(leaf: Any) -> NamedSharding | None:
   return sharding if sharding and is_split(sharding.spec) else None
 
 
+def bound(sharding: NamedSharding) -> NamedSharding | None:
+  """The sharding on the mesh in force, if that is real and of its shape."""
+  mesh = mesh_in_force()
+  fits = isinstance(mesh, Mesh) and dict(mesh.shape) == dict(
+    sharding.mesh.shape
+  )
+  return sharding.update(mesh=mesh) if fits else None
+
+
+def on_devices(tree: T) -> T:
+  """Binds the abstract arrays on an abstract mesh to the mesh in force."""
+
+  def bind(x: Any) -> Any:
+    sharding = of(x) if isinstance(x, jax.ShapeDtypeStruct) else None
+    if sharding is None or isinstance(sharding.mesh, Mesh):
+      return x
+    return x.update(sharding=bound(sharding) or sharding)
+
+  return tree if mesh_in_force() is None else jax.tree.map(bind, tree)
+
+
 def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
   """Shards a real, traced or abstract array."""
   sharding = NamedSharding(mesh, spec)
@@ -108,17 +129,29 @@ def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
 
 def constrain(x: jax.Array, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
   """Reshards along Explicit axes, and constrains along Auto ones."""
-
-  def part(axes: Container[str]) -> NamedSharding:
-    kept = [tuple(a for a in e if a in axes) or None for e in entries(spec, 0)]
-    return NamedSharding(mesh, PartitionSpec(*kept))
-
   NamedSharding(mesh, spec)  # Raises at an axis that the mesh lacks.
   if mesh.explicit_axes:
-    x = jax.sharding.reshard(x, part(mesh.explicit_axes))
-  if mesh.auto_axes:
-    x = jax.lax.with_sharding_constraint(x, part(mesh.auto_axes))
-  return x
+    x = reshard_explicit(x, mesh, spec)
+  return constrain_auto(x, mesh, spec) if mesh.auto_axes else x
+
+
+def reshard_explicit(
+  x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
+) -> jax.Array:
+  return jax.sharding.reshard(x, _along(mesh.explicit_axes, mesh, spec))
+
+
+def constrain_auto(
+  x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
+) -> jax.Array:
+  return jax.lax.with_sharding_constraint(x, _along(mesh.auto_axes, mesh, spec))
+
+
+def _along(
+  axes: Container[str], mesh: AnyMesh, spec: PartitionSpec
+) -> NamedSharding:
+  kept = [tuple(a for a in e if a in axes) or None for e in entries(spec, 0)]
+  return NamedSharding(mesh, PartitionSpec(*kept))
 
 
 def typed_like(tree: T, like: PyTree) -> T:

@@ -92,7 +92,7 @@ def placed(state: State) -> State:
       return leaf
     have, want = (
       _shardings.entries(x, len(_trees.shape_of(leaf)))
-      for x in (now and now.spec, spec)
+      for x in (now.spec if now else None, spec)
     )
     if have != want or (now is None and _should_join(leaf, mesh)):
       return _shardings.put(leaf, mesh, spec or PartitionSpec())
@@ -106,7 +106,7 @@ def _mesh_of(
 ) -> _shardings.AnyMesh | None:
   """The one mesh on which a state belongs, if anything in it is to be split."""
   split = map(_shardings.split_of, jax.tree.leaves(state.params))
-  meshes = {sharding.mesh for sharding in split if sharding}
+  meshes: set[Any] = {sharding.mesh for sharding in split if sharding}
   if not meshes:
     named = _specs.axes_in(state)
     if not any(any(x.names) or any(x.slot_spec) for x in named):
@@ -143,36 +143,16 @@ def _should_join(leaf: Any, mesh: _shardings.AnyMesh) -> bool:
   return real and local and not leaf.committed
 
 
-def apart_from_slots(optimizer: Any, params_axes: PyTree) -> Any:
-  """Keeps stepped parameters from taking on their slots' `optimizer_sharding`.
-
-  Along Auto axes the compiler would give a parameter its update's sharding.
-  """
-  mesh = _shardings.mesh_in_force()
-  if mesh is None or not mesh.auto_axes or mesh.manual_axes:
-    return optimizer
-  if _shardings.is_partitioner_in_charge() or params_axes is None:
-    return optimizer
-  table = _axes.in_collection(optimizer.target, params_axes)
-
-  def hold(names: _trees.Names, param: Any) -> Any:
-    axes = table.get(names)
-    if axes is None or axes.slots is None:
-      return param
-    spec = axes.on_mesh(mesh, param.ndim)
-    return param if spec is None else _shardings.put(param, mesh, spec)
-
-  return optimizer.replace(target=_trees.map_with_names(hold, optimizer.target))
-
-
 def bound(state: State) -> State:
   """An abstract state with the shardings that it would have if it were real."""
-  if _shardings.mesh_in_force() is None:
-    return state
-  leaves = jax.tree.leaves(state)
-  unplaced = all(
+  mesh = _shardings.mesh_in_force()
+  if mesh is None or not all(
     isinstance(x, jax.ShapeDtypeStruct)
     and not isinstance(getattr(x.sharding, 'mesh', None), jax.sharding.Mesh)
-    for x in leaves
+    for x in jax.tree.leaves(state)
+  ):
+    return state
+  return jax.tree.map(
+    lambda x: x if x.sharding else _shardings.put(x, mesh, PartitionSpec()),
+    placed(state),
   )
-  return placed(state) if unplaced else state

@@ -76,7 +76,7 @@ class StateBase(_state_interface.Interface):
       fields = {**fields, '_graph': _module.Graph(model)}
     mutables = read.mutables or EMPTY_DICT
     rest = read.params_axes, mutables, read.mutables_axes, dict(extras or {})
-    return _state_axes.placed(cls(*first, *rest, **fields))
+    return _state_axes.placed(cls(*first, *rest, **fields))  # type: ignore[call-arg]
 
   def replace(self, **changes: Any) -> Self:
     """Swaps fields, as `dataclasses.replace` does.

@@ -20,6 +20,7 @@ from trainstate import _shardings
 from trainstate import _state_axes
 from trainstate import _state_base
 from trainstate import _state_interface
+from trainstate import _steady
 from trainstate import _trees
 from trainstate import _variables
 from trainstate import optimizers
@@ -170,7 +171,9 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
         optimizer_def, wrt, read.params, model_variables
       )
     return cls._of_model(
-      _with_axes(optimizer_def, read).create(read.params),
+      _with_axes(optimizer_def, read).create(
+        _shardings.on_devices(read.params)
+      ),
       model=model_variables,
       read=read,
       extras=extras,
@@ -245,10 +248,13 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
     grads, overwritten = self._plain_gradients(grads)
     if 'grad' in extra:
       extra['grad'] = self._plain_gradients(extra['grad'])[0]
-    optimizer = self._optimizer.apply_gradient(
-      grads, learning_rate=learning_rate, **extra
+    optimizer = _steady.step(
+      self._optimizer,
+      grads,
+      self.params_axes,
+      learning_rate=learning_rate,
+      **extra,
     )
-    optimizer = _state_axes.apart_from_slots(optimizer, self.params_axes)
     state = self._with_collections(flax_mutables, overwritten)
     return state.replace(_optimizer=optimizer)
 
@@ -278,7 +284,8 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
     if not new:
       return self
     merged = _variables.plain_mutables({**old, **new}, self.flax_mutables)
-    return state.replace(flax_mutables=_shardings.typed_like(merged, old))
+    merged = _steady.mutables(merged, old, state.flax_mutables_axes)
+    return state.replace(flax_mutables=merged)
 
   @_trees.collector_paused()
   def as_logical_axes(self) -> Self:

@@ -108,7 +108,7 @@ class Initializer:
   def _trace_partitioned(
     self, partitioner: partitioning.BasePartitioner
   ) -> PyTree | None:
-    refs = []
+    refs: list[bool] = []
 
     def make_state(*args: Any) -> PyTree:
       state = self._make_state(*args)

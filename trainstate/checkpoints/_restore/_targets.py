@@ -29,9 +29,9 @@ def _bound(sharding: jax.sharding.NamedSharding) -> Any:
   """A sharding over an abstract mesh, on the devices of the mesh in force."""
   if sharding.mesh.empty:
     return None
+  if (bound := _shardings.bound(sharding)) is not None:
+    return bound
   mesh, shape = _shardings.mesh_in_force(), dict(sharding.mesh.shape)
-  if isinstance(mesh, jax.sharding.Mesh) and dict(mesh.shape) == shape:
-    return sharding.update(mesh=mesh)
   now = 'no mesh is' if mesh is None else f'the mesh {dict(mesh.shape)} is'
   raise _errors.CheckpointError(
     f'The target is sharded over an abstract mesh {shape}, which has no '
