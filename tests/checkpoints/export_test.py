@@ -174,6 +174,12 @@ class ExportTest(support.TestCase):
     with self.assertSays('`target/w` is abstract', error=Error):
       self.export(jax.eval_shape(make_state))
 
+  def test_nothing_to_export(self):
+    for table in (None, TABLE):
+      with self.assertRaises(Error):
+        checkpoints.export({'step': 3}, self.tmp, weight_map=table)
+    self.assertEmpty(list(self.tmp.iterdir()))
+
   def test_the_way_that_accelerators_take(self):
     mesh, data = jax.make_mesh((2, 4), ('x', 'y')), numbers(2, 4, 8)
     region = slice(1, 2), slice(0, 3), slice(0, 8)

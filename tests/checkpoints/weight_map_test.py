@@ -477,6 +477,11 @@ class ErrorTest(Case):
       'transposed' in str(caught.exception), 'transposed' in parts
     )
 
+  def test_transposed_parts(self):
+    target = {'q': zeros(4, 2), 'k': zeros(4, 3)}
+    with self.assertSays('transposed', error=Error):
+      self.load({'x': zeros(5, 4)}, target, Rule('x', '{c:q,k}', concat=0))
+
   def test_parts_that_do_not_add_up(self):
     with self.assertSays('[2, 3]', 'add up to 6', error=Error):
       self.load(

@@ -236,8 +236,7 @@ def export(
     )
   config = t5.T5Config(**info.metadata['model'])
   root = 'extras/ema/params' if ema else 'target'
-  stored = checkpoints.inspect(info.path).leaves
-  if not {f'{root}/{path}' for path in _param_paths(config)} <= stored.keys():
+  if any(f'{root}/{path}' not in info.leaves for path in _param_paths(config)):
     raise ValueError(f'{info.path} has no complete model under {root}.')
   checkpoints.export(
     info.path,

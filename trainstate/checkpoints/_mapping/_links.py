@@ -18,6 +18,11 @@ from trainstate.checkpoints._mapping import _transforms
 
 Leaves = Mapping[str, _leaves.Leaf]
 
+TRANSPOSED = (
+  ' The shape is transposed: give the rule a pattern with its axes in the '
+  "stored order on the left, as 'out in -> in out' has."
+)
+
 
 class Goal(NamedTuple):
   """The shape that a result should have, and what may be resized to it."""
@@ -105,7 +110,10 @@ class Link:
       path = self.source.format({**values, **dict(zip(self.gathered, at))})
       leaf = self._leaves.get(path)
       if leaf is None or not leaf.is_value:
-        raise _feeds.Misfit(f'It needs `{path}` too, which is missing.')
+        others = [p for p in self._leaves if self.source.match(p) is None]
+        close = ', '.join(f'`{p}`' for p in _names.nearest(path, others))
+        hint = f' The nearest other names are {close}.' if close else ''
+        raise _feeds.Misfit(f'It needs `{path}` too, which is missing.{hint}')
       grid[at] = _feeds.Feed(leaf, path)
     if len(grid) > 1:
       grid = dict(zip(grid, self.in_one_type(list(grid.values()))))
@@ -186,14 +194,10 @@ class Link:
           swapped = True
         elif goal.accepts(solution.shape) and not swapped:
           return solution
-    if swapped:
-      reason += (
-        ' The shape is transposed: give the rule a pattern with its axes in '
-        "the stored order on the left, as 'out in -> in out' has."
-      )
-    raise _feeds.Misfit(reason)
+    raise _feeds.Misfit(reason + TRANSPOSED * swapped)
 
   def concat_axis(self, rank: int) -> int:
+    """The axis that `concat` names, counted from the first."""
     axis = int(self.rule.concat or 0)
     if not -rank <= axis < rank:
       raise _feeds.Misfit(f'The stored tensor has no axis {axis} for `concat`.')
@@ -203,17 +207,23 @@ class Link:
     """The words of the placeholder that `concat` is for."""
     return self.rule._names[1].words.get(self.joined or '') or ()
 
+  def check_lengths(
+    self, lengths: Sequence[int], shape: _axes.Shape, axis: int
+  ) -> None:
+    """Raises a `Misfit` unless parts of these lengths make up the axis."""
+    if sum(lengths) != shape[axis]:
+      raise _feeds.Misfit(
+        f'Its parts {", ".join(self.parts())} have the lengths {list(lengths)} '
+        f'along axis {axis}, which do not add up to {shape[axis]}.'
+      )
+
   def cut(
     self, grid: _rearranged.Grid, lengths: Sequence[int], index: int
   ) -> _rearranged.Grid:
     """One of the parts that each stored tensor joins."""
     shape = next(iter(grid.values())).leaf.shape
     axis = self.concat_axis(len(shape))
-    if sum(lengths) != shape[axis] or min(lengths) < 0:
-      raise _feeds.Misfit(
-        f'Its parts {", ".join(self.parts())} have the lengths {list(lengths)} '
-        f'along axis {axis}, which do not add up to {shape[axis]}.'
-      )
+    self.check_lengths(lengths, shape, axis)
     span = slice(sum(lengths[:index]), sum(lengths[: index + 1]))
     return {at: _feeds.Part(feed, axis, span) for at, feed in grid.items()}
 

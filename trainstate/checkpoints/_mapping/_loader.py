@@ -1,6 +1,7 @@
 """Finds the stored tensors for each leaf of a target, through a weight map."""
 
 from collections.abc import Collection, Iterator, Sequence
+import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -107,8 +108,10 @@ class Loader:
     counts = link.counts(values)
     shape = self._stored[link.paths(values)[0]].shape
     if link.joined:
-      lengths = link.given_lengths() or self._lengths(link, values, shape)
       axis = link.concat_axis(len(shape))
+      lengths = link.given_lengths() or self._fitting_lengths(
+        link, values, shape, axis
+      )
       shape = _feeds.replaced(shape, axis, lengths[values[link.joined]])
     solution = link.fit(shape, counts, goal)
     grid = link.grid(values, solution.sizes)
@@ -125,11 +128,34 @@ class Loader:
       tuple(values[name] for name in split),
     )
 
+  def _fitting_lengths(
+    self,
+    link: _links.Link,
+    values: _names.Values,
+    shape: _axes.Shape,
+    axis: int,
+  ) -> list[int]:
+    """Like `_lengths`, but says so if only the transposed tensor would fit."""
+    try:
+      lengths = self._lengths(link, values, shape, axis)
+      link.check_lengths(lengths, shape, axis)
+      return lengths
+    except _feeds.Misfit as misfit:
+      hint = ''
+      with contextlib.suppress(_feeds.Misfit):
+        other = self._lengths(link, values, shape[::-1], len(shape) - 1 - axis)
+        hint = _links.TRANSPOSED * (sum(other) == shape[axis])
+      raise _feeds.Misfit(f'{misfit}{hint}') from None
+
   def _lengths(
-    self, link: _links.Link, values: _names.Values, shape: _axes.Shape
+    self,
+    link: _links.Link,
+    values: _names.Values,
+    shape: _axes.Shape,
+    axis: int,
   ) -> list[int]:
     """The length of each part of a joined tensor, from the target's leaves."""
-    axis, lengths, lacking = link.concat_axis(len(shape)), [], []
+    lengths, lacking = [], []
     for index in range(len(link.parts())):
       path = link.result.format({**values, link.joined or '': index})
       if path in self._wanted and self._wanted[path].is_value:

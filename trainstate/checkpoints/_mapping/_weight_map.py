@@ -125,6 +125,8 @@ def exported(
       path: _feeds.Feed(source.entries[path], path)
       for path in _model_paths(source.entries, unused)
     }
+    if not feeds:
+      raise _errors.CheckpointError(f'{source.path} has no weights to export.')
   else:
     feeds = _Table(source, weight_map, unused, True, dtype is not None).feeds()
   return {
