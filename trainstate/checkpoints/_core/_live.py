@@ -10,22 +10,12 @@ import numpy as np
 
 from trainstate import _serialization
 from trainstate.checkpoints._core import _declared
-from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 
 _ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 # The last few descriptions. A run saves the same form again and again, and its
 # training waits for this.
 _recent = collections.deque[tuple[object, dict[str, _leaves.Leaf]]](maxlen=4)
-
-
-def check_iterator(iterator: Any) -> None:
-  if not (hasattr(iterator, 'get_state') and hasattr(iterator, 'set_state')):
-    raise _errors.CheckpointError(
-      f'A {type(iterator).__name__} cannot be checkpointed: a data iterator '
-      "needs `get_state` and `set_state`, as Grain's have. TensorFlow's "
-      'iterators are not supported.'
-    )
 
 
 def optimizer_name(states: Mapping[Any, Any]) -> str | None:

@@ -100,6 +100,7 @@ class CheckpointManager:
     self._lock = threading.RLock()
     self._task: _background.Task | None = None
     self._rated = self._preempted = False
+    self._blocked_since: float | None = None
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -156,16 +157,14 @@ class CheckpointManager:
       CheckpointError: The last save failed, which this first waits for; the
         step is taken; or the tree cannot be stored. Nothing is saved then.
     """
-    began = time.monotonic()
     with self._lock:
+      began, self._blocked_since = self._blocked_since or time.monotonic(), None
       with self._jointly('save to', '`manager.save`') as group:
         self.wait()
         step = _as_step(step)
         group.operation = f'`manager.save` of step {step}'
         admitted = []
         group.lead(lambda: admitted.append(self._run.admit(step)))
-        if self._check_replicas:
-          _replicas.check_replicas(tree)
         snapshot = _snapshot.LiveSnapshot(
           tree,
           step=step,
@@ -176,23 +175,23 @@ class CheckpointManager:
           max_host_bytes=self._snapshot_bytes(),
         )
         self._check_metrics(metrics)
+        if self._check_replicas:
+          group.each(lambda: None)  # No host may be missing from a collective.
+          _replicas.check_replicas(tree)
       self._start(
         step, snapshot, group, lambda _: self._run.draft(admitted[0]), began
       )
       self._schedule.saved()
-      if (
-        not threading.main_thread().is_alive()
-      ):  # Nothing may wait for it later.
+      # Once the program is ending, nothing may wait for the save later.
+      if not threading.main_thread().is_alive():
         self.wait()
 
   def _snapshot_bytes(self) -> int | None:
     """A bucket's client needs part of the memory, to copy what it sends."""
     limit = self._max_host_bytes
-    return (
-      limit
-      if limit is None or _files.is_local(self.directory)
-      else -(-limit * 2 // 3)
-    )
+    if limit is None or _files.is_local(self.directory):
+      return limit
+    return limit - limit // 3
 
   def _start(
     self,
@@ -295,6 +294,7 @@ class CheckpointManager:
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
         return False
+      began = time.monotonic()
       with self._jointly('save to', f'`maybe_save` of step {step}') as group:
         self.wait()
         is_new = not group.lead(lambda: self._run.holds(step))
@@ -302,6 +302,7 @@ class CheckpointManager:
           if is_new and callable(options.get(name)):
             options[name] = options[name]()
       if is_new:
+        self._blocked_since = began
         self.save(step, tree, **options)
       if self._preempted:
         self.wait()

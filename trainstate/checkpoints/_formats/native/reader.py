@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 import functools
 import itertools
 import math
+import mmap
 import threading
 from typing import Any
 
@@ -241,8 +242,7 @@ class NativeSource(ManifestSource):
     record, dtype = self._records[path], self.entries[path].data_dtype
     shape, block = _regions.extent(chunk), record['block']
     direct = out is not None and out.shape == shape and out.flags.c_contiguous
-    # Pages of it that are never touched take no memory.
-    array = out if out is not None and direct else np.empty(shape, dtype)
+    array = out if out is not None and direct else _scratch(shape, dtype)
     data = _leaves.as_bytes(array)
     room = math.prod(record['chunks']) * dtype.itemsize
     header = np.empty(chunks.header_bytes(room, block), np.uint8)
@@ -269,3 +269,12 @@ class NativeSource(ManifestSource):
       )
     if out is not None and not direct:
       out[...] = array[part]
+
+
+def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+  """An array that takes memory only where it is written, and while it lives."""
+  size = math.prod(shape) * dtype.itemsize
+  if size < _THREAD_BYTES:
+    return np.empty(shape, dtype)
+  # `malloc` would keep one of these for each thread.
+  return np.ndarray(shape, dtype, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
