@@ -19,12 +19,13 @@ from trainstate import adafactor
 from trainstate import optimizers
 
 SYMBOLS = 64
-# Where the catalogue's rate hardly trains, or diverges.
+# Where the catalogue's rate hardly trains, or leaves the loss jumping.
 RATES = {
   **dict.fromkeys(('sgd', 'momo', 'optimistic_gradient_descent'), 0.3),
   **dict.fromkeys(('adadelta', 'prodigy', 'lars'), 1.0),
   'dadapt_adamw': 0.3,
   'adagrad': 0.1,
+  'signum': 0.003,
   'schedule_free_sgd': 0.3,
   'simplified_ademamix': 3e-5,
 }
@@ -34,6 +35,8 @@ OPTIMIZERS = {
     name: functools.partial(optax_catalogue.OPTIMIZERS[name], rate=rate)
     for name, rate in RATES.items()
   },
+  'dpsgd': lambda: optax.contrib.dpsgd(0.3, 1.0, 0.01, key=0),
+  'noisy_sgd': lambda: optax.noisy_sgd(0.3, eta=1e-4, key=0),
   'schedule_free': lambda: optax.contrib.schedule_free(optax.sgd(0.3), 0.3),
 }
 # These step their unmasked parameters uphill.
@@ -81,7 +84,9 @@ def final_loss(optimizer, dtype, name=''):
 
   @jax.jit
   def train(params):
-    state = trainstate.TrainState.create(optimizer, {'params': params})
+    axes = {name: [None] * x.ndim for name, x in params.items()}
+    variables = {'params': params, 'params_axes': support.axes_collection(axes)}
+    state = trainstate.TrainState.create(optimizer, variables)
     state = jax.lax.scan(step, state, batches)[0]
     return loss(state.for_inference().params, trigrams)
 
