@@ -80,7 +80,7 @@ class Adafactor(_base.OptimizerDef):
     epsilon2: float = 1e-3,
     dtype_momentum: jax.typing.DTypeLike = jnp.float32,
     factor_map: Mapping[str, Any] | _factor_rules.HParamMap | None = None,
-    logical_factor_rules: Mapping[Any, _factor_rules.FactorDim | str]
+    logical_factor_rules: Mapping[Any, _factor_rules.FactorDim | str | None]
     | None = None,
     weight_decay_rate_lr_exponent: float | None = None,
     global_norm_clip_threshold: float | None = None,
@@ -324,7 +324,7 @@ class Adafactor(_base.OptimizerDef):
         hyper_params,
         x,
         old_slots[names],
-        flat_grads.get(names),
+        flat_grads.get(names, x),  # An integer has none, and uses none.
         '/'.join(names),
       )
       for names, x in _trees.flatten(params).items()

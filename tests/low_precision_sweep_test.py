@@ -25,7 +25,7 @@ RATES = {
   **dict.fromkeys(('adadelta', 'prodigy', 'lars'), 1.0),
   'dadapt_adamw': 0.3,
   'adagrad': 0.1,
-  'signum': 0.003,
+  **dict.fromkeys(('sign_sgd', 'signum'), 0.003),
   'schedule_free_sgd': 0.3,
   'simplified_ademamix': 3e-5,
 }

@@ -124,8 +124,8 @@ def train_step(
     The next state, and scalars about the step, such as `loss` and `finite`.
   """
   (loss, grads), scale, finite = _gradients(experiment, state, batch)
-  rate = experiment.learning_rate
-  rate = rate(state.step) if callable(rate) else rate
+  schedule = experiment.learning_rate
+  rate = schedule(state.step) if callable(schedule) else schedule
   report = {
     'loss': loss,
     'learning_rate': experiment.optimizer._applied_rate(rate, state.step),

@@ -108,5 +108,5 @@ def is_needless(
 def _of_integers(path: str, leaves: Leaves, roles: _roles.Roles) -> bool:
   """Whether a leaf belongs to a parameter that is never trained."""
   owner = roles.owner(path)
-  dtype = leaves[owner].dtype if owner in leaves else None
+  dtype = leaves[owner].dtype if owner and owner in leaves else None
   return getattr(dtype, 'kind', None) in ('b', 'i', 'u')
