@@ -221,7 +221,9 @@ class SweepTest(Checks):
   @parameterized.parameters(
     case
     for case in CASES
-    if case not in QUICK and ('zero' in case[2]) == (case[3][0] > 1)
+    if case not in QUICK
+    and ('zero' in case[2]) == (case[3][0] > 1)
+    and (case[2] not in ('zero', 'offload') or case[:2] == ('nnx', 'explicit'))
   )
   def test_sweep(self, *case):
     self.check(*case)

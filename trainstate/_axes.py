@@ -189,7 +189,18 @@ def rank_of(value: PyTree) -> int:
 
 def in_boxes(tree: PyTree) -> dict[_trees.Names, Axes]:
   """The axes of each leaf of `tree` that lies in a box with names."""
-  found = {}
+  found: dict[_trees.Names, Axes] = {}
+  # Most trees have none, and their few types tell that much sooner.
+  kinds: dict[type, bool] = {}
+
+  def stops(x: Any) -> bool:
+    if type(x) not in kinds:
+      kinds[type(x)] = is_box(x)
+    return kinds[type(x)]
+
+  jax.tree.leaves(tree, is_leaf=stops)
+  if not any(kinds.values()):
+    return found
   for path, box in _trees.flatten(tree, is_leaf=is_box).items():
     if (axes := of_box(box)) is not None:
       found.update(_of_parts(axes, _trees.flatten(box), path))

@@ -17,15 +17,16 @@ from trainstate.partitioning import _specs
 State = TypeVar('State')
 
 
-def of_optimizer(optimizer: Any, params_axes: PyTree) -> Any:
-  """The optimizer with a logical `PartitionSpec` or `None` for each leaf."""
+def of_optimizer(optimizer: Any, params_axes: PyTree) -> tuple[Any, PyTree]:
+  """The optimizer and its parameters, with a logical spec for each leaf."""
   derive = optimizer_base.axes_method(optimizer.optimizer_def)
   params = optimizer.target
   table = _axes.in_collection(params, params_axes)
-  result = derive(optimizer, _axes.specs(params, table, 'slot_spec'))
-  if any(axes.slots is not None for axes in table.values()):
-    return result.replace(target=_axes.specs(params, table))
-  return result
+  own = _axes.specs(params, table)
+  if all(axes.slots is None for axes in table.values()):
+    return derive(optimizer, own), own
+  for_slots = _axes.specs(params, table, 'slot_spec')
+  return derive(optimizer, for_slots).replace(target=own), own
 
 
 def of_params(state: Any) -> PyTree:

@@ -267,10 +267,11 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
 
   def _with_collections(self, given: PyTree, overwritten: PyTree) -> Self:
     """Replaces the collections that a step changed, and keeps the others."""
-    state = self.replace_flax_mutables({} if given is None else given)
-    old, new = self.flax_mutables or {}, state.flax_mutables
+    state = self if given is None else self.replace_flax_mutables(given)
+    old = self.flax_mutables or {}
+    new = {} if given is None else state.flax_mutables
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
-      return self if given is None else state
+      return state
     new = {name: tree for name, tree in new.items() if name != 'params'}
     if overwritten is not None:
       new[_variables.OVERWRITTEN] = overwritten
@@ -289,10 +290,10 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
 
   @_trees.collector_paused()
   def as_logical_axes(self) -> Self:
-    optimizer = _state_axes.of_optimizer(self._optimizer, self.params_axes)
-    side = _state_axes.of_side_parts(
-      self, _state_axes.of_params(self), **self._own_fields()
+    optimizer, axes = _state_axes.of_optimizer(
+      self._optimizer, self.params_axes
     )
+    side = _state_axes.of_side_parts(self, axes, **self._own_fields())
     return side.replace(_optimizer=optimizer)
 
 
