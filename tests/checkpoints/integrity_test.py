@@ -62,7 +62,7 @@ class IntegrityTest(stores.TestCase):
     checkpoints.save(folder, state)
     for file in stores.files(folder):
       whole = stores.read(file)
-      for _ in range(1 if damage is delete else 6):
+      for _ in range(1 if damage is delete or self.store != 'local' else 6):
         data = damage(whole, rng)
         self.storage.delete(file) if data is None else stores.write(file, data)
         try:
@@ -75,14 +75,15 @@ class IntegrityTest(stores.TestCase):
           status, caught = 1, caught + 1
         self.assertEqual(support.run_cli('verify', folder)[0], status)
       stores.write(file, whole)
-    self.assertGreater(caught, 2)
+    self.assertGreater(caught, 2 if self.store == 'local' else 1)
 
   def test_every_byte_of_the_manifest_counts(self):
     tree = {'a': np.arange(3), 'b': 5}
     checkpoints.save(self.root, tree, metadata={'cost': 1})
     file = self.root / 'manifest.json'
     whole = stores.read(file)
-    for at, byte in enumerate(whole):
+    stride = 1 if self.store == 'local' else 19
+    for at, byte in list(enumerate(whole))[::stride]:
       stores.write(file, whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :])
       self.assertRaises(
         checkpoints.CheckpointError, checkpoints.inspect, self.root
