@@ -73,6 +73,13 @@ def expected(scale=1.0, dtype=np.float32):
 
 
 class ExportTest(support.TestCase):
+  def test_progress_counts_the_bytes(self):
+    calls = []
+    checkpoints.export(
+      make_state(), self.tmp, progress=lambda *x: calls.append(x)
+    )
+    self.assertEqual((calls[0], calls[-1]), ((0, 120), (120, 120)))
+
   def export(self, state, **options):
     checkpoints.export(state, self.tmp / 'out', weight_map=TABLE, **options)
     return self.written()

@@ -209,3 +209,15 @@ class FreshStartTest(TestCase):
     self.put('checkpoint_1/PINNED')
     with self.assertSays('checkpoint_1 is pinned', error=Error):
       self.resume()
+
+
+class StepByNameTest(support.TestCase):
+  def test_a_step_is_the_one_that_the_run_lists(self):
+    for name in ('epoch0.5', 'epoch2'):
+      data = serialization.to_bytes({'step': np.int32(700), 'name': name})
+      (self.tmp / name).write_bytes(data)
+    for step in (0.5, 2):
+      self.assertEqual(checkpoints.inspect(self.tmp, step=step).step, step)
+      self.assertEqual(
+        checkpoints.load(self.tmp, step=step)['name'], f'epoch{step}'
+      )

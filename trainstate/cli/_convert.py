@@ -128,9 +128,14 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
 def export(args: argparse.Namespace) -> int:
   """Write a T5 from `train` as a Hugging Face model."""
   info = checkpoints.inspect(args.source, step=args.step)
-  with _output.bar('Exporting', None):
+  with _output.ByteBar('Exporting') as progress:
     hub.export(
-      info, args.dest, ema=args.ema, dtype=args.dtype, overwrite=args.overwrite
+      info,
+      args.dest,
+      ema=args.ema,
+      dtype=args.dtype,
+      overwrite=args.overwrite,
+      progress=progress,
     )
   _output.say(f'Wrote model.safetensors and config.json to {args.dest}.')
   return 0

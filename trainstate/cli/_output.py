@@ -55,7 +55,7 @@ def say_table(
 
 @contextlib.contextmanager
 def bar(
-  label: str, total: int | None, *, enabled: bool = True
+  label: str, total: int, *, enabled: bool = True
 ) -> Iterator[Callable[[int], None]]:
   """A bar on a terminal, and nothing elsewhere. Yields a way to advance it."""
   with progress.Progress(

@@ -1,5 +1,6 @@
 """T5 models in Hugging Face's form: fetching, importing and exporting them."""
 
+from collections.abc import Callable
 import functools
 import importlib
 import json
@@ -215,6 +216,7 @@ def export(
   ema: bool,
   dtype: str | None,
   overwrite: bool,
+  progress: Callable[[int, int], None] | None = None,
 ) -> None:
   """Writes what `T5ForConditionalGeneration.from_pretrained` reads.
 
@@ -224,6 +226,7 @@ def export(
     ema: Write the averaged parameters.
     dtype: The type to cast the parameters to, if any.
     overwrite: Replace a model that the folder holds.
+    progress: As for `checkpoints.export`.
 
   Raises:
     ValueError: The step holds no T5 that `transformers` has, or the folder
@@ -247,6 +250,7 @@ def export(
     allow_unused='target/.*' if ema else (),
     config=_their_config(config),
     overwrite=overwrite,
+    progress=progress,
   )
 
 

@@ -1,6 +1,7 @@
 """What every format supplies: a description of its leaves, and their data."""
 
 from collections.abc import Mapping, Sequence
+import contextlib
 import dataclasses
 import functools
 import math
@@ -254,3 +255,15 @@ def _fits(array: np.ndarray, result: np.ndarray) -> bool:
   info = jnp.finfo(result.dtype)
   limit = float(info.max) * (1 + float(info.eps) / 4)
   return bool((np.abs(array.astype(np.float64)) <= limit).all())
+
+
+def float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
+  """A user's `dtype` argument, which has to be a type of floats or `None`."""
+  if dtype is None:
+    return None
+  with contextlib.suppress(TypeError):
+    if is_float(found := np.dtype(dtype)):
+      return found
+  raise _errors.CheckpointError(
+    f"`dtype` is {dtype!r}. Give a type of floats, such as 'bfloat16'."
+  )

@@ -35,7 +35,7 @@ class View(_source.Source):
     self._source, self._feeds = source, {}
     self.format, self.step = source.format, source.step
     self.metadata, self.metrics = source.metadata, source.metrics
-    self.concurrency = source.concurrency
+    self.concurrency, self.watched = source.concurrency, source.watched
     for name, feed in feeds.items():
       if above := [a for a in _patterns.ancestors(name) if a in feeds]:
         raise _errors.CheckpointError(

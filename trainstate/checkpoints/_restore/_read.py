@@ -41,15 +41,13 @@ def was_found_damaged(path: epath.Path, identity: str) -> bool:
 
 
 def _pick(
-  root: epath.Path, step: int | None, failed: Container[str]
-) -> str | None:
-  """Where below `root` the step to try next lies, or `None` if it is no run."""
+  root: epath.Path, step: float | None, failed: Container[str]
+) -> tuple[str, int] | tuple[None, None]:
+  """The step to try next: its place below `root`, and its number."""
 
-  def newest(run: _steps.Run) -> str | None:
+  def newest(run: _steps.Run) -> tuple[str, int] | None:
     for number, folder in run.newest_first():
-      name = (
-        folder.name if run.path == root else f'{run.path.name}/{folder.name}'
-      )
+      name = folder.relative_to(root).as_posix()
       if step in (None, number) and name not in failed:
         for later in run.unfinished(number).values() if step is None else ():
           warnings.warn(
@@ -57,15 +55,15 @@ def _pick(
             'or a save or a copy was cut off.',
             stacklevel=2,
           )
-        return name
+        return name, number
     return None
 
-  name = _steps.settled(root, newest)
-  if name is None and step is not None and (steps := _steps.finished(root)):
+  found = _steps.settled(root, newest)
+  if found is None and step is not None and (steps := _steps.finished(root)):
     raise _errors.CheckpointError(
       f'{root} has no finished step {step}. It has {list(steps)}.'
     )
-  return name
+  return found or (None, None)
 
 
 def with_checkpoint(
@@ -81,14 +79,15 @@ def with_checkpoint(
   """
   with group or _hosts.Group('', joint=False) as hosts:
     root = _files.absolute(path)
-    step = None if step is None else operator.index(step)
+    if not isinstance(step, float | None):  # Flax's steps may be floats.
+      step = operator.index(step)
     hosts.operation = (
       f'a restore of step {step}' if step is not None else 'a restore'
     )
     failed: dict[str, str] = {}
     changes: list[Exception] = []
     while len(changes) < _steps.MAX_ATTEMPTS:
-      name = hosts.lead(lambda: _pick(root, step, failed))
+      name, number = hosts.lead(lambda: _pick(root, step, failed))
       if name is None and failed:
         raise _errors.DamagedError(
           f'Every step in {root} is damaged. Restore the folder from a copy '
@@ -97,7 +96,7 @@ def with_checkpoint(
         )
       folder = root if name is None else root / name
       try:
-        return _attempt(folder, step, use, hosts)
+        return _attempt(folder, step, number, use, hosts)
       except _errors.DamagedError as error:
         if name is None or step is not None:
           raise
@@ -132,11 +131,16 @@ def _check_no_run(root: epath.Path) -> None:
 
 def _attempt(
   folder: epath.Path,
-  step: int | None,
+  step: float | None,
+  listed_as: int | None,
   use: Callable[[_source.Source], T],
   hosts: _hosts.Group,
 ) -> T:
   source = hosts.each(functools.partial(_detect.open_one, folder))
+  if listed_as is not None and (
+    source.step is None or not folder.name.isdigit()
+  ):
+    source.step = listed_as
   confirm = functools.partial(_detect.confirm, source)
   try:
     _check_same(source, hosts)

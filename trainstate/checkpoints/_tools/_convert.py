@@ -1,7 +1,6 @@
 """Copies a checkpoint into another format, one leaf at a time."""
 
 from collections.abc import Sequence
-import contextlib
 import dataclasses
 from typing import Literal, cast
 
@@ -81,7 +80,7 @@ def convert(
     raise _errors.CheckpointError(
       f'Cannot write {to!r}. Choose one of {", ".join(WRITERS)}.'
     )
-  destination, floats = _files.absolute(dest), _float_type(dtype)
+  destination, floats = _files.absolute(dest), _leaves.float_type(dtype)
   if not isinstance(source, list | tuple):
     sources = [opened := _read.open_source(cast(epath.PathLike, source), step)]
   elif step is None:
@@ -98,17 +97,6 @@ def convert(
     meter.expect(view.nbytes)
     with _versions.damage_confirmed(view.path, view.watched):
       WRITERS[to](view, destination)
-
-
-def _float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
-  if dtype is None:
-    return None
-  with contextlib.suppress(TypeError):
-    if _leaves.is_float(found := np.dtype(dtype)):
-      return found
-  raise _errors.CheckpointError(
-    f"`dtype` is {dtype!r}. Give a type of floats, such as 'bfloat16'."
-  )
 
 
 class _View(_source.Source):

@@ -8,7 +8,6 @@ import re
 
 from etils import epath
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from trainstate import _types
@@ -16,6 +15,7 @@ from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._mapping import _table
@@ -24,6 +24,7 @@ from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 from trainstate.checkpoints._tools import _gather
+from trainstate.checkpoints._tools import _progress
 
 _SINGLE = 'model.safetensors'
 _INDEX = 'model.safetensors.index.json'
@@ -42,6 +43,7 @@ def export(
   config: Mapping[str, object] | None = None,
   step: int | None = None,
   overwrite: bool = False,
+  progress: _progress.Progress | None = None,
 ) -> None:
   """Writes a model's weights as `model.safetensors`, or as indexed shards.
 
@@ -60,6 +62,7 @@ def export(
     config: JSON to write as `config.json`.
     step: The step, if `state` is the path of a run; by default the latest.
     overwrite: Replace the model that the folder holds.
+    progress: Is called with the bytes done and the bytes in all.
 
   Raises:
     CheckpointError: A parameter has no rule, a rule does not fit or has `load`
@@ -75,8 +78,8 @@ def export(
     {'h.0.w': (4, 3), 'h.1.w': (4, 3)}
   """
   with _hosts.Group('an export') as group:
-    writer = _Writer(folder, max_shard_bytes, config, overwrite)
-    floats = _float_type(dtype)
+    writer = _Writer(folder, max_shard_bytes, config, overwrite, progress)
+    floats = _leaves.float_type(dtype)
 
     def write(source: _source.Source) -> None:
       feeds = _weight_map.exported(source, weight_map, allow_unused, floats)
@@ -93,15 +96,23 @@ def export(
       _gather.on_first_host(state, write, group)
 
 
-def _float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
-  if dtype is None:
-    return None
-  with contextlib.suppress(TypeError):
-    if _leaves.is_float(found := jnp.dtype(dtype)):
-      return found
-  raise _errors.CheckpointError(
-    f"`dtype` is {dtype!r}. Give a type of floats, such as 'bfloat16'."
-  )
+class _Shard(_weight_map.View):
+  """The tensors of one file, whose reads are counted."""
+
+  def __init__(
+    self,
+    source: _source.Source,
+    feeds: _weight_map.Feeds,
+    meter: _progress.Meter,
+  ):
+    super().__init__(source, feeds)
+    self._meter = meter
+    self.metadata = {'format': 'pt'}  # transformers 4 insists on this.
+
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    data = super()._read(path, region)
+    self._meter.advance(data.nbytes)
+    return data
 
 
 class _Writer:
@@ -113,6 +124,7 @@ class _Writer:
     max_shard_bytes: int | None,
     config: Mapping[str, object] | None,
     overwrite: bool,
+    progress: _progress.Progress | None,
   ):
     self.folder = _files.absolute(folder)
     self._storage = _storage.of(self.folder)
@@ -124,13 +136,17 @@ class _Writer:
       )
     with _errors.translated('write', '`config` as JSON'):
       self._config = None if config is None else _json(dict(config))
-    self._overwrite = overwrite
+    self._overwrite, self._meter = overwrite, _progress.Meter(progress)
 
   def write(self, source: _source.Source, feeds: _weight_map.Feeds) -> None:
     """Writes the shards, and then the file that makes them a model."""
     old = self._old_files(source)
     shards = self._shards(source, feeds)
-    if len(shards) > 1 and not old.isdisjoint(shards):
+    checks_first = len(shards) > 1 and not old.isdisjoint(shards)
+    self._meter.expect(
+      (1 + checks_first) * sum(x.nbytes for x in shards.values())
+    )
+    if checks_first:
       # Several files cannot be replaced at once. Meet every error in the data
       # while the old model is intact, and never let an index list a mix.
       for shard in shards.values():
@@ -196,9 +212,9 @@ class _Writer:
     shards: dict[str, _source.Source] = {}
     for number, group in enumerate(groups, 1):
       name = f'model-{number:05}-of-{len(groups):05}.safetensors'
-      shard = _weight_map.View(source, group)
-      shard.metadata = {'format': 'pt'}  # transformers 4 insists on this.
-      shards[name if len(groups) > 1 else _SINGLE] = shard
+      shards[name if len(groups) > 1 else _SINGLE] = _Shard(
+        source, group, self._meter
+      )
     return shards
 
 
