@@ -14,10 +14,13 @@ import tensorboardX
 from tests import stores
 from tests import support
 from tests.stores import storage_test
+from trainstate import _files
 from trainstate import checkpoint_utils
 from trainstate import checkpoints
 from trainstate import gin_utils
 from trainstate import testing
+from trainstate.experiment import hub
+from trainstate.experiment import texts
 
 Error = checkpoints.CheckpointError
 TREE = {'target': {'a': np.arange(6, dtype='f'), 'b': np.ones((2, 3), 'f')}}
@@ -198,3 +201,31 @@ class WritersTest(stores.TestCase):
     self.assertEqual(gin_utils.sum_fn(), 7)
     gin_utils.summarize_gin_config(str(self.root), None, 0)
     self.assertIn(b'sum_fn.var1 = 5', stores.read(self.root / 'config.gin'))
+
+
+@stores.on_buckets
+class InputsTest(stores.TestCase):
+  def test_data_and_a_models_config(self):
+    _files.write(self.root / 'data.txt', b'\xef\xbb\xbfone\r\n\r\ntwo\r\n')
+    self.assertEqual(texts.read_text(str(self.root / 'data.txt')), 'one\ntwo')
+    sizes = ['vocab_size', 'd_model', 'num_heads', 'num_layers', 'd_kv', 'd_ff']
+    config = json.dumps(dict.fromkeys(sizes, 4)).encode()
+    _files.write(self.root / 'config.json', config)
+    self.assertEqual(hub.model_config(str(self.root)).emb_dim, 4)
+
+  def test_a_weight_map(self):
+    checkpoints.save(self.root / 'old', {'a': np.ones(2)})
+    table = self.root / 'table.json'
+    command = [
+      'convert',
+      self.root / 'old',
+      self.root / 'new',
+      '--to',
+      'trainstate',
+      '--weight_map',
+      table,
+    ]
+    self.assertEqual(support.run_cli(*command)[0], 2)
+    _files.write(table, b'[["a", "b"]]')
+    self.assertEqual(support.run_cli(*command)[0], 0)
+    self.assertEqual(list(checkpoints.load(self.root / 'new')), ['b'])

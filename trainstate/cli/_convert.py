@@ -2,11 +2,15 @@
 
 import argparse
 import os
+import tempfile
 
+from trainstate import _files
 from trainstate import _summary
 from trainstate import checkpoints
 from trainstate.cli import _output
 from trainstate.experiment import hub
+
+_MAX_TABLE_BYTES = 16 << 20
 
 _FORMATS = ('trainstate', 'orbax', 'safetensors', 'msgpack')
 
@@ -46,10 +50,21 @@ def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
   _add_dest_arguments(parser)
 
 
+def _weight_map(file: str) -> checkpoints.WeightMap:
+  if _files.is_local(file):
+    return checkpoints.WeightMap.from_json(file)
+  if not 0 < _files.size(file) <= _MAX_TABLE_BYTES:
+    raise ValueError(f'The weight map {file} is missing, empty or over 16 MiB.')
+  with tempfile.TemporaryDirectory() as folder:
+    copy = os.path.join(folder, os.path.basename(file))
+    _files.write(copy, _files.read(file) or b'')
+    return checkpoints.WeightMap.from_json(copy)
+
+
 def convert(args: argparse.Namespace) -> int:
   """Copy a checkpoint into another format, one leaf at a time."""
   file = args.weight_map
-  table = None if file is None else checkpoints.WeightMap.from_json(file)
+  table = None if file is None else _weight_map(file)
   source = checkpoints.inspect(args.source, step=args.step).path
   size = _write('Converting', source, args, table)
   _output.say(f'Wrote {size} from {source} to {args.dest}.')

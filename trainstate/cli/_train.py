@@ -73,7 +73,11 @@ def train(args: argparse.Namespace) -> int:
     raise ValueError('--workdir has to be a folder, or a gs:// or s3:// path.')
   workdir = _files.absolute(args.workdir)
   _start_jax(args)
-  data = [] if args.data is None else [f'DATA = {os.path.abspath(args.data)!r}']
+  data = (
+    []
+    if args.data is None
+    else [f'DATA = {os.fspath(_files.absolute(args.data))!r}']
+  )
   experiment = _gin.experiment(args, *data)
   if args.steps is not None:
     experiment = dataclasses.replace(experiment, steps=args.steps)

@@ -5,14 +5,15 @@ import functools
 import importlib
 import json
 import os
-import pathlib
 import re
 import sys
 from typing import Any
 
+from etils import epath
 from flax import traverse_util
 import jax
 
+from trainstate import _files
 from trainstate import checkpoints
 from trainstate.experiment import t5
 
@@ -70,19 +71,17 @@ def _optional(module: str) -> Any:
 
 
 @functools.cache
-def _folder(name: str, pattern: str) -> pathlib.Path:
-  """A local folder as it is, or else these files of a model on the hub."""
-  if os.path.isdir(name):
-    return pathlib.Path(name).absolute()
+def _folder(name: str, pattern: str) -> epath.Path:
+  """A folder as it is, or else these files of a model on the hub."""
+  if os.path.isdir(name) or not _files.is_local(name):
+    return _files.absolute(name)
   if not re.fullmatch(r'\w[\w.-]*(/\w[\w.-]*)?', name):
     raise ValueError(f'{name} is not a folder, or the name of a model.')
   client = _optional('huggingface_hub')
   if not sys.stderr.isatty():
     _optional('huggingface_hub.utils').disable_progress_bars()
   try:
-    return pathlib.Path(
-      client.snapshot_download(name, allow_patterns=[pattern])
-    )
+    return epath.Path(client.snapshot_download(name, allow_patterns=[pattern]))
   except Exception as error:  # Its HTTP client raises types of its own.
     raise ValueError(
       f'{name} is not a folder, and cannot be fetched from the Hugging Face '
@@ -90,9 +89,11 @@ def _folder(name: str, pattern: str) -> pathlib.Path:
     ) from error
 
 
-def _read_json(file: pathlib.Path) -> dict[str, Any]:
+def _read_json(file: epath.Path) -> dict[str, Any]:
   try:
-    content = json.loads(file.read_bytes())
+    if (data := _files.read(file)) is None:
+      raise ValueError('there is no such file.')
+    content = json.loads(data)
   except (OSError, ValueError, RecursionError) as error:
     raise ValueError(f'Cannot read {file}: {error}') from error
   if not isinstance(content, dict):
@@ -104,7 +105,7 @@ def tokenizer(name: str) -> Any:
   """The tokenizer of a model, set to neither pad nor truncate.
 
   Args:
-    name: A model on the hub, or a local folder.
+    name: A model on the hub, or a folder.
 
   Returns:
     A `tokenizers.Tokenizer`.
@@ -125,7 +126,7 @@ def model_config(
   """The architecture of a pretrained T5.
 
   Args:
-    name: A model on the hub, or a local folder.
+    name: A model on the hub, or a folder.
     dropout_rate: The rate to train it with.
     dtype: The type to compute in.
 
@@ -194,11 +195,11 @@ def weight_map(root: str = 'target') -> checkpoints.WeightMap:
   )
 
 
-def weights(name: str) -> pathlib.Path:
+def weights(name: str) -> epath.Path:
   """The folder with the safetensors of a model, fetched if it is not local.
 
   Args:
-    name: A model on the hub, or a local folder.
+    name: A model on the hub, or a folder.
 
   Returns:
     A path to restore from, with `weight_map()`.

@@ -1,25 +1,27 @@
 """Reads a user's text, or their JSON Lines of inputs and targets."""
 
 from collections.abc import Iterator
+import io
 import json
-import os
 from pydoc_data import topics
+
+from trainstate import _files
 
 MAX_FILE_BYTES = 1 << 30
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
   """The lines that are not blank, with their numbers."""
-  if not os.path.isfile(path):
+  if not _files.is_file(path):
     raise ValueError(f'The data file {path} does not exist, or is not a file.')
-  if os.path.getsize(path) > MAX_FILE_BYTES:
+  if _files.size(path) > MAX_FILE_BYTES:
     raise ValueError(
       f'{path} is over 1 GiB, and this trainer keeps its data in memory. Give '
       'it a part of the file.'
     )
-  found = False
+  found, data = False, io.BytesIO(_files.read(path) or b'')
   # Bytes that are not UTF-8 become lone surrogates, so the line can be named.
-  with open(path, encoding='utf-8-sig', errors='surrogateescape') as file:
+  with io.TextIOWrapper(data, 'utf-8-sig', 'surrogateescape') as file:
     for number, line in enumerate(file, 1):
       if '\0' in line or not _is_unicode(line):
         raise ValueError(

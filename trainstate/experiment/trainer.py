@@ -3,10 +3,10 @@
 from collections.abc import Callable
 import contextlib
 import dataclasses
-import pathlib
 import time
 from typing import Any
 
+from etils import epath
 import jax
 
 from trainstate import checkpoints
@@ -32,7 +32,7 @@ class Outcome:
 
 
 def train(
-  experiment: config.Experiment, workdir: pathlib.Path, progress: Progress
+  experiment: config.Experiment, workdir: epath.Path, progress: Progress
 ) -> Outcome:
   """Trains, or goes on training, up to `experiment.steps` or a signal."""
   began = time.monotonic()
