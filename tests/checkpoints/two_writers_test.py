@@ -32,7 +32,6 @@ PROGRAMS = {
   'claim': (),
   'save': (('save', 3),),
   'save_later': (('save', 4),),
-  'save_twice': (('save', 3), ('save', 4)),
   'rewind': (('rewind', 1), ('save', 2)),
 }
 

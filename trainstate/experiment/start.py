@@ -35,6 +35,7 @@ def first_state(
     # Extras can be switched on and off between runs.
     allow_missing='extras/.*',
     allow_unused='extras/.*',
+    cast=True,  # And so can the precision.
   )
   return result.state, result.metadata
 
