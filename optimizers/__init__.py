@@ -2,6 +2,7 @@
 
 import optax
 
+from trainstate import _left_out
 from trainstate.optimizers._base import Optimizer
 from trainstate.optimizers._base import OptimizerDef
 from trainstate.optimizers._base import OptimizerState
@@ -59,3 +60,5 @@ radam = wrap_optax_optimizer(optax.radam)
 rmsprop = wrap_optax_optimizer(optax.rmsprop)
 sgd = wrap_optax_optimizer(optax.sgd)
 yogi = wrap_optax_optimizer(optax.yogi)
+
+_left_out.explain(__name__)

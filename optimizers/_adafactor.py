@@ -1,7 +1,7 @@
 """Adafactor (Shazeer and Stern, 2018, arXiv:1804.04235), as T5X has it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from flax import struct
 import jax
@@ -14,34 +14,66 @@ from trainstate.optimizers import _base
 from trainstate.optimizers import _factor_rules
 from trainstate.optimizers import _leaf_kinds
 
+#: A number or a flag, which may be traced. Most may also be an `HParamMap`.
+Setting: TypeAlias = Any
+
 
 class _AdafactorHyperParams(struct.PyTreeNode):
-  learning_rate: Any
+  """The type of `Adafactor(...).hyper_params`. `Adafactor` has the details.
+
+  Attributes:
+    learning_rate: The step size, unless each step gives one.
+    factored: Whether second moments are factored.
+    multiply_by_parameter_scale: Whether steps are relative to the parameter.
+    beta1: The decay of the momentum, if there is any.
+    decay_rate: The exponent in the schedule of the second moment's decay.
+    step_offset: The step at which that schedule starts.
+    clipping_threshold: The largest root mean square of an update.
+    weight_decay_rate: The share of a parameter that each step takes away.
+    min_dim_size_to_factor: The shortest dimension that is factored.
+    epsilon1: Is added to squared gradients.
+    epsilon2: The smallest parameter scale.
+    factor_map: Each parameter's factor rule.
+    logical_factor_rules: What each logical axis is to the factoring.
+    weight_decay_rate_lr_exponent: Scales weight decay by a power of the rate.
+    global_norm_clip_threshold: The largest norm of all gradients together.
+    max_parameter_scale: The largest parameter scale.
+    skip_nan_updates: Whether an element whose update is NaN stays as it is.
+  """
+
+  learning_rate: Setting
   factored: bool
-  multiply_by_parameter_scale: Any
-  beta1: Any
-  decay_rate: Any
-  step_offset: Any
-  clipping_threshold: Any
-  weight_decay_rate: Any
+  multiply_by_parameter_scale: Setting
+  beta1: Setting
+  decay_rate: Setting
+  step_offset: Setting
+  clipping_threshold: Setting
+  weight_decay_rate: Setting
   min_dim_size_to_factor: int
-  epsilon1: Any
-  epsilon2: Any
-  factor_map: Any = None
-  logical_factor_rules: Any = None
-  weight_decay_rate_lr_exponent: Any = None
-  global_norm_clip_threshold: Any = None
-  max_parameter_scale: Any = None
+  epsilon1: Setting
+  epsilon2: Setting
+  factor_map: Setting = None
+  logical_factor_rules: Setting = None
+  weight_decay_rate_lr_exponent: Setting = None
+  global_norm_clip_threshold: Setting = None
+  max_parameter_scale: Setting = None
   skip_nan_updates: bool = False
 
 
 class _AdafactorParamState(struct.PyTreeNode):
-  """A parameter's slots. Those that it does not use are zeros of shape (1,)."""
+  """A parameter's slots. Those that it does not use are zeros of shape (1,).
 
-  v_row: Any
-  v_col: Any
-  v: Any
-  m: Any
+  Attributes:
+    v_row: One factor of the second moment.
+    v_col: The other factor.
+    v: The second moment of a parameter that is not factored.
+    m: The momentum.
+  """
+
+  v_row: PyTree
+  v_col: PyTree
+  v: PyTree
+  m: PyTree
 
 
 def is_slots(x: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 import warnings
 
 from flax import struct
@@ -14,8 +14,12 @@ import optax
 from trainstate import _serialization
 from trainstate import _trees
 from trainstate._types import PyTree
+from trainstate._types import Step
 from trainstate.optimizers import _explicit
 from trainstate.optimizers import _leaf_kinds
+
+#: An optimizer's settings: a dataclass, or any object that it understands.
+HyperParams: TypeAlias = Any
 
 NO_RATE = (
   '{name} has no learning rate. Give one when you build it, or at each step: '
@@ -31,7 +35,7 @@ class OptimizerState(struct.PyTreeNode):
     param_states: The slots, such as Adam's two moments.
   """
 
-  step: Any
+  step: Step
   param_states: PyTree
 
 
@@ -58,7 +62,7 @@ class OptimizerDef:
 
   _warned: frozenset[str] = frozenset()
 
-  def __init__(self, hyper_params: Any):
+  def __init__(self, hyper_params: HyperParams):
     self.hyper_params = hyper_params
 
   @property
@@ -79,7 +83,7 @@ class OptimizerDef:
 
   def apply_gradient(
     self,
-    hyper_params: Any,
+    hyper_params: HyperParams,
     params: PyTree,
     state: OptimizerState,
     grads: PyTree,
@@ -97,7 +101,7 @@ class OptimizerDef:
     """
     raise NotImplementedError
 
-  def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
+  def update_hyper_params(self, **hyper_param_overrides: Any) -> HyperParams:
     """Gives the hyperparameters for one step.
 
     Args:
@@ -273,7 +277,7 @@ class Optimizer(struct.PyTreeNode):
   """
 
   optimizer_def: OptimizerDef = struct.field(pytree_node=False)
-  state: Any
+  state: OptimizerState
   target: PyTree
 
   def apply_gradient(

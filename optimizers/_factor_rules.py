@@ -102,7 +102,14 @@ class HParamMap:
     raise KeyError(f"No rule matches '{key}'. End the rules with '.*'.")
 
   def __call__(self, params: PyTree) -> PyTree:
-    """Returns a tree like `params`, with each parameter's value."""
+    """Looks up every parameter.
+
+    Args:
+      params: The parameters.
+
+    Returns:
+      A tree like `params`, with each parameter's value.
+    """
     return _trees.map_with_names(lambda names, _: self['/'.join(names)], params)
 
   def __eq__(self, other: object) -> bool:

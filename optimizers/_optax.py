@@ -102,7 +102,9 @@ class OptaxWrapper(_base.OptimizerDef):
   def _init(self, params: Any) -> Any:
     return init_slots(self.optax_optimizer, params)
 
-  def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
+  def update_hyper_params(
+    self, **hyper_param_overrides: Any
+  ) -> _base.HyperParams:
     """Collects the arguments of one step.
 
     Args:
@@ -139,7 +141,11 @@ class OptaxWrapper(_base.OptimizerDef):
     return {} if plain else extra
 
   def apply_gradient(
-    self, hyper_params: Any, params: PyTree, state: Any, grads: PyTree
+    self,
+    hyper_params: _base.HyperParams,
+    params: PyTree,
+    state: _base.OptimizerState,
+    grads: PyTree,
   ) -> tuple[PyTree, _base.OptimizerState]:
     """Takes one step.
 
