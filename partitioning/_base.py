@@ -27,7 +27,15 @@ State = TypeVar('State')
 class BasePartitioner:
   """The mesh and this host's place in it. Subclasses add `partition`.
 
-  The arguments are those of `PjitPartitioner`.
+  Args:
+    num_partitions: The size of the `model` axis.
+    model_parallel_submesh: The physical tile of that axis.
+    params_on_devices: Whether `Checkpointer` restores to devices or to NumPy.
+    backend: The JAX backend.
+    ici_mesh_shape: The mesh within a slice, as for `default_mesh`.
+    dcn_mesh_shape: The mesh across slices.
+    mesh: A mesh of your own, in place of the sizes above.
+    explicit: Keep the axis types of `mesh`, which otherwise become Auto.
   """
 
   _offload = False
@@ -307,17 +315,17 @@ class BasePartitioner:
     return _jit.shardings(specs, state, self.mesh, self._offload)
 
   def _specs_of_tree(self, tree: PyTree) -> PyTree:
-    is_state = _jit.is_state
+    named = _jit.has_logical_axes
     outside = self._specs_outside_states(
-      jax.tree.map(lambda x: None if is_state(x) else x, tree, is_leaf=is_state)
+      jax.tree.map(lambda x: None if named(x) else x, tree, is_leaf=named)
     )
 
     def spec(path: Any, x: Any) -> Any:
-      if is_state(x):
+      if named(x):
         return self.get_mesh_axes(x)
       return outside[_trees.names_of(path)] or PartitionSpec()
 
-    return jax.tree.map_with_path(spec, tree, is_leaf=is_state)
+    return jax.tree.map_with_path(spec, tree, is_leaf=named)
 
   def _specs_outside_states(self, tree: PyTree) -> _specs.Specs:
     resolver = _specs.Resolver(tree, self.mesh, keep_placed=True)

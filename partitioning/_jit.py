@@ -67,7 +67,7 @@ def tracing() -> Iterator[None]:
     raise
 
 
-def is_state(x: Any) -> bool:
+def has_logical_axes(x: Any) -> bool:
   return hasattr(type(x), 'as_logical_axes')
 
 
@@ -92,8 +92,10 @@ def shardings(
     offload: Whether a state's slots are in host memory.
   """
   table = _trees.flatten_specs(specs)
-  nodes = _trees.flatten(specs, is_leaf=is_state)
-  states = {names: node for names, node in nodes.items() if is_state(node)}
+  nodes = _trees.flatten(specs, is_leaf=has_logical_axes)
+  states = {
+    names: node for names, node in nodes.items() if has_logical_axes(node)
+  }
 
   def sharding(names: _trees.Names, _: Any) -> Any:
     found = _trees.find_prefix(table, names)
@@ -127,7 +129,17 @@ def _to_device(x: Any) -> Any:
 class PjittedFnWithContext:
   """A compiled function that runs under a mesh and its logical axis rules.
 
-  `PjitPartitioner.partition` makes one, and describes the arguments.
+  `PjitPartitioner.partition` makes one.
+
+  Args:
+    fn: The function.
+    in_specs: The mesh axes of its arguments that are not static.
+    out_specs: Those of its result.
+    mesh: The mesh.
+    rules: The logical axis rules.
+    offload: Whether slots lie in pinned host memory between calls.
+    static_argnums: As for `jax.jit`.
+    donate_argnums: As for `jax.jit`.
   """
 
   def __init__(
@@ -158,14 +170,22 @@ class PjittedFnWithContext:
       static_argnums=self._static_argnums,
       donate_argnums=donate_argnums,
     )
-    self._in_specs = (in_specs,) if is_state(in_specs) else in_specs
+    self._in_specs = (in_specs,) if has_logical_axes(in_specs) else in_specs
     self._out_specs = out_specs
     self._mesh = mesh
     self._offload = offload
     self._by_structure: dict[Any, Any] = {}
     self._only: Any = None
 
-  def __call__(self, *args: Any) -> Any:
+  def __call__(self, *args: Any) -> PyTree:
+    """Runs the function, and compiles it first if need be.
+
+    Args:
+      *args: Its arguments.
+
+    Returns:
+      Its result, sharded as `out_specs` says.
+    """
     with _shardings.enter(self._mesh):
       if self._only is None:
         return self._jitted(args)(*args)

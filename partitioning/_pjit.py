@@ -145,7 +145,7 @@ class PjitPartitioner(BasePjitPartitioner):
     return self._after_context(self._own_rules)
 
   def _resolve(self, tree: PyTree) -> _specs.Specs:
-    state = _jit.is_state(tree)
+    state = _jit.has_logical_axes(tree)
     if self._has_default_rules:
       resolver = _specs.Resolver(
         tree, self.mesh, defaults=self._own_rules, keep_placed=not state
@@ -158,7 +158,7 @@ class PjitPartitioner(BasePjitPartitioner):
 
   @_trees.collector_paused()
   def get_mesh_axes(self, train_state: _base.State) -> _base.State:
-    if not _jit.is_state(train_state):
+    if not _jit.has_logical_axes(train_state):
       return self._specs_of_tree(train_state)
     specs = self._resolve(train_state)
     if self._zero:

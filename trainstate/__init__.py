@@ -4,6 +4,7 @@ import importlib
 import types
 import typing
 
+from trainstate import _left_out
 from trainstate import optimizers
 from trainstate import partitioning
 from trainstate._serialization import UNUSED
@@ -31,3 +32,6 @@ def __getattr__(name: str) -> types.ModuleType:
   if name in ('checkpoints', 'extras'):
     return importlib.import_module(f'trainstate.{name}')
   raise AttributeError(f"module 'trainstate' has no attribute {name!r}")
+
+
+_left_out.explain(__name__)

@@ -147,6 +147,16 @@ class FakeDevice:
   """A stand-in for a TPU device, with the attributes of a `jax.Device`.
 
   It has a place in the hardware, and can run nothing.
+
+  Attributes:
+    id: Its number in the job.
+    process_index: The host that it belongs to.
+    coords: Its chip's position in the slice.
+    core_on_chip: Its number on that chip.
+    slice_index: Its slice.
+    device_kind: The name of its generation.
+    platform: Always `tpu`.
+    client: Always `None`.
   """
 
   id: int

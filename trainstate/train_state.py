@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 import typing
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 import warnings
 
 import jax
@@ -26,6 +26,7 @@ from trainstate import _variables
 from trainstate import optimizers
 from trainstate._state_base import EMPTY_DICT
 from trainstate._types import PyTree
+from trainstate._types import Step
 from trainstate.optimizers import _multi
 
 if typing.TYPE_CHECKING:
@@ -309,7 +310,7 @@ class InferenceState(_state_base.StateBase, TrainState):
     extras: Named pytrees that are sharded and saved with the state.
   """
 
-  step: Any
+  step: Step
   params: PyTree
   params_axes: PyTree = None
   flax_mutables: PyTree = EMPTY_DICT
@@ -351,15 +352,31 @@ class InferenceState(_state_base.StateBase, TrainState):
 
   @property
   def param_states(self) -> PyTree:
-    """Raises `NotImplementedError`, as there is no optimizer."""
+    """Is not supported, as there is no optimizer.
+
+    Args:
+      *args: Unused.
+      **kwargs: Unused.
+
+    Raises:
+      NotImplementedError: Always.
+    """
     raise NotImplementedError('InferenceState has no optimizer states.')
 
   def for_inference(self) -> 'InferenceState':
     """Returns the state without its extras."""
     return _for_inference(self, self.params)
 
-  def apply_gradient(self, *args: Any, **kwargs: Any) -> Self:
-    """Raises `NotImplementedError`, as there is no optimizer."""
+  def apply_gradient(self, *args: Any, **kwargs: Any) -> NoReturn:
+    """Is not supported, as there is no optimizer.
+
+    Args:
+      *args: Unused.
+      **kwargs: Unused.
+
+    Raises:
+      NotImplementedError: Always.
+    """
     raise NotImplementedError(
       'InferenceState does not support `apply_gradient`. Create the state '
       'with an optimizer.'

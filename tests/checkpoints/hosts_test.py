@@ -138,6 +138,15 @@ def resume_own(index, paths):
   ).restored
 
 
+def resume_with_a_bug(index, folder):
+  def make_state():
+    return {'w': jax.numpy.zeros((12, 12 // index))}
+
+  checkpoints.restore_or_init(
+    folder, make_state, partitioner=partitioning.PjitPartitioner(1)
+  )
+
+
 def restore_alone(index, folder):
   return index == 0 or float(
     checkpoints.restore(folder, {'w': np.zeros((12, 12), 'f')}).state['w'][0, 0]
@@ -287,6 +296,11 @@ class HostsTest(support.TestCase):
 
   def test_the_order_of_keys_does_not_matter(self):
     self.assertEqual(self.job.call(keys_in_own_order, self.tmp), [True, True])
+
+  def test_a_bug_in_one_hosts_make_state_ends_all(self):
+    self.assertAllSay(
+      self.job.run(resume_with_a_bug, self.tmp), 'ZeroDivisionError'
+    )
 
   def test_a_host_may_restore_by_itself(self):
     self.job.call(save_steps, self.tmp)

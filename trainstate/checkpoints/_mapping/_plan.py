@@ -23,7 +23,7 @@ from trainstate.checkpoints._mapping import _rules
 Leaves = Mapping[str, _leaves.Leaf]
 
 _LAZY = ('none', 'empty_mapping')
-_NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
+NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
 _TRAINING_ONLY = ('state/param_states/', 'extras/', 'fields/')
 _SHOWN_PARTS = 64
 
@@ -272,7 +272,7 @@ class Plan:
     if advice:
       self._advise(argument, advice)
     if self._ours.role(path) == _leaves.SLOT:
-      self._advise('params_only', _NEW_OPTIMIZER)
+      self._advise('params_only', NEW_OPTIMIZER)
 
   def _plan_stored(self, path: str, leaf: _leaves.Leaf) -> None:
     """Decides on a stored entry that no value of the target asked for."""
@@ -369,7 +369,7 @@ class Plan:
       if any(
         roles.role(p) == _leaves.SLOT for p in _report.principals(paths, roles)
       ):
-        self._advise('params_only', _NEW_OPTIMIZER)
+        self._advise('params_only', NEW_OPTIMIZER)
     if self._surplus and self._rules.params_only and self._theirs.ambiguity:
       self._advise(
         'allow_unused', f'In the checkpoint, {self._theirs.ambiguity}'

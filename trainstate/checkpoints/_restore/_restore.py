@@ -33,7 +33,6 @@ from trainstate.checkpoints._storage import _hosts
 from trainstate.optimizers import _adafactor_slots
 
 T = TypeVar('T')
-_NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
 # Given the paths whose own values are not needed, makes the target's rest real.
 Materialize = Callable[[set[str]], Any]
 
@@ -263,7 +262,7 @@ class Restorer:
     if plan.loads_slots and old and new and old != new:
       warnings.warn(
         f'The slots in {source.path} were made by {old}, and are being loaded '
-        f'into {new}. {self._advice.get("params_only", _NEW_OPTIMIZER)}',
+        f'into {new}. {self._advice.get("params_only", _plan.NEW_OPTIMIZER)}',
         stacklevel=6,
       )
 

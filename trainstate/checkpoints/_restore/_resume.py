@@ -5,16 +5,19 @@ from typing import Any, TypeVar
 import warnings
 
 from etils import epath
+import jax
 
+from trainstate import _shardings
 from trainstate import partitioning
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _initializer
 from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
 
@@ -26,7 +29,7 @@ def restore_or_init(
   partitioner: partitioning.BasePartitioner | None = None,
   required: bool = False,
   step: int | None = None,
-  iterator: Any = None,
+  iterator: iterators.Iterators | None = None,
   **options: Any,
 ) -> _restore.Restored[T]:
   """Restores the latest step, or runs `make_state(*args)` if there is none.
@@ -69,7 +72,15 @@ def restore_or_init(
     (False, 7)
   """
   initializer = _initializer.Initializer(make_state, args, partitioner)
-  restorer = _restorer(initializer, options, iterator)
+  try:
+    restorer = _restorer(initializer, options, iterator)
+  except BaseException as error:
+    mesh = (
+      _shardings.mesh_in_force() if partitioner is None else partitioner.mesh
+    )
+    if isinstance(mesh, jax.sharding.Mesh) and mesh.is_multi_process:
+      _hosts.Group('a restore').abandon(error)  # The others wait for us.
+    raise
   try:
     return restorer.from_path(path, step)
   except _errors.NothingThereError as error:
@@ -84,19 +95,10 @@ def restore_or_init(
   return _restore.Restored(initializer.everything(), {}, None, report, None)
 
 
-def from_source(
-  source: _source.Source,
-  make_state: Callable[[], T],
-  partitioner: Any,
-  **options: Any,
-) -> T:
-  """As `restore_or_init`, from a checkpoint that is open already."""
-  initializer = _initializer.Initializer(make_state, (), partitioner)
-  return _restorer(initializer, options).from_source(source).state
-
-
 def _restorer(
-  initializer: _initializer.Initializer, options: Any, iterator: Any = None
+  initializer: _initializer.Initializer,
+  options: dict[str, Any],
+  iterator: iterators.Iterators | None,
 ) -> _restore.Restorer:
   rules = _rules.Rules(**options)
   target = initializer.target
