@@ -48,10 +48,10 @@ def of_side_parts(state: State, param_axes: PyTree, **fields: PyTree) -> State:
 
   def of(tree: PyTree) -> PyTree:
     return jax.tree.map(
-      lambda x, spec: x.as_logical_axes() if _jit.is_state(x) else spec,
+      lambda x, spec: x.as_logical_axes() if _jit.has_logical_axes(x) else spec,
       tree,
       _trees.map_with_names(mirror, tree),
-      is_leaf=_jit.is_state,
+      is_leaf=_jit.has_logical_axes,
     )
 
   named = own.flax_mutables_axes or {}

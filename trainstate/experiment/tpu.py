@@ -69,4 +69,5 @@ def compile_step(
     if 'RESOURCE_EXHAUSTED' not in str(error):
       raise
     return {**result, 'problem': str(error).splitlines()[0]}
+  assert memory is not None
   return {**result, 'peak_bytes': memory.peak_memory_in_bytes}

@@ -35,6 +35,11 @@ def within(inner: Region, outer: Region) -> Any:
   return (*[slice(i.start - o.start, i.stop - o.start) for i, o in pairs], ...)
 
 
+def view(array: np.ndarray, region: Region) -> np.ndarray:
+  """A region of an array, which is an array even if it has no axes."""
+  return array[within(region, entire(array.shape))]
+
+
 def size(region: Region) -> int:
   return math.prod(extent(region))
 

@@ -150,9 +150,10 @@ def _host_count(mesh: jax.sharding.Mesh) -> int:
 def _regions_of(
   sharding: jax.NamedSharding, shape: tuple[int, ...], host: int
 ) -> dict[Any, _regions.Region]:
+  indices: Any = sharding.devices_indices_map(shape)
   return {
     device: _regions.bounded(index, shape)
-    for device, index in sharding.devices_indices_map(shape).items()
+    for device, index in indices.items()
     if device.process_index == host
   }
 

@@ -109,7 +109,7 @@ def with_checkpoint(
       except (_errors.ChangedError, _errors.NothingThereError) as error:
         gone = isinstance(error, _errors.NothingThereError)
         if gone and name is None and not changes:
-          hosts.each(lambda: hosts.index and _check_no_run(root))
+          hosts.each(lambda: _check_no_run(root, hosts))
           raise
         # What was there a moment ago is no reason to start afresh.
         if step is not None or (gone and name is None):
@@ -121,8 +121,8 @@ def with_checkpoint(
     raise _steps.overtaken(root) from changes[-1]
 
 
-def _check_no_run(root: epath.Path) -> None:
-  if _steps.latest(root) is not None:
+def _check_no_run(root: epath.Path, hosts: _hosts.Group) -> None:
+  if hosts.index and _steps.latest(root) is not None:
     raise _errors.CheckpointError(
       f'{root} holds a run, where process 0 finds nothing. All processes need '
       'the same folder, on a shared disk or in a bucket.'

@@ -93,9 +93,9 @@ def sliced_on_device(
   array: jax.Array, region: _regions.Region
 ) -> Callable[[], np.ndarray]:
   """Transfers only a region, into memory that the array does not keep."""
-  devices = sorted(array.sharding.device_set, key=lambda device: device.id)
-  mesh = getattr(array.sharding, 'mesh', None) or jax.sharding.Mesh(
-    devices, ('x',)
+  sharding: Any = array.sharding
+  mesh = getattr(sharding, 'mesh', None) or jax.sharding.Mesh(
+    list(sharding.device_set), ('x',)
   )
   with jax.set_mesh(mesh):  # The caller's may have other devices.
     part = _slice(array, [s.start for s in region], _regions.extent(region))
@@ -110,8 +110,8 @@ def _on_host(part: Any) -> bool:
   """Whether NumPy can look at the data without a transfer from a device."""
   if not isinstance(part, jax.Array):
     return True
-  platform = next(iter(part.sharding.device_set)).platform
-  return platform == 'cpu' or 'host' in (part.sharding.memory_kind or '')
+  device: Any = next(iter(part.sharding.device_set))
+  return device.platform == 'cpu' or 'host' in (part.sharding.memory_kind or '')
 
 
 @functools.lru_cache(256)
@@ -120,7 +120,8 @@ def _holders(
 ) -> np.ndarray:
   """For each position in the grid of shards, the hosts that have that shard."""
   hosts: dict[tuple[int, ...], set[int]] = {}
-  for device, index in sharding.devices_indices_map(grid).items():
+  indices: Any = sharding.devices_indices_map(grid)
+  for device, index in indices.items():
     cell = tuple([side.start or 0 for side in index])
     hosts.setdefault(cell, set()).add(device.process_index)
   most = max(map(len, hosts.values()))

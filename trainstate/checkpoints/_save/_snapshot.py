@@ -78,7 +78,9 @@ class SourceSnapshot(Snapshot):
 
   def fetch(self, name: str) -> list[np.ndarray]:
     pieces = self.layout.files[name].pieces
-    arrays = [self._read(path)[(*region, ...)] for path, _, region in pieces]
+    arrays = [
+      _regions.view(self._read(path), region) for path, _, region in pieces
+    ]
     if name == next(reversed(self.layout.files)):
       self._finished()
     return arrays

@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 import stat
-from typing import IO, Any
+from typing import Any
 import weakref
 
 from etils import epath
@@ -81,10 +81,9 @@ class LocalStorage(_base.Storage):
     folder = os.path.dirname(file)
     partial = f'{folder}/.{secrets.token_hex(6)}.partial'
     try:
-      stream: IO[Any]
       with open(partial, 'xb') as stream:
         for part in parts:
-          stream.write(part)
+          stream.write(part if isinstance(part, bytes) else part.data)
         stream.flush()
         os.fsync(stream.fileno())
       written = self._publish(partial, file, version)

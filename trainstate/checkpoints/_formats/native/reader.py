@@ -96,7 +96,7 @@ class NativeSource(ManifestSource):
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     leaf = self.entries[path]
     if 'pack' in self._records[path]:
-      return self._read_packed(path)[(*region, ...)]
+      return _regions.view(self._read_packed(path), region)
     result = np.empty(_regions.extent(region), leaf.data_dtype)
     self._read_chunks(path, region, result)
     return result
