@@ -33,8 +33,6 @@ def report(label: str, top: Times, bottom: Times, target: str = '') -> None:
   ratios = [a / b for a, b in zip(top, bottom)]
   low, middle, high = statistics.quantiles(ratios, n=4, method='inclusive')
   both = ' / '.join(f'{statistics.median(x) * 1e3:.4g}' for x in (top, bottom))
-  print(
-    f'{label:<52} {middle:5.2f} ({low:.2f} to {high:.2f})  {both} ms  '
-    f'target {target}',
-    flush=True,
-  )
+  aim = target and f'  target {target}'
+  figures = f'{middle:5.2f} ({low:.2f} to {high:.2f})  {both} ms{aim}'
+  print(f'{label:<52} {figures}', flush=True)
