@@ -136,6 +136,19 @@ def device_bytes(tree):
   return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
 
 
+class Position:
+  """A data iterator that is only its position."""
+
+  def __init__(self, value=None):
+    self.value = value
+
+  def get_state(self):
+    return self.value
+
+  def set_state(self, value):
+    self.value = value
+
+
 class Mlp(nn.Module):
   """Names its axes in the way of T5X, or with boxes."""
 

@@ -128,6 +128,16 @@ class LayoutTest(support.TestCase):
       count = math.prod(chunks.grid(shape, chunks.cut(shape, (rows, 768), 5)))
       self.assertLessEqual(count, 80 * copies)
 
+  def test_about_as_many_chunks_as_asked_for(self):
+    rng = random.Random(0)
+    for _ in range(2000):
+      shape = [
+        rng.choice([3, 24, 1600, 4096, 11008]) for _ in range(rng.randint(1, 3))
+      ]
+      count = rng.randint(1, min(1024, math.prod(shape)))
+      made = math.prod(chunks.grid(shape, chunks.cut(shape, shape, count)))
+      self.assertBetween(made, count / 3, max(8 * count, 128), (shape, count))
+
   def test_an_array_of_many_terabytes_is_laid_out(self):
     leaf = _leaves.array_leaf(
       ('w',), ('dict',), (80, 2**17, 2**18), 'float32', ''

@@ -49,17 +49,6 @@ def before_reads(root, action):
   return failing.mounted(root, storage)
 
 
-class Position:
-  def __init__(self, value=None):
-    self.value = value
-
-  def get_state(self):
-    return self.value
-
-  def set_state(self, value):
-    self.value = value
-
-
 class MaybeSaveTest(support.TestCase):
   @parameterized.parameters(
     (range(1, 25), [10, 20]),
@@ -99,6 +88,16 @@ class MaybeSaveTest(support.TestCase):
     with self.assertSays(*options, error=Error):
       checkpoints.CheckpointManager(self.tmp, **options)
 
+  @parameterized.parameters(([10], 1), ([10, 20], 10))
+  def test_steps_of_another_history_are_not_taken_for_saved(self, there, first):
+    saved(self.tmp, *there)
+    with (
+      checkpoints.CheckpointManager(self.tmp, every_steps=10) as manager,
+      self.assertSays('rewind', error=Error),
+    ):
+      for step in range(first, 11):
+        manager.maybe_save(step, tree(0))
+
   def test_a_misspelt_option_shows_at_once(self):
     with self.assertSays('metric', error=TypeError):
       checkpoints.CheckpointManager(self.tmp).maybe_save(1, {}, metric={})
@@ -120,12 +119,17 @@ class MaybeSaveTest(support.TestCase):
   def test_several_iterators(self):
     with checkpoints.CheckpointManager(self.tmp) as manager:
       manager.save(
-        1, tree(1), iterator={'train': Position(3), 'eval': Position({'at': 4})}
+        1,
+        tree(1),
+        iterator={
+          'train': support.Position(3),
+          'eval': support.Position({'at': 4}),
+        },
       )
-      both = {'train': Position(), 'eval': Position()}
+      both = {'train': support.Position(), 'eval': support.Position()}
       manager.restore(tree(0), iterator=both)
       self.assertEqual([x.value for x in both.values()], [3, {'at': 4}])
-      for wrong in (Position(), {'test': Position()}):
+      for wrong in (support.Position(), {'test': support.Position()}):
         with self.assertSays("['eval', 'train']", error=Error):
           manager.restore(tree(0), iterator=wrong)
 
@@ -166,6 +170,16 @@ class SignalsTest(support.TestCase):
       signal.raise_signal(signal.SIGTERM)
       self.assertEmpty(self.usual)
     self.assertEqual((manager.all_steps(), self.usual), ([1], [signal.SIGTERM]))
+
+  @parameterized.parameters(object(), None)
+  def test_a_signal_hides_no_error(self, unsavable):
+    with (
+      self.assertRaises(ValueError),
+      checkpoints.CheckpointManager(self.tmp, every_steps=9) as manager,
+    ):
+      signal.raise_signal(signal.SIGTERM)
+      manager.maybe_save(1, unsavable) if unsavable else int('a bug')
+    self.assertEmpty(self.usual)
 
   def test_a_manager_that_was_dropped_swallows_nothing(self):
     checkpoints.CheckpointManager(self.tmp, every_steps=1)
@@ -325,7 +339,7 @@ class ProofTest(support.TestCase):
           manager.wait()
     self.assertEqual([x.name for x in self.tmp.iterdir()], ['checkpoint_1'])
 
-  @parameterized.parameters('removed', 'cut', 'flipped')
+  @parameterized.parameters('removed', 'cut', 'flipped', 'verified')
   def test_incomplete_steps_take_no_place(self, how):
     options = dict(keep=2, keep_best=1, best_metric='loss')
     with checkpoints.CheckpointManager(self.tmp, **options) as manager:
@@ -336,7 +350,9 @@ class ProofTest(support.TestCase):
       data = file.read_bytes()
       file.unlink()
       if how != 'removed':
-        file.write_bytes(data[:-1] + b'!' * (how == 'flipped'))
+        file.write_bytes(data[:-1] + b'!' * (how != 'cut'))
+      if how == 'verified':
+        checkpoints.verify(self.tmp)
       if how == 'flipped':  # Only a read shows it.
         with self.assertWarnsRegex(UserWarning, 'DAMAGED'):
           checkpoints.restore(self.tmp, tree(0))
@@ -344,6 +360,23 @@ class ProofTest(support.TestCase):
       self.assertEqual(
         (manager.all_steps(), manager.best_step()), ([1, 2, 3], 1)
       )
+
+  def test_a_save_deletes_only_what_it_replaces(self):
+    mine = self.tmp / 'data-202401011200/train.csv'
+    mine.parent.mkdir()
+    mine.write_text('mine')
+    for step in (1, 2):
+      checkpoints.save(self.tmp, tree(step), overwrite=True)
+    self.assertEqual((mine.read_text(), len(os.listdir(self.tmp))), ('mine', 3))
+    (self.tmp / 'manifest.json').rename(self.tmp / 'PINNED')
+    with self.assertSays('is pinned', error=Error):
+      checkpoints.save(self.tmp, tree(3))
+
+  @parameterized.parameters('disk', 'disk/run')
+  def test_a_link_to_a_missing_disk_is_no_empty_run(self, path):
+    (self.tmp / 'disk').symlink_to(self.tmp / 'not_mounted')
+    with self.assertSays('disk', error=Error):
+      checkpoints.restore_or_init(self.tmp / path, lambda: tree(0))
 
   def test_a_linked_step_stays(self):
     saved(self.tmp / 'base', 5)
@@ -509,7 +542,7 @@ class FollowTest(stores.TestCase):
   @pytest.mark.slow
   def test_a_killed_evaluator_holds_nothing_for_long(self):
     with checkpoints.CheckpointManager(self.root, keep=1) as manager:
-      manager.save(1, tree(1), iterator=Position(0))
+      manager.save(1, tree(1), iterator=support.Position(0))
       manager.wait()
       evaluator = support.start_script(STUCK_EVALUATOR, self.root, devices=1)
       self.addCleanup(evaluator.kill)

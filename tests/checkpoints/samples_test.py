@@ -40,20 +40,9 @@ def released_tree():
   }
 
 
-class Position:
-  def __init__(self, value=None):
-    self.value = value
-
-  def get_state(self):
-    return self.value
-
-  def set_state(self, value):
-    self.value = value
-
-
 class FormatTwoTest(support.TestCase):
   def test_it_opens(self):
-    tree, position = released_tree(), Position()
+    tree, position = released_tree(), support.Position()
     result = checkpoints.restore(SAMPLE, tree, iterator={'train': position})
     self.assertLen(result.report.loaded, 13)
     testing.assert_states_equal(result.state, tree)

@@ -32,8 +32,11 @@ PROGRAMS = {
   'claim': (),
   'save': (('save', 3),),
   'save_later': (('save', 4),),
-  'rewind': (('rewind', 1), ('save', 2)),
+  'rewind': (('rewind', 1),),
+  'rewind_and_save': (('rewind', 1), ('save', 2)),
 }
+# Two writers that both rewind and save again have too many states to visit.
+PAIRS = list(itertools.combinations_with_replacement(PROGRAMS, 2))[:-1]
 
 
 def act(files, author, name, path, *args):
@@ -273,9 +276,7 @@ class TwoWritersTest(support.TestCase):
   def test_a_claim_at_any_point_of_a_save(self):
     self.assertGreater(explore('save', 'claim')[1], 10_000)
 
-  @parameterized.parameters(
-    *itertools.combinations_with_replacement(PROGRAMS, 2)
-  )
+  @parameterized.parameters(*PAIRS)
   @pytest.mark.slow
   def test_every_interleaving(self, one, other):
     states, interleavings = explore(one, other)
@@ -300,4 +301,4 @@ class TwoWritersTest(support.TestCase):
       mock.patch.object(_claim.Claim, 'check'),
       self.assertRaises((AssertionError, checkpoints.CheckpointError)),
     ):
-      explore('save_later', 'rewind')
+      explore('save_later', 'rewind_and_save')

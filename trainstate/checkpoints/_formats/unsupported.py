@@ -70,6 +70,12 @@ def explain(path: epath.Path) -> _errors.CheckpointError:
   if is_tensorflow(path):
     return _errors.CheckpointError(f'{path} is {_TENSORFLOW}.')
   if _files.stat(path) is None:
+    for parent in path.parents if _files.is_local(path) else ():
+      if (entry := _files.stat(parent)) and not entry.is_folder:
+        return _errors.CheckpointError(
+          f'Cannot look for {path}: {parent} is a file, or a link that leads '
+          'nowhere. Is its disk mounted?'
+        )
     return _errors.NothingThereError(f'{path} does not exist. Check the path.')
   if found := _weights.search(path):
     return _errors.CheckpointError(_about_weights(path, found))

@@ -35,6 +35,12 @@ def _key(path: epath.Path, identity: str) -> tuple[epath.Path, str]:
     return _storage.of(path).resolve(path), identity
 
 
+def note_damaged(source: _source.Source) -> None:
+  """Records a finding, so that retention does not count on that step."""
+  if source.identity is not None:
+    _found_damaged.add(_key(source.path, source.identity))
+
+
 def was_found_damaged(path: epath.Path, identity: str) -> bool:
   """Whether a read in this process has shown this checkpoint to be damaged."""
   return bool(_found_damaged) and _key(path, identity) in _found_damaged
@@ -152,8 +158,7 @@ def _attempt(
     result = use(source)
   except _errors.DamagedError:
     hosts.each(confirm)
-    if source.identity is not None:
-      _found_damaged.add(_key(source.path, source.identity))
+    note_damaged(source)
     raise
   if source.identity is None:  # Otherwise checksums have vouched for each read.
     hosts.each(confirm)

@@ -101,6 +101,7 @@ class CheckpointManager:
     self._task: _background.Task | None = None
     self._rated = self._preempted = False
     self._blocked_since: float | None = None
+    self._own_step: int | None = None
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -182,6 +183,7 @@ class CheckpointManager:
         step, snapshot, group, lambda _: self._run.draft(admitted[0]), began
       )
       self._schedule.saved()
+      self._own_step = step
       # Once the program is ending, nothing may wait for the save later.
       if not threading.main_thread().is_alive():
         self.wait()
@@ -250,7 +252,8 @@ class CheckpointManager:
         without arguments, which are called only if it saves.
 
     Returns:
-      Whether it saved. A step that is saved already is not saved again.
+      Whether it saved. The step that was last saved, or that the run resumed
+      from, is not saved again.
 
     Raises:
       CheckpointError: As for `save`.
@@ -290,14 +293,20 @@ class CheckpointManager:
       )
     step = _as_step(step)
     with self._lock:
+      if self._own_step is None:
+        self._own_step = step  # It may be the one that the run resumes from.
       self._schedule.tick()
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
         return False
       began = time.monotonic()
+      if self._preempted:
+        _signals.answered()  # By a save, or else by its error.
       with self._jointly('save to', f'`maybe_save` of step {step}') as group:
         self.wait()
-        is_new = not group.lead(lambda: self._run.holds(step))
+        # Any other step there is of another history, which `save` refuses.
+        is_ours = step == self._own_step or self._preempted
+        is_new = not (is_ours and group.lead(lambda: self._run.ends_with(step)))
         for name in ('metadata', 'metrics'):
           if is_new and callable(options.get(name)):
             options[name] = options[name]()
@@ -345,7 +354,9 @@ class CheckpointManager:
       restorer = _restore.Restorer(
         target, _rules.Rules(**options), iterator, group=group
       )
-      return restorer.from_path(self.directory, step)
+      restored = restorer.from_path(self.directory, step)
+      self._own_step = restored.step
+      return restored
 
   def all_steps(self) -> list[int]:
     """Returns the finished steps, in order, once the last save has ended."""
@@ -388,6 +399,7 @@ class CheckpointManager:
       CheckpointError: The last save failed.
     """
     with self._lock:
+      self._own_step = None
       try:
         self._settle()
         self._run.release()
@@ -415,7 +427,9 @@ class CheckpointManager:
   def __enter__(self) -> Self:
     return self
 
-  def __exit__(self, *exc_info: object) -> None:
+  def __exit__(self, kind: object, *_: object) -> None:
+    if kind is not None:  # Ending by a signal would hide the exception.
+      _signals.answered()
     self.close()
 
 

@@ -109,19 +109,27 @@ class RunFolder:
       folders = _steps.Run(self.path).own_folders().values()
       self._map(lambda path: step_folder.StepFolder(path).sweep(claim), folders)
     self._swept = False  # Until this save is known to have left nothing.
-    return step_folder.Draft(folder, claim)
+    return step_folder.Draft(folder, claim, folder.data)
 
   def committed(self) -> None:
     self._swept = True
 
-  def holds(self, step: int) -> bool:
-    """Whether this step is here and complete. It reads no arrays."""
-    run = _steps.Run(self.path)
-    path = run.steps(step).get(step)
+  def ends_with(self, step: int) -> bool:
+    """Whether a step is complete, and the last. It reads no arrays of ours."""
+    steps = _steps.Run(self.path).steps(step)
+    path = steps.pop(step, None)
     if path is None or path in self._damaged:
       return False
+    if not all(
+      x in self._damaged or _detect.is_damaged(x) for x in steps.values()
+    ):
+      return False
     folder = step_folder.StepFolder(path)
-    return not folder.is_ours or self._is_complete(folder)
+    return (
+      self._is_complete(folder)
+      if folder.is_ours
+      else not _detect.is_damaged(path)
+    )
 
   def _summary(self, folder: step_folder.StepFolder) -> _Summary | None:
     """`None` unless the folder holds a step of ours that we can interpret."""

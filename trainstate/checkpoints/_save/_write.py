@@ -94,7 +94,13 @@ def alone(folder: epath.Path, overwrite: bool) -> Prepare:
     found = check_destination(folder, overwrite)
     found.entries.pop(_claim.FILE, None)  # It is ours, and no reason to wait.
     found.sweep(claim)
-    return step_folder.Draft(found, claim)
+    try:
+      superseded = (
+        found.data & {found.manifest['data']} if found.version else set()
+      )
+    except _errors.CheckpointError:
+      superseded = found.data
+    return step_folder.Draft(found, claim, superseded)
 
   return prepare
 
@@ -104,6 +110,7 @@ def check_destination(
 ) -> step_folder.StepFolder:
   """Lists a folder, and raises if a save there would harm what it holds."""
   entry, run = _files.stat(folder), _steps.Run(folder)
+  found = step_folder.StepFolder(folder, run.entries)
   problem = way_out = ''
   if run.is_checkpoint:
     if not overwrite:
@@ -114,6 +121,8 @@ def check_destination(
     way_out = ', or use a `CheckpointManager`'
   elif manifest.FILE in run.entries:
     problem = f'holds a {manifest.FILE} that trainstate did not write'
+  elif found.is_pinned and found.data - found.marked:
+    problem = 'is pinned, and holds a checkpoint that is not completely copied'
   elif _detect.is_checkpoint(folder, entry) and not (
     overwrite and _detect.is_damaged(folder)
   ):
@@ -122,7 +131,7 @@ def check_destination(
     raise _errors.CheckpointError(
       f'{folder} {problem}. Save to another path{way_out}.'
     )
-  return step_folder.StepFolder(folder, run.entries)
+  return found
 
 
 def commit(

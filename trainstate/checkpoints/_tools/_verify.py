@@ -12,6 +12,7 @@ from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import unsupported
 from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._tools import _progress
 
@@ -100,6 +101,8 @@ def _judge(path: epath.Path, meter: _progress.Meter, left: int) -> Verdict:
       errors, statuses = [error], {_status(error)}
   order: list[Status] = ['damaged', 'pruned', 'unreachable', 'unsupported']
   status: Status = min(statuses, key=order.index) if statuses else 'intact'
+  if status == 'damaged':
+    _read.note_damaged(source)
   return Verdict(path, status, source.format, tuple(map(str, errors)))
 
 

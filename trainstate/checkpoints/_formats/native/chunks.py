@@ -17,6 +17,7 @@ FILE = re.compile(r'chunks\.\d+\.\d+|(pack|table)\.\d+')
 # would take longer than the hash does.
 _MAX_BLOCK_BYTES = 64 << 10
 _MIN_BLOCK_BYTES = 4 << 10
+_FEW_CHUNKS = 64
 
 
 def chunk_file(host: int, number: int) -> str:
@@ -40,10 +41,14 @@ def cut(
   end of the array, but not into another shard.
   """
   for axis, length in enumerate(shard):
+    is_last = axis + 1 == len(shard)
     if length % count == 0:
       rows = length // count
-    elif length < 8 * count and axis + 1 < len(shard):
-      count //= math.gcd(count, length)  # Too few rows to share them evenly.
+    elif not is_last and math.lcm(length, count) <= _FEW_CHUNKS:
+      count //= math.gcd(count, length)  # So that replicas get equal shares.
+      continue
+    elif not is_last and length < count:
+      count = -(-count // length)
       continue
     elif length == shape[axis]:
       rows = -(-length // count)

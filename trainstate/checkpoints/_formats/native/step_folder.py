@@ -73,6 +73,11 @@ class StepFolder:
     return {m[1] for m in map(_MARKED.fullmatch, self.entries) if m}
 
   @property
+  def marked(self) -> set[str]:
+    """Those of `data` that a writer has marked as its own work in progress."""
+    return {name for name in self.data if name + UNFINISHED in self.entries}
+
+  @property
   def is_ours(self) -> bool:
     """Whether it holds a manifest of ours, be it intact or damaged."""
     entry = self.entries.get(manifest.FILE)
@@ -123,8 +128,7 @@ class StepFolder:
     """Deletes the step and its data, unless it has been replaced since."""
     claim.check()
     doomed = self._settled(self.data, claim)
-    marks = {name + UNFINISHED for name in doomed} - self.entries.keys()
-    self._each(lambda file: self._storage.write(file, []), marks)
+    self._mark(doomed)
     if not self._storage.delete(self.path / manifest.FILE, self.version):
       return False
     self._delete(doomed)
@@ -139,12 +143,11 @@ class StepFolder:
         be a step that is being copied here, so this is only for one that
         retention would not keep.
     """
-    marked = {x for x in self.data if x + UNFINISHED in self.entries}
     if self.is_pinned or self._is_recent(_claim.FILE):
       return
     current = None
     if self.version:
-      if not marked and len(self.data) < 2:
+      if not self.marked:
         return
       try:
         current = self.manifest['data']
@@ -152,10 +155,14 @@ class StepFolder:
         return  # Any of them may be the one that someone wants to salvage.
     elif _files.is_file(self.path / manifest.FILE):
       return  # It was committed while the folder was being listed.
-    doomed = self.data if current or unmarked else marked
+    doomed = self.data if unmarked and not current else self.marked
     if doomed or self._litter or (unmarked and not self.entries):
       claim.check()
       self._delete(self._settled(doomed - {current}, claim), keep=current)
+
+  def _mark(self, names: set[str]) -> None:
+    marks = [name + UNFINISHED for name in names]
+    self._each(lambda file: self._storage.write(file, []), marks)
 
   def _is_recent(self, name: str) -> bool:
     entry = self.entries.get(name)
@@ -215,8 +222,17 @@ class Draft:
     name: The name of its data folder.
   """
 
-  def __init__(self, folder: StepFolder, claim: _claim.Claim):
-    """Prepares to replace whatever manifest `folder` had when it was listed."""
+  def __init__(
+    self, folder: StepFolder, claim: _claim.Claim, superseded: set[str]
+  ):
+    """Prepares to replace whatever manifest `folder` had when it was listed.
+
+    Args:
+      folder: The step folder.
+      claim: The claim on it, or on its run.
+      superseded: The data folders in it that go with the commit.
+    """
+    self._before, self._superseded = folder, superseded
     self._path, self._replaces = folder.path, folder.version
     self._storage, self._claim = _storage.of(folder.path), claim
     self._may_be_committed = False
@@ -230,6 +246,7 @@ class Draft:
 
   def commit(self, content: bytes) -> None:
     """Puts the manifest in place, and deletes the data that it supersedes."""
+    self._before._mark(self._superseded)
     if not self._claim.is_exclusive:
       self._storage.write(self._path / (self.name + _COMMITTING), [])
     self._claim.check()
@@ -246,7 +263,7 @@ class Draft:
     folder = StepFolder(self._path)
     self._claim.check()
     try:
-      others = folder._settled(folder.data - {self.name}, self._claim)
+      others = folder._settled(folder.marked - {self.name}, self._claim)
       folder._delete(others, keep=self.name)
     except OSError as error:
       logging.warning('Saved %s, but could not tidy it: %s', self._path, error)
