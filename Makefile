@@ -1,14 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -n auto --maxprocesses 4
+PIP_INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test test-downloads lint docs bench
+# uv is several times as fast as pip, but does not read pip's settings. Where it
+# fails, as behind a mirror that only pip knows, pip does the work.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python -e $(1) \
+	|| $(PIP_INSTALL) -e $(1)
+
+.PHONY: demo test test-slow test-downloads lint docs bench
 
 demo: $(VENV)/.installed
 	$(BIN)/trainstate train --workdir runs/demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(PYTEST)
+
+test-slow: $(VENV)/.installed-test
+	$(PYTEST) -m 'slow and not download'
 
 test-downloads: $(VENV)/.installed-test
 	$(BIN)/pytest -m download
@@ -22,14 +32,17 @@ lint: $(VENV)/.installed-lint
 docs: $(VENV)/.installed-docs
 	$(BIN)/mkdocs build
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks $(ONLY)
 
-$(VENV)/.installed: pyproject.toml setup.py
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -e .
+	$(PIP_INSTALL) uv
+
+$(VENV)/.installed: pyproject.toml setup.py | $(BIN)/uv
+	$(call install,.)
 	touch $@
 
-$(VENV)/.installed-%: $(VENV)/.installed
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -e '.[$*]'
+$(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/uv
+	$(call install,'.[$*]')
 	touch $@
