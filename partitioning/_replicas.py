@@ -38,7 +38,7 @@ def check_replicas(tree: _types.PyTree) -> None:
     x = entry.value
     if isinstance(x, jax.Array) and isinstance(x.sharding, jax.NamedSharding):
       shard = math.prod(x.sharding.shard_shape(x.shape))
-      if shard * x.sharding.mesh.size > x.size:
+      if x.addressable_shards and shard * x.sharding.mesh.size > x.size:
         meshes.setdefault(x.sharding.mesh, {})[path] = x  # type: ignore[arg-type]
   for mesh, arrays in meshes.items():
     with jax.set_mesh(mesh):

@@ -58,8 +58,8 @@ def another_selection(index, manager):
   manager.save(2, {**tree(2), 'more': 1}, select=['w', '.*'][index])
 
 
-def one_iterator(index, manager):
-  manager.save(2, tree(2), iterator=Position(0) if index else None)
+def other_iterators(index, manager):
+  manager.save(2, tree(2), iterator={f'name{index}': Position(0)})
 
 
 def ctrl_c_on_the_first(index, manager):
@@ -122,6 +122,13 @@ def keys_in_own_order(index, folder):
     hosts.holds(x, hosts.numbers(ord(name), x.shape))
     for name, x in restored.items()
   )
+
+
+def iterator_on_the_first(index, folder):
+  with checkpoints.CheckpointManager(folder) as manager:
+    manager.save(1, tree(1), iterator=None if index else Position(5))
+    manager.restore(tree(0), iterator=(position := Position(None)))
+  return position.value
 
 
 def restore_own(index, paths):
@@ -248,7 +255,7 @@ class HostsTest(support.TestCase):
     ('a_donated_array', '`w` was donated'),
     ('another_tree', '`mine` differs between processes 0 and 1'),
     ('another_selection', '`more` differs'),
-    ('one_iterator', '`iterator` differs'),
+    ('other_iterators', '`iterator` differs'),
     ('ctrl_c_on_the_first', 'KeyboardInterrupt'),
     ('ctrl_c_on_the_second', 'KeyboardInterrupt'),
     ('data_that_does_not_arrive', 'Not all of the files'),
@@ -301,6 +308,9 @@ class HostsTest(support.TestCase):
     self.assertAllSay(
       self.job.run(resume_with_a_bug, self.tmp), 'ZeroDivisionError'
     )
+
+  def test_one_host_may_hold_the_iterator(self):
+    self.assertEqual(self.job.call(iterator_on_the_first, self.tmp), [5, 5])
 
   def test_a_host_may_restore_by_itself(self):
     self.job.call(save_steps, self.tmp)

@@ -23,11 +23,11 @@ def tree(step):
 
 
 @contextlib.contextmanager
-def no_room():
+def no_room(size=100_000):
   """Makes writes fail as on a full disk, also for root."""
   limits = resource.getrlimit(resource.RLIMIT_FSIZE)
   handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-  resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+  resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
   try:
     yield
   finally:

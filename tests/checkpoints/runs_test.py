@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from unittest import mock
+import warnings
 
 from absl.testing import parameterized
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 from tests import stores
 from tests import support
 from tests.checkpoints import failing
+from tests.checkpoints import manager_test
 from trainstate import TrainState
 from trainstate import checkpoints
 from trainstate import optimizers
@@ -180,6 +182,21 @@ class SignalsTest(support.TestCase):
       signal.raise_signal(signal.SIGTERM)
       manager.maybe_save(1, unsavable) if unsavable else int('a bug')
     self.assertEmpty(self.usual)
+
+  @parameterized.parameters(0, 1)
+  def test_two_managers_stop_at_one_step(self, before):
+    managers = [
+      self.enter_context(checkpoints.CheckpointManager(self.tmp / x))
+      for x in 'ab'
+    ]
+    for step in range(9):
+      for i, manager in enumerate(managers):
+        if (step, i) == (3, before):
+          signal.raise_signal(signal.SIGTERM)
+        manager.save_if_preempted(step, {})
+      if managers[1].preempted:
+        break
+    self.assertEqual([x.all_steps() for x in managers], [[3 + before]] * 2)
 
   def test_a_manager_that_was_dropped_swallows_nothing(self):
     checkpoints.CheckpointManager(self.tmp, every_steps=1)
@@ -378,6 +395,36 @@ class ProofTest(support.TestCase):
     with self.assertSays('disk', error=Error):
       checkpoints.restore_or_init(self.tmp / path, lambda: tree(0))
 
+  def test_a_looping_link_is_in_nobodys_way(self):
+    (self.tmp / 'latest').symlink_to('latest')
+    saved(self.tmp, 1, 2, keep=1)
+    self.assertEqual(checkpoints.restore(self.tmp, tree(0)).step, 2)
+
+  def test_a_step_with_linked_data_takes_no_place(self):
+    saved(self.tmp, 1, 2)
+    data = next(self.tmp.glob('checkpoint_2/data-*'))
+    data.symlink_to(data.rename(self.tmp / 'cold'))
+    saved(self.tmp, 3, keep=2)
+    self.assertEqual(checkpoints.all_steps(self.tmp), [1, 2, 3])
+
+  def test_rewinding_frees_a_full_disk(self):
+    saved(self.tmp, 1, 2)
+    with (
+      manager_test.no_room(0),
+      checkpoints.CheckpointManager(self.tmp) as manager,
+    ):
+      manager.rewind(1)
+    self.assertEqual(os.listdir(self.tmp), ['checkpoint_1'])
+
+  def test_an_export_in_a_rewound_step_is_named(self):
+    saved(self.tmp, 1, 2)
+    checkpoints.export(tree(2), self.tmp / 'checkpoint_2')
+    with (
+      checkpoints.CheckpointManager(self.tmp) as manager,
+      self.assertSays('checkpoint_2 still holds'),
+    ):
+      manager.rewind(1)
+
   def test_a_linked_step_stays(self):
     saved(self.tmp / 'base', 5)
     (self.tmp / 'fork').mkdir()
@@ -500,6 +547,17 @@ class FollowTest(stores.TestCase):
     self.assertEqual(
       [(x.step, x.state['w'][0]) for x in steps], [(4, 4), (5, 5)]
     )
+
+  def test_a_damaged_step_comes_once_it_is_saved_again(self):
+    saved(self.root, 1)
+    steps = self.follow(timeout=30)
+    next(steps)
+    saved(self.root, 2)
+    self.storage.write(self.root / 'checkpoint_2/manifest.json', [b'{'])
+    with mock.patch.object(
+      warnings, 'warn', lambda *_, **__: saved(self.root, 2)
+    ):
+      self.assertEqual(next(steps).step, 2)
 
   def test_a_step_is_held_while_it_is_read(self):
     saved(self.root, 1)

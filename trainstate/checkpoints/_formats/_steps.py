@@ -136,7 +136,7 @@ class Run:
       entry = self.entries[child.name]
       with _errors.translated('list', child):
         if not entry.is_folder:
-          found = not child.name.isdigit()
+          found = entry.is_link or not child.name.isdigit()
         elif _OURS.fullmatch(child.name) and self._storage.is_file(
           child / manifest.FILE
         ):

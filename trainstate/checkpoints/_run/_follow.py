@@ -22,6 +22,8 @@ from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
+# A step's number, its place below the root, and its manifest's version.
+_Step = tuple[int, str, str]
 
 #: How long a step stays held after its reader was last heard of.
 LEASE_SECONDS = 20
@@ -82,13 +84,13 @@ def _follow(
 ) -> Iterator[_restore.Restored[T]]:
   joint = _restore.spans_hosts(target)
   last: int | None = None
-  skipped: set[int] = set()
+  skipped: dict[int, str] = {}  # With the version of each one's manifest.
   while True:
     with _hosts.Group('`follow`', joint=joint) as group:
       found = _wait(group, root, last, skipped, timeout)
     if found is None:
       return
-    step, name = found
+    step, name, version = found
     try:
       with (
         _leased(root / name) if group.index == 0 else contextlib.nullcontext()
@@ -98,9 +100,9 @@ def _follow(
       warnings.warn(
         f'Passing over the DAMAGED step {step}. {error}', stacklevel=2
       )
-      skipped.add(step)
+      skipped[step] = version
     except (_errors.ChangedError, _errors.NothingThereError):  # It was pruned.
-      skipped.add(step)
+      skipped[step] = version
     else:
       last = step
       yield restored
@@ -110,22 +112,23 @@ def _wait(
   group: _hosts.Group,
   root: epath.Path,
   last: int | None,
-  skipped: set[int],
+  skipped: dict[int, str],
   timeout: float,
-) -> tuple[int, str] | None:
-  """The next step and its place below `root`; `None` if none comes in time."""
+) -> _Step | None:
+  """The next step to read; `None` if none comes in time."""
   deadline, pause = time.monotonic() + timeout, 0.02
 
-  def choose(run: _steps.Run) -> tuple[int, str] | None:
+  def choose(run: _steps.Run) -> _Step | None:
     steps = run.newest_first() if last is None else run.steps(last + 1).items()
-    found = (
-      (n, folder.relative_to(root).as_posix())
-      for n, folder in steps
-      if n not in skipped
-    )
-    return next(found, None)
+    for step, folder in steps:
+      with _errors.translated('list', folder):
+        entry = _files.stat(folder / manifest.FILE)
+      version = entry.version if entry else ''
+      if skipped.get(step) != version:
+        return step, folder.relative_to(root).as_posix(), version
+    return None
 
-  def look() -> tuple[tuple[int, str] | None, float]:
+  def look() -> tuple[_Step | None, float]:
     if last is None and _steps.Run(root).is_checkpoint:
       raise _errors.CheckpointError(
         f'{root} is one checkpoint. Give `follow` the run folder that holds it.'

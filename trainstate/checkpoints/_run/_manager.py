@@ -295,7 +295,7 @@ class CheckpointManager:
     with self._lock:
       if self._own_step is None:
         self._own_step = step  # It may be the one that the run resumes from.
-      self._schedule.tick()
+      self._schedule.tick(step)
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
         return False
@@ -356,6 +356,7 @@ class CheckpointManager:
       )
       restored = restorer.from_path(self.directory, step)
       self._own_step = restored.step
+      self._schedule.resumed(restored.step)
       return restored
 
   def all_steps(self) -> list[int]:

@@ -270,3 +270,11 @@ class RunFolder:
           f'Cannot rewind to step {step}: another writer has just replaced '
           f'{folder.path}. Stop one of the two jobs.'
         )
+    for path in self._map(
+      lambda x: x if _detect.is_checkpoint(x, _files.stat(x)) else None, later
+    ):
+      if path is not None:
+        raise _errors.CheckpointError(
+          f'Deleted the steps after {step}, but {path} still holds weights, '
+          'which would be taken for that step. Move them away yourself.'
+        )

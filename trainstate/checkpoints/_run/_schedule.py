@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from typing import Any, NamedTuple
+import weakref
 
 import jax
 
@@ -21,6 +22,7 @@ from trainstate.checkpoints._storage import _hosts
 _NOTICE = 'RECEIVED_PREEMPTION_NOTICE'
 _notice_seen = False
 _meetings = itertools.count()
+_started: weakref.WeakSet['Schedule'] = weakref.WeakSet()
 
 
 class Wish(NamedTuple):
@@ -51,39 +53,48 @@ class Schedule:
       raise _errors.CheckpointError(
         f'`every_seconds` is {every_seconds!r}. Give a number above 0, or None.'
       )
-    self._every_steps, self._every_seconds = (
-      every_steps,
-      every_seconds or math.inf,
-    )
+    self._every_steps = every_steps
+    self._every_seconds = every_seconds or math.inf
     self._numbers = _signals.with_defaults(signals)
     self._catcher: _signals.Catcher | None = None
     self._ask: Callable[[], Wish | None] | None = None
     self._meeting: _Meeting | None = None
     self._last_step: int | None = None
     self._saves, self._last_save = 0, time.monotonic()
-    self._overdue = self.preempted = False
+    self._ticked: int | None = None
+    self._overdue = self._stopping = self.preempted = False
     if every_steps or every_seconds or signals:
       self._catcher = _signals.Catcher(self._numbers)
 
-  def tick(self) -> None:
+  def tick(self, step: int) -> None:
     """Takes in signals and the time. All hosts call this equally often."""
     if self._ask is None:
       self._start()
     assert self._ask is not None
     if wish := self._ask():
-      self.preempted |= wish.preempted
       self._overdue |= wish.overdue == self._saves
+      for schedule in list(_started) if wish.preempted else ():
+        schedule._stopping = True
+    # A loop with several managers has to save all of them at one step. If
+    # another has been asked at this step already, that is the next one.
+    if self._stopping and (
+      self._ticked == step or all(x._ticked != step for x in list(_started))
+    ):
+      for schedule in list(_started):
+        schedule.preempted = schedule._stopping
+    self._ticked = step
 
   def _start(self) -> None:
     self._catcher = self._catcher or _signals.Catcher(self._numbers)
     self._ask = self._wish
+    _started.add(self)
     if jax.process_count() > 1:
       self._meeting = _Meeting(self._wish)
       self._ask = self._meeting.arrive
 
   def _wish(self) -> Wish | None:
     catcher, saves = self._catcher, self._saves
-    signalled = catcher is not None and catcher.signalled and not self.preempted
+    signalled = catcher is not None and catcher.signalled and not self._stopping
     late = time.monotonic() - self._last_save >= self._every_seconds
     # The first host's clock is the one that counts.
     late = late and not self._overdue and jax.process_index() == 0
@@ -93,15 +104,15 @@ class Schedule:
 
   def is_due(self, step: int) -> bool:
     """Whether it is time, or `step` has reached or passed another multiple."""
-    last = (
-      step - 1
-      if self._last_step is None or self._last_step > step
-      else self._last_step
-    )
-    self._last_step, every = step, self._every_steps
+    last, self._last_step, every = self._last_step, step, self._every_steps
+    if last is None or last > step:
+      last = step - 1
     return self._overdue or (
       every is not None and step // every > last // every
     )
+
+  def resumed(self, step: int | None) -> None:
+    self._last_step = step
 
   def saved(self) -> None:
     self._last_save, self._overdue = time.monotonic(), False
@@ -113,7 +124,8 @@ class Schedule:
       self._meeting.close()
     catcher = self._catcher
     self._catcher = self._ask = self._meeting = self._last_step = None
-    self.preempted = False
+    self._ticked, self._stopping, self.preempted = None, False, False
+    _started.discard(self)
     return catcher.close() if catcher else []
 
 

@@ -223,10 +223,7 @@ class LiveSnapshot(Snapshot):
     self._free.set()
 
   def fingerprints(self) -> dict[str, str]:
-    names = self.iterator and (
-      isinstance(self.iterator, str) or sorted(self.iterator)
-    )
-    result = {'max_host_bytes': str(self._limit), 'iterator': str(names)}
+    result = {'max_host_bytes': str(self._limit)}
     for path, leaf in self.leaves.items():
       known = [manifest.encode_leaf(leaf), self._digests.get(path)]
       if shards := self._shards.get(path):

@@ -191,10 +191,18 @@ def commit(
 def encode_manifest(
   snapshot: _snapshot.Snapshot, iterators: list[Any], data: str, seed: int
 ) -> bytes:
-  places = snapshot.layout.places
+  places, given = (
+    snapshot.layout.places,
+    [x for x in iterators if x is not None],
+  )
+  if len({isinstance(x, dict) and frozenset(x) for x in given}) > 1:
+    raise _errors.CheckpointError(
+      '`iterator` differs between processes. Give its iterators the same names '
+      'everywhere.'
+    )
   return manifest.encode(
     {
-      'iterators': [x for x in iterators if x is not None],
+      'iterators': given,
       **snapshot.header,
       'data': data,
       'seed': f'{seed:016x}',

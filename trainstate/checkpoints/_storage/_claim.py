@@ -1,6 +1,8 @@
 """The right to write to a folder, which one writer has at a time."""
 
 import contextlib
+import errno
+import os
 import secrets
 from typing import Self
 
@@ -11,6 +13,8 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._storage import _base
 
 FILE = '.writer'
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Claim:
@@ -24,12 +28,13 @@ class Claim:
 
   def __init__(self, folder: epath.Path):
     self._folder, self._storage = folder, _storage.of(folder)
-    self._token = secrets.token_hex(16).encode()
+    self._token: bytes | None = None
+    self._process = os.getpid()
     self._lock: _base.Lock | None = None
     self._storage.make_folder(folder)
     try:
       self._lock = self._storage.lock(folder)
-      self._storage.write(folder / FILE, [self._token])
+      self._leave_token()
     except BlockingIOError:
       raise _errors.CheckpointError(
         f'Another writer holds the lock on {folder}. Stop that job or close '
@@ -38,6 +43,17 @@ class Claim:
     except BaseException:
       self._unlock()
       raise
+
+  def _leave_token(self) -> None:
+    token = secrets.token_hex(16).encode()
+    try:
+      self._storage.write(self._folder / FILE, [token])
+      self._token = token
+    except OSError as error:
+      # The lock has to do on a full disk, or `rewind` could not free it.
+      if self._lock is None or error.errno not in _NO_ROOM:
+        raise
+      self._storage.delete(self._folder / FILE)
 
   @property
   def is_exclusive(self) -> bool:
@@ -54,6 +70,8 @@ class Claim:
       )
 
   def release(self) -> None:
+    if os.getpid() != self._process:  # A forked child leaves it to its parent.
+      return
     try:
       # A token that stays behind does no harm: the next writer replaces it.
       with contextlib.suppress(OSError, _errors.CheckpointError):

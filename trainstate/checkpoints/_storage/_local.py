@@ -22,6 +22,7 @@ LOCK_FILE = '.lock'
 PARTIAL = re.compile(r'\.[0-9a-f]{12}\.partial|\.manifest\.json\.partial')
 
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
+_DEAD_END = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 # 524 is the kernel's own ENOTSUPP, which Cray's DVS lets out.
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
@@ -36,9 +37,12 @@ class LocalStorage(_base.Storage):
       return None
     is_link = stat.S_ISLNK(status.st_mode)
     if is_link:
-      # A link to a disk that is not mounted is no proof that nothing is there.
-      with contextlib.suppress(*_NOT_THERE):
+      try:
         status = os.stat(path)
+      except OSError as error:
+        # A link that leads nowhere is still there, and opening it will fail.
+        if error.errno not in _DEAD_END:
+          raise
     if stat.S_ISDIR(status.st_mode):
       return _base.Entry(True, is_link=is_link)
     version = f'{status.st_ino}-{status.st_size}-{status.st_mtime_ns}'

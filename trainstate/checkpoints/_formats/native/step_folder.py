@@ -114,6 +114,7 @@ class StepFolder:
     if outline['files'] is None:
       return format_1.Format1Source(self.path, self.manifest).is_hollow()
     folder = self.path / _files.check_name(outline['data'], self.path)
+    _files.check_links(folder, self.path)  # Readers would refuse it too.
     return file_totals(folder) != outline['files']
 
   def is_leased(self, now: Callable[[], float]) -> bool:
