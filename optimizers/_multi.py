@@ -210,7 +210,9 @@ class MultiOptimizer(_base.OptimizerDef):
     step = jnp.zeros((), jnp.int32)
     return _base.OptimizerState(step, self._join_slots(params, slots))
 
-  def update_hyper_params(self, **hyper_param_overrides: Any) -> Any:
+  def update_hyper_params(
+    self, **hyper_param_overrides: Any
+  ) -> _base.HyperParams:
     """Gives the hyperparameters for one step.
 
     Args:
@@ -242,7 +244,7 @@ class MultiOptimizer(_base.OptimizerDef):
 
   def apply_gradient(
     self,
-    hyper_params: Any,
+    hyper_params: _base.HyperParams,
     params: PyTree,
     state: _base.OptimizerState,
     grads: PyTree,

@@ -25,18 +25,7 @@ State = TypeVar('State')
 
 
 class BasePartitioner:
-  """The mesh and this host's place in it. Subclasses add `partition`.
-
-  Args:
-    num_partitions: The size of the `model` axis.
-    model_parallel_submesh: The physical tile of that axis.
-    params_on_devices: Whether `Checkpointer` restores to devices or to NumPy.
-    backend: The JAX backend.
-    ici_mesh_shape: The mesh within a slice, as for `default_mesh`.
-    dcn_mesh_shape: The mesh across slices.
-    mesh: A mesh of your own, in place of the sizes above.
-    explicit: Keep the axis types of `mesh`, which otherwise become Auto.
-  """
+  """The mesh and this host's place in it. Subclasses add `partition`."""
 
   _offload = False
   _explicit = False
@@ -53,6 +42,18 @@ class BasePartitioner:
     mesh: _shardings.AnyMesh | None = None,
     explicit: bool = False,
   ):
+    """Chooses the mesh.
+
+    Args:
+      num_partitions: The size of the `model` axis.
+      model_parallel_submesh: The physical tile of that axis.
+      params_on_devices: Whether `Checkpointer` restores to devices or to NumPy.
+      backend: The JAX backend.
+      ici_mesh_shape: The mesh within a slice, as for `default_mesh`.
+      dcn_mesh_shape: The mesh across slices.
+      mesh: A mesh of your own, in place of the sizes above.
+      explicit: Keep the axis types of `mesh`, which otherwise become Auto.
+    """
     sized = num_partitions is not None or model_parallel_submesh
     if not sized and ici_mesh_shape is None and mesh is None:
       raise ValueError(

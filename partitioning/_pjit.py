@@ -16,7 +16,10 @@ from trainstate.partitioning import _specs
 
 
 class BasePjitPartitioner(_base.BasePartitioner):
-  """A partitioner on `jax.jit`. Subclasses add `get_mesh_axes`."""
+  """A partitioner on `jax.jit`. Subclasses add `get_mesh_axes`.
+
+  It takes the arguments of `BasePartitioner`.
+  """
 
   def partition(
     self,

@@ -38,7 +38,8 @@ class DocsTest(support.TestCase):
   def test_links_lead_somewhere(self, name):
     page = PAGES[name]
     for target in re.findall(r'\]\(([^)#]+)[^)]*\)', page.read_text()):
-      self.assertTrue((page.parent / target).exists(), target)
+      if not target.startswith('https://'):
+        self.assertTrue((page.parent / target).exists(), target)
 
 
 class ExamplesTest(support.TestCase):

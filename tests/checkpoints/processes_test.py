@@ -5,6 +5,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 
 from tests import support
 from trainstate import checkpoints
@@ -44,7 +45,8 @@ TWO_HOSTS = """
     address, 2, index, cluster_detection_method='deactivate',
     coordinator_bind_address=address, heartbeat_timeout_seconds=10)
 
-  from tests import support
+  import pytest
+from tests import support
   from tests.checkpoints import processes_test
   from trainstate import checkpoints, partitioning, testing
 
@@ -88,6 +90,7 @@ def make_state():
 
 
 class ProcessesTest(support.TestCase):
+  @pytest.mark.slow
   def test_kill_at_any_moment(self):
     rng = random.Random(0)
     for _ in range(6):
@@ -119,6 +122,7 @@ class ProcessesTest(support.TestCase):
     self.assertIn('A background save failed', support.finish(full, 1))
     self.assertEmpty(checkpoints.all_steps(self.tmp / 'full'))
 
+  @pytest.mark.slow
   def test_two_hosts(self):
     address, run = support.free_address(), self.tmp / 'run'
     first, second = (

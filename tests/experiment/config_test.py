@@ -14,6 +14,7 @@ from trainstate.experiment import steps
 # The number of parameters. The fine-tuning config is run in `model_test`.
 SHIPPED = {
   'defaults': 345_088,
+  'demo': 345_088,
   'adamw': 345_088,
   'frozen_encoder': 345_088,
   't5_1_1_small': 76_961_152,

@@ -4,6 +4,7 @@ import json
 import signal
 
 from absl.testing import parameterized
+import pytest
 
 from tests import support
 from trainstate import checkpoints
@@ -50,6 +51,7 @@ class TrainTest(support.TestCase):
       'train', '--workdir', self.tmp, '--cpu_devices=8', *SMALL, *args
     )
 
+  @pytest.mark.slow
   def test_a_run_in_parts_equals_a_run_in_one_go(self):
     output = support.finish(self.start('whole', '--steps=40'))
     self.assertIn('2 data x 2 model', output)
@@ -84,6 +86,7 @@ class TrainTest(support.TestCase):
     )
     self.assertIn('Resuming from step 40 on a mesh of 1 data x 2 model', output)
 
+  @pytest.mark.slow
   def test_a_signal_to_one_of_two_hosts(self):
     shared = [
       '--distributed',
