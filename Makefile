@@ -12,7 +12,7 @@ install = $(BIN)/uv pip install --quiet --python $(BIN)/python -e $(1) \
 .PHONY: demo test test-slow test-downloads lint docs bench
 
 demo: $(VENV)/.installed
-	$(BIN)/trainstate train --workdir runs/demo
+	$(BIN)/trainstate train --workdir runs/demo --gin_file demo.gin
 
 test: $(VENV)/.installed-test
 	$(PYTEST)

@@ -1,11 +1,14 @@
 """Eight CPU devices, quick compilation, and nothing left in the checkout."""
 
 import os
+import signal
 import tempfile
 
 from absl import flags
 import pytest
 
+# A job that a shell starts in the background would ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ['JAX_PLATFORMS'] = 'cpu'
 os.environ['JAX_NUM_CPU_DEVICES'] = '8'
 os.environ['JAX_DISABLE_MOST_OPTIMIZATIONS'] = '1'

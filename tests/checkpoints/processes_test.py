@@ -45,8 +45,7 @@ TWO_HOSTS = """
     address, 2, index, cluster_detection_method='deactivate',
     coordinator_bind_address=address, heartbeat_timeout_seconds=10)
 
-  import pytest
-from tests import support
+  from tests import support
   from tests.checkpoints import processes_test
   from trainstate import checkpoints, partitioning, testing
 

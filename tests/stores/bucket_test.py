@@ -243,7 +243,7 @@ class BucketTest(stores.TestCase):
     self.only_on('gcs')  # Once is enough, and it needs no server.
     with mock.patch.dict('sys.modules', botocore=None) as modules:
       modules.pop('trainstate.checkpoints._storage._s3', None)
-      with self.assertSays("'trainstate[s3]'", error=OSError):
+      with self.assertSays("'.[s3]'", error=OSError):
         _storage.of('s3://another-bucket/run')
 
   def test_an_emulator_that_tensorstore_does_not_know_of(self):

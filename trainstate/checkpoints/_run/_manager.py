@@ -306,7 +306,9 @@ class CheckpointManager:
         self.wait()
         # Any other step there is of another history, which `save` refuses.
         is_ours = step == self._own_step or self._preempted
-        is_new = not (is_ours and group.lead(lambda: self._run.ends_with(step)))
+        is_new = not (
+          is_ours and group.lead(lambda: self._run.holds(step, as_last=True))
+        )
         for name in ('metadata', 'metrics'):
           if is_new and callable(options.get(name)):
             options[name] = options[name]()

@@ -114,22 +114,24 @@ class RunFolder:
   def committed(self) -> None:
     self._swept = True
 
-  def ends_with(self, step: int) -> bool:
-    """Whether a step is complete, and the last. It reads no arrays of ours."""
+  def holds(self, step: int, *, as_last: bool = False) -> bool:
+    """Whether a step is here and complete. It reads no arrays of ours.
+
+    Args:
+      step: The step.
+      as_last: Whether all later steps have to be damaged, too.
+    """
     steps = _steps.Run(self.path).steps(step)
     path = steps.pop(step, None)
     if path is None or path in self._damaged:
       return False
-    if not all(
-      x in self._damaged or _detect.is_damaged(x) for x in steps.values()
-    ):
+    later = set(steps.values()) - self._damaged if as_last else ()
+    if not all(map(_detect.is_damaged, later)):
       return False
     folder = step_folder.StepFolder(path)
-    return (
-      self._is_complete(folder)
-      if folder.is_ours
-      else not _detect.is_damaged(path)
-    )
+    if folder.is_ours:
+      return self._is_complete(folder)
+    return not _detect.is_damaged(path)
 
   def _summary(self, folder: step_folder.StepFolder) -> _Summary | None:
     """`None` unless the folder holds a step of ours that we can interpret."""

@@ -20,7 +20,7 @@ try:
   import botocore.session
 except ImportError as _error:
   raise OSError(
-    "s3:// paths need botocore. Install it: pip install 'trainstate[s3]'"
+    "s3:// paths need botocore. Install the `s3` extra: pip install '.[s3]'"
   ) from _error
 
 _AMAZON = re.compile(r'https://s3(\.[a-z0-9-]+)?\.amazonaws\.com')

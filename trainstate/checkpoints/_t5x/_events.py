@@ -37,7 +37,7 @@ def _events(file: epath.Path) -> Iterator[Any]:
     from tensorboardX.proto import event_pb2
   except ImportError:
     raise _errors.CheckpointError(
-      f"Reading {file} needs `pip install 'trainstate[tensorboard]'`."
+      f"Reading {file} needs an extra: pip install '.[tensorboard]'."
     ) from None
   data, start = _storage.of(file).read(file) or b'', 0
   while start + _HEADER.size <= len(data):
