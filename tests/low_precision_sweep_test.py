@@ -26,7 +26,7 @@ RATES = {
   'dadapt_adamw': 0.3,
   'adagrad': 0.1,
   **dict.fromkeys(('sign_sgd', 'signum'), 0.003),
-  **dict.fromkeys(('acprop', 'lion'), 0.001),
+  **dict.fromkeys(('acprop', 'lion', 'sophia'), 0.001),
   'schedule_free_sgd': 0.3,
   'simplified_ademamix': 3e-5,
 }

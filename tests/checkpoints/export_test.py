@@ -36,8 +36,7 @@ mesh = jax.make_mesh((2, 2), ('x', 'y'))
 data = np.arange(3 * 4 * 6, dtype=np.float32).reshape(3, 4, 6)
 
 def tree(data):
-  # On CPU, jax 0.12.1 hangs in a gather within a host and then across hosts.
-  sharding = jax.NamedSharding(mesh, jax.P(None, ('x', 'y')))
+  sharding = jax.NamedSharding(mesh, jax.P(None, 'x', 'y'))
   w = jax.make_array_from_callback(data.shape, sharding, data.__getitem__)
   return {'w': w}
 

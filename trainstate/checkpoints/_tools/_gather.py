@@ -104,7 +104,13 @@ def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
       [shard.data for shard in array.addressable_shards],
       dtype=array.dtype,
     )
-  starts = [np.int32(span.start) for span in region]
+  starts: list[Any] = [np.int32(span.start) for span in region]
+  if mesh is not None:  # With NumPy scalars, jax 0.12.1 hangs across hosts.
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    starts = [
+      jax.make_array_from_callback((), everywhere, np.asarray(x).__getitem__)
+      for x in starts
+    ]
   with jax.set_mesh(mesh):
     part = _slicer(mesh)(array, starts, _regions.extent(region))
   return np.asarray(part if mesh is None else part.addressable_data(0))
