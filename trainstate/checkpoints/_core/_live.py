@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterable, Mapping
 import dataclasses
+import contextlib
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ _ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 # The last few descriptions. A run saves the same form again and again, and its
 # training waits for this.
 _recent = collections.deque[tuple[object, dict[str, _leaves.Leaf]]](maxlen=4)
+
+_last_axes: list[tuple[Any, dict[str, tuple[Any, ...]]]] = []
 
 
 def optimizer_name(states: Mapping[Any, Any]) -> str | None:
@@ -43,7 +46,7 @@ def leaves(
     axes: Whether to find logical axis names, which is most of the cost.
   """
   paths = list(paths)
-  names = _logical_axes(states(flat)) if axes else {}
+  names = _cached_axes(states(flat), everything) if axes else {}
   form = paths, _form(flat), names
   known = next((x for seen, x in tuple(_recent) if seen == form), None)
   if known is None:
@@ -89,6 +92,23 @@ def _described(
     )
     for path, leaf in plain.items()
   }
+
+
+def _cached_axes(
+  states: Mapping[Any, Any], leaves: Mapping[str, _leaves.Leaf]
+) -> dict[str, tuple[Any, ...]]:
+  """A run saves one form of state again and again, while its loop waits."""
+  form = (
+    [(keys, jax.tree.structure(state)) for keys, state in states.items()],
+    [(path, leaf.shape) for path, leaf in leaves.items()],
+  )
+  for known, axes in _last_axes[:]:
+    with contextlib.suppress(TypeError, ValueError):  # A static field is odd.
+      if known == form:
+        return axes
+  axes = _logical_axes(states)
+  _last_axes[:] = [(form, axes)]
+  return axes
 
 
 def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:

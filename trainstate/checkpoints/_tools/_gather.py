@@ -15,6 +15,7 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._restore import _targets
 from trainstate.checkpoints._storage import _hosts
 
@@ -71,7 +72,9 @@ class _LiveSource(_source.Source):
       return _from_shards(value, region)
     if on_host:
       value = jax.device_put(value, value.sharding.with_memory_kind('device'))
-    return _through_devices(value, region)
+    # The hosts get here by different calls. From jax 0.12 on, programs that
+    # were traced from different stacks hang in their collectives on CPU.
+    return _threads.Future(lambda: _through_devices(value, region)).result()
 
 
 def _from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
@@ -104,13 +107,7 @@ def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
       [shard.data for shard in array.addressable_shards],
       dtype=array.dtype,
     )
-  starts: list[Any] = [np.int32(span.start) for span in region]
-  if mesh is not None:  # With NumPy scalars, jax 0.12.1 hangs across hosts.
-    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    starts = [
-      jax.make_array_from_callback((), everywhere, np.asarray(x).__getitem__)
-      for x in starts
-    ]
+  starts = [np.int32(span.start) for span in region]
   with jax.set_mesh(mesh):
     part = _slicer(mesh)(array, starts, _regions.extent(region))
   return np.asarray(part if mesh is None else part.addressable_data(0))

@@ -3,12 +3,12 @@
 import base64
 from collections.abc import Callable, Iterable, Iterator
 import contextlib
-import dataclasses
 import json
 from typing import Any
 
 from etils import epath
 import jax
+import numpy as np
 import xxhash
 
 from trainstate import _serialization
@@ -150,33 +150,32 @@ def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:
 
 
 def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
-  leaf = _decode_value(record, file)
-  if 'role' not in record:
-    return leaf
-  return dataclasses.replace(
-    leaf, role=record['role'], owner=record.get('owner')
-  )
-
-
-def _decode_value(record: dict[str, Any], file: Any) -> _leaves.Leaf:
   keys, containers = tuple(record['keys']), tuple(record['containers'])
-  kind = record['kind']
+  kind, axes, value = record['kind'], record.get('axes'), record.get('type')
+  shape: tuple[int, ...] = ()
+  dtype: Any = None
   if kind == 'python':
     _, decode = _CODECS[record['type']]
-    return _leaves.python_leaf(keys, containers, decode(record['value']))
-  if 'shape' not in record:
-    return _leaves.Leaf(keys, containers, kind, value=record.get('type'))
-  leaf = _leaves.array_leaf(
-    keys, containers, record['shape'], record['dtype'], file
-  )
-  axes, impl = record['axes'], record.get('implementation')
+    value = decode(record['value'])
+    dtype = np.dtype(type(value))
+  elif 'shape' in record:
+    array = _leaves.array_leaf(
+      keys, containers, record['shape'], record['dtype'], file
+    )
+    shape, value = array.shape, record.get('implementation')
+    dtype = jax.random.key_dtype(value) if kind == 'key' else array.dtype
   if axes is not None:
     axes = tuple([tuple(x) if isinstance(x, list) else x for x in axes])
-  return dataclasses.replace(
-    leaf,
-    kind=kind,
-    dtype=jax.random.key_dtype(impl) if kind == 'key' else leaf.dtype,
-    axes=axes,
-    value=impl,
-    weak=record.get('weak', False),
+  weak, role = record.get('weak', False), record.get('role')
+  return _leaves.Leaf(
+    keys,
+    containers,
+    kind,
+    shape,
+    dtype,
+    axes,
+    value,
+    weak,
+    role,
+    record.get('owner'),
   )
