@@ -2,8 +2,8 @@
 
 import collections
 from collections.abc import Iterable, Mapping
-import dataclasses
 import contextlib
+import dataclasses
 from typing import Any
 
 import jax
@@ -46,7 +46,7 @@ def leaves(
     axes: Whether to find logical axis names, which is most of the cost.
   """
   paths = list(paths)
-  names = _cached_axes(states(flat), everything) if axes else {}
+  names = _cached_axes(flat) if axes else {}
   form = paths, _form(flat), names
   known = next((x for seen, x in tuple(_recent) if seen == form), None)
   if known is None:
@@ -94,19 +94,18 @@ def _described(
   }
 
 
-def _cached_axes(
-  states: Mapping[Any, Any], leaves: Mapping[str, _leaves.Leaf]
-) -> dict[str, tuple[Any, ...]]:
+def _cached_axes(flat: _serialization.FlatTree) -> dict[str, tuple[Any, ...]]:
   """A run saves one form of state again and again, while its loop waits."""
+  found = states(flat)
   form = (
-    [(keys, jax.tree.structure(state)) for keys, state in states.items()],
-    [(path, leaf.shape) for path, leaf in leaves.items()],
+    [(keys, jax.tree.structure(state)) for keys, state in found.items()],
+    [(k, getattr(x.value, 'shape', None)) for k, x in flat.entries.items()],
   )
   for known, axes in _last_axes[:]:
     with contextlib.suppress(TypeError, ValueError):  # A static field is odd.
       if known == form:
         return axes
-  axes = _logical_axes(states)
+  axes = _logical_axes(found)
   _last_axes[:] = [(form, axes)]
   return axes
 
