@@ -352,15 +352,7 @@ class InferenceState(_state_base.StateBase, TrainState):
 
   @property
   def param_states(self) -> PyTree:
-    """Is not supported, as there is no optimizer.
-
-    Args:
-      *args: Unused.
-      **kwargs: Unused.
-
-    Raises:
-      NotImplementedError: Always.
-    """
+    """Raises `NotImplementedError`, as there is no optimizer."""
     raise NotImplementedError('InferenceState has no optimizer states.')
 
   def for_inference(self) -> 'InferenceState':
