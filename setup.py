@@ -5,6 +5,10 @@ import setuptools
 setuptools.setup(
   packages=[
     'trainstate',
+    'trainstate._compat',
+    'trainstate._flax',
+    'trainstate._state',
+    'trainstate._tree',
     'trainstate.checkpoints',
     *[
       f'trainstate.checkpoints.{name}'

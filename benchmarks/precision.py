@@ -12,7 +12,7 @@ from benchmarks import states
 from benchmarks import timing
 import trainstate
 from trainstate import optimizers
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 from trainstate.experiment import tpu
 
 # The parameters' dtype, and the options of `low_precision`.

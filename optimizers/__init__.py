@@ -2,7 +2,7 @@
 
 import optax
 
-from trainstate import _left_out
+from trainstate._compat import _left_out
 from trainstate.optimizers._base import Optimizer
 from trainstate.optimizers._base import OptimizerDef
 from trainstate.optimizers._base import OptimizerState

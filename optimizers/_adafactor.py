@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _factor_rules
 from trainstate.optimizers import _leaf_kinds

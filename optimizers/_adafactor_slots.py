@@ -6,7 +6,7 @@ Optax's Adafactor gives its slots the same names.
 
 from collections.abc import Mapping, Sequence
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.optimizers import _factor_rules
 
 Shape = tuple[int, ...]

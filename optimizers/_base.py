@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate._types import PyTree
-from trainstate._types import Step
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
+from trainstate._tree._types import Step
 from trainstate.optimizers import _explicit
 from trainstate.optimizers import _leaf_kinds
 

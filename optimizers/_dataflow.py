@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 
 class Trace(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _optax_axes
 
 P = jax.sharding.PartitionSpec

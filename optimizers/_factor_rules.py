@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from flax import core
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 
 class FactorDim(enum.Enum):

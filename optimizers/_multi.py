@@ -12,8 +12,8 @@ from flax import traverse_util
 import jax
 import jax.numpy as jnp
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _adafactor
 from trainstate.optimizers import _base
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _optax_axes

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import optax
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 Shape = tuple[int, ...]
 # For each dimension of a slot, the parameter's dimension that it runs along.

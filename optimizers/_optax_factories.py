@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import optax
 
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _dataflow
 from trainstate.optimizers import _leaf_kinds

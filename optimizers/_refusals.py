@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _optax_states
 

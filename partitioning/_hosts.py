@@ -8,7 +8,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from trainstate import _shardings
+from trainstate._tree import _shardings
 
 MeshAxes: TypeAlias = (
   jax.sharding.PartitionSpec | Sequence[str | Sequence[str] | None]

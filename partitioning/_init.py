@@ -10,11 +10,11 @@ import jax
 from jax.sharding import AxisType
 from jax.sharding import NamedSharding
 
-from trainstate import _axes
-from trainstate import _nnx
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._flax import _axes
+from trainstate._flax import _nnx
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _placements
 from trainstate.partitioning import _specs

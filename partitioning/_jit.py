@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from flax import linen as nn
 import jax
 
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.partitioning import _rules
 
 #: A function that has been partitioned.

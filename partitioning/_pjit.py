@@ -6,9 +6,9 @@ import warnings
 
 from flax import linen as nn
 
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.partitioning import _base
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _rules

@@ -13,8 +13,8 @@ from jax.extend import core
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
 
-from trainstate import _shardings
-from trainstate import _trees
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
 
 
 class Unknown(enum.Enum):

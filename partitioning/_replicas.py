@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate import _types
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree import _types
 
 _SHOWN = 8
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from flax import linen as nn
 from jax.sharding import PartitionSpec
 
-from trainstate import _axes
-from trainstate import _shardings
+from trainstate._flax import _axes
+from trainstate._tree import _shardings
 
 #: Ordered `(logical axis, mesh axes)` pairs. Earlier ones take precedence.
 LogicalAxisRules: TypeAlias = _axes.Rules

@@ -9,10 +9,10 @@ import warnings
 from flax import linen as nn
 from jax.sharding import PartitionSpec
 
-from trainstate import _axes
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._flax import _axes
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _rules
 

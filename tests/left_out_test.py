@@ -4,10 +4,10 @@ from absl.testing import parameterized
 import gin
 
 from tests import support
-from trainstate import _left_out
 from trainstate import checkpoints
 from trainstate import gin_utils
 from trainstate import utils
+from trainstate._compat import _left_out
 
 DYNAMIC = (
   'from __gin__ import dynamic_registration\nfrom trainstate import utils\n'

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainstate import _trees
-from trainstate import _variables
 from trainstate import optimizers
 from trainstate import train_state
-from trainstate._types import PyTree
+from trainstate._flax import _variables
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _leaf_kinds
 
 __all__ = ['Ema', 'Statistics', 'apply_gradient', 'loss_scale', 'step_rng']

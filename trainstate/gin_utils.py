@@ -12,9 +12,9 @@ from etils import epath
 import gin
 import jax
 
-from trainstate import _files
-from trainstate import _gin
 from trainstate import configs
+from trainstate._compat import _gin
+from trainstate.checkpoints._storage import plain_files
 
 __all__ = [
   'bool_fn',
@@ -41,21 +41,23 @@ class _TextWriter(Protocol):
 def _find(name: str) -> str | None:
   # Left to search by itself, gin logs an error for each place without the file.
   places = [*gin.config._LOCATION_PREFIXES, os.path.dirname(configs.__file__)]
-  if not _files.is_local(name):
-    return name if _files.is_file(name) else None
+  if not plain_files.is_local(name):
+    return name if plain_files.is_file(name) else None
   return next(filter(_is_file, (os.path.join(x, name) for x in places)), None)
 
 
 def _is_file(path: str) -> bool:
   # A local place that cannot be searched is passed over, as gin does.
-  return (os.path.isfile if _files.is_local(path) else _files.is_file)(path)
+  return (
+    os.path.isfile if plain_files.is_local(path) else plain_files.is_file
+  )(path)
 
 
 def _open(name: str) -> IO[str]:
   path = _find(name) or name
-  if _files.size(path) > _MAX_FILE_BYTES:
+  if plain_files.size(path) > _MAX_FILE_BYTES:
     raise ValueError(f'{path} is over 1 MiB, too large for a gin file.')
-  if (content := _files.read(path)) is None:
+  if (content := plain_files.read(path)) is None:
     raise FileNotFoundError(f'{path} does not exist.')
   (stream := io.BytesIO(content)).name = path  # For gin's messages.
   return io.TextIOWrapper(stream, encoding='utf-8-sig')
@@ -163,7 +165,7 @@ def summarize_gin_config(
   if jax.process_index() != 0:
     return
   text = get_gin_config_str()
-  _files.write(epath.Path(model_dir) / 'config.gin', text.encode())
+  plain_files.write(epath.Path(model_dir) / 'config.gin', text.encode())
   if summary_writer is not None:
     summary_writer.write_texts(step, {'config': gin.markdown(text)})
     summary_writer.flush()

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from trainstate import _trees
 from trainstate import partitioning
 from trainstate import train_state
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _multi
 from trainstate.partitioning import _rules
 from trainstate.partitioning import _specs

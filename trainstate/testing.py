@@ -13,10 +13,10 @@ import jax
 from jax._src import xla_bridge  # `Mesh.local_mesh` asks this for the process.
 import numpy as np
 
-from trainstate import _serialization
-from trainstate import _trees
 from trainstate import checkpoints
-from trainstate._types import PyTree
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 __all__ = [
   'FakeDevice',

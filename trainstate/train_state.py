@@ -12,21 +12,21 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from trainstate import _axes
-from trainstate import _gradients
-from trainstate import _module
-from trainstate import _serialization
-from trainstate import _shardings
-from trainstate import _state_axes
-from trainstate import _state_base
-from trainstate import _state_interface
-from trainstate import _steady
-from trainstate import _trees
-from trainstate import _variables
 from trainstate import optimizers
-from trainstate._state_base import EMPTY_DICT
-from trainstate._types import PyTree
-from trainstate._types import Step
+from trainstate._flax import _axes
+from trainstate._flax import _module
+from trainstate._flax import _variables
+from trainstate._state import _base
+from trainstate._state import _gradients
+from trainstate._state import _interface
+from trainstate._state import _logical_axes
+from trainstate._state import _steady
+from trainstate._state._base import EMPTY_DICT
+from trainstate._tree import _serialization
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
+from trainstate._tree._types import Step
 from trainstate.optimizers import _multi
 
 if typing.TYPE_CHECKING:
@@ -37,7 +37,7 @@ __all__ = ['EMPTY_DICT', 'FlaxOptimTrainState', 'InferenceState', 'TrainState']
 _Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State'
 
 
-class TrainState(_state_interface.Interface, abc.ABC):
+class TrainState(_interface.Interface, abc.ABC):
   """What trainers, partitioners and checkpoints expect of a state.
 
   `isinstance` accepts any class that has these methods, whether or not it
@@ -46,7 +46,7 @@ class TrainState(_state_interface.Interface, abc.ABC):
 
   @classmethod
   def __subclasshook__(cls, other: type) -> bool:
-    methods = _state_interface.METHODS
+    methods = _interface.METHODS
     if cls is TrainState and all(hasattr(other, m) for m in methods):
       return True
     return NotImplemented
@@ -116,7 +116,7 @@ class TrainState(_state_interface.Interface, abc.ABC):
     )
 
 
-class FlaxOptimTrainState(_state_base.StateBase, TrainState):
+class FlaxOptimTrainState(_base.StateBase, TrainState):
   """A state that trains: an `Optimizer` and the model's other collections.
 
   Attributes:
@@ -131,7 +131,7 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
   flax_mutables: PyTree = EMPTY_DICT
   flax_mutables_axes: PyTree = None
   extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-  _graph: _module.Graph | None = _state_base.graph_field()
+  _graph: _module.Graph | None = _base.graph_field()
 
   @classmethod
   def create(  # type: ignore[override]
@@ -291,14 +291,14 @@ class FlaxOptimTrainState(_state_base.StateBase, TrainState):
 
   @_trees.collector_paused()
   def as_logical_axes(self) -> Self:
-    optimizer, axes = _state_axes.of_optimizer(
+    optimizer, axes = _logical_axes.of_optimizer(
       self._optimizer, self.params_axes
     )
-    side = _state_axes.of_side_parts(self, axes, **self._own_fields())
+    side = _logical_axes.of_side_parts(self, axes, **self._own_fields())
     return side.replace(_optimizer=optimizer)
 
 
-class InferenceState(_state_base.StateBase, TrainState):
+class InferenceState(_base.StateBase, TrainState):
   """A state without an optimizer.
 
   Attributes:
@@ -316,7 +316,7 @@ class InferenceState(_state_base.StateBase, TrainState):
   flax_mutables: PyTree = EMPTY_DICT
   flax_mutables_axes: PyTree = None
   extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-  _graph: _module.Graph | None = _state_base.graph_field()
+  _graph: _module.Graph | None = _base.graph_field()
 
   @classmethod
   def create(  # type: ignore[override]
@@ -392,7 +392,7 @@ class InferenceState(_state_base.StateBase, TrainState):
         side[name] = {key: given[key] for key in own if key in given}
     return self._restore_side_parts(side).replace(
       step=state_dict['state']['step'],
-      params=_state_base.adopt(self.params, state_dict['target'], 'target'),
+      params=_base.adopt(self.params, state_dict['target'], 'target'),
     )
 
   def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
@@ -407,8 +407,8 @@ class InferenceState(_state_base.StateBase, TrainState):
     return self.replace(step=step)
 
   def as_logical_axes(self) -> Self:
-    axes = _state_axes.of_params(self)
-    side = _state_axes.of_side_parts(self, axes, **self._own_fields())
+    axes = _logical_axes.of_params(self)
+    side = _logical_axes.of_side_parts(self, axes, **self._own_fields())
     return side.replace(step=None, params=axes)
 
 
@@ -434,9 +434,7 @@ def _has_values(tree: PyTree) -> bool:
   return bool(leaves) and all(map(_trees.has_value, leaves))
 
 
-def _for_inference(
-  state: _state_base.StateBase, params: PyTree
-) -> InferenceState:
+def _for_inference(state: _base.StateBase, params: PyTree) -> InferenceState:
   return InferenceState(
     state.step,
     params,

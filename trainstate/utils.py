@@ -1,7 +1,7 @@
 """What T5X keeps in `utils` for making, saving and restoring a state."""
 
-from trainstate import _left_out
-from trainstate._variables import override_params_axes_names
+from trainstate._compat import _left_out
+from trainstate._flax._variables import override_params_axes_names
 from trainstate.checkpoints._t5x._configs import CheckpointConfig
 from trainstate.checkpoints._t5x._configs import RestoreCheckpointConfig
 from trainstate.checkpoints._t5x._configs import SaveCheckpointConfig

@@ -15,12 +15,12 @@ import orbax.checkpoint as ocp
 
 from tests import support
 import trainstate
-from trainstate import _serialization
 from trainstate import adafactor
 from trainstate import checkpoints
 from trainstate import extras
 from trainstate import optimizers
 from trainstate import testing
+from trainstate._tree import _serialization
 
 Error = checkpoints.CheckpointError
 create = trainstate.TrainState.create

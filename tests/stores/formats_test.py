@@ -14,11 +14,11 @@ import tensorboardX
 from tests import stores
 from tests import support
 from tests.stores import storage_test
-from trainstate import _files
 from trainstate import checkpoint_utils
 from trainstate import checkpoints
 from trainstate import gin_utils
 from trainstate import testing
+from trainstate.checkpoints._storage import plain_files
 from trainstate.experiment import hub
 from trainstate.experiment import texts
 
@@ -206,11 +206,11 @@ class WritersTest(stores.TestCase):
 @stores.on_buckets
 class InputsTest(stores.TestCase):
   def test_data_and_a_models_config(self):
-    _files.write(self.root / 'data.txt', b'\xef\xbb\xbfone\r\n\r\ntwo\r\n')
+    plain_files.write(self.root / 'data.txt', b'\xef\xbb\xbfone\r\n\r\ntwo\r\n')
     self.assertEqual(texts.read_text(str(self.root / 'data.txt')), 'one\ntwo')
     sizes = ['vocab_size', 'd_model', 'num_heads', 'num_layers', 'd_kv', 'd_ff']
     config = json.dumps(dict.fromkeys(sizes, 4)).encode()
-    _files.write(self.root / 'config.json', config)
+    plain_files.write(self.root / 'config.json', config)
     self.assertEqual(hub.model_config(str(self.root)).emb_dim, 4)
 
   def test_a_weight_map(self):
@@ -226,6 +226,6 @@ class InputsTest(stores.TestCase):
       table,
     ]
     self.assertEqual(support.run_cli(*command)[0], 2)
-    _files.write(table, b'[["a", "b"]]')
+    plain_files.write(table, b'[["a", "b"]]')
     self.assertEqual(support.run_cli(*command)[0], 0)
     self.assertEqual(list(checkpoints.load(self.root / 'new')), ['b'])

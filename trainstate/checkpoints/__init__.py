@@ -1,6 +1,6 @@
 """Checkpoints that are verified on every read, and restore onto any mesh."""
 
-from trainstate import _left_out
+from trainstate._compat import _left_out
 from trainstate.checkpoints._core._errors import CheckpointError
 from trainstate.checkpoints._core._source import CheckpointInfo
 from trainstate.checkpoints._mapping._report import Report

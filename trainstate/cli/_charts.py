@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 import math
 
-from trainstate import _summary
+from trainstate._state import _summary
 
 _CURVE_WIDTH, _CURVE_HEIGHT = 60, 7
 _BAR_WIDTH = 44

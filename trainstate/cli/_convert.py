@@ -4,9 +4,9 @@ import argparse
 import os
 import tempfile
 
-from trainstate import _files
-from trainstate import _summary
 from trainstate import checkpoints
+from trainstate._state import _summary
+from trainstate.checkpoints._storage import plain_files
 from trainstate.cli import _output
 from trainstate.experiment import hub
 
@@ -51,13 +51,13 @@ def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _weight_map(file: str) -> checkpoints.WeightMap:
-  if _files.is_local(file):
+  if plain_files.is_local(file):
     return checkpoints.WeightMap.from_json(file)
-  if not 0 < _files.size(file) <= _MAX_TABLE_BYTES:
+  if not 0 < plain_files.size(file) <= _MAX_TABLE_BYTES:
     raise ValueError(f'The weight map {file} is missing, empty or over 16 MiB.')
   with tempfile.TemporaryDirectory() as folder:
     copy = os.path.join(folder, os.path.basename(file))
-    _files.write(copy, _files.read(file) or b'')
+    plain_files.write(copy, plain_files.read(file) or b'')
     return checkpoints.WeightMap.from_json(copy)
 
 

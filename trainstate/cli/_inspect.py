@@ -8,8 +8,8 @@ from multiprocessing import pool
 from typing import Any
 import warnings
 
-from trainstate import _summary
 from trainstate import checkpoints
+from trainstate._state import _summary
 from trainstate.cli import _charts
 from trainstate.cli import _output
 

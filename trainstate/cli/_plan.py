@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from trainstate import _summary
 from trainstate import memory
 from trainstate import partitioning
+from trainstate._state import _summary
 from trainstate.cli import _charts
 from trainstate.cli import _gin
 from trainstate.cli import _output

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from trainstate import _files
+from trainstate.checkpoints._storage import plain_files
 from trainstate.cli import _gin
 from trainstate.cli import _output
 from trainstate.experiment import trainer
@@ -71,12 +71,12 @@ def train(args: argparse.Namespace) -> int:
   """Train a T5, or resume where it stopped."""
   if not args.workdir:
     raise ValueError('--workdir has to be a folder, or a gs:// or s3:// path.')
-  workdir = _files.absolute(args.workdir)
+  workdir = plain_files.absolute(args.workdir)
   _start_jax(args)
   data = (
     []
     if args.data is None
-    else [f'DATA = {os.fspath(_files.absolute(args.data))!r}']
+    else [f'DATA = {os.fspath(plain_files.absolute(args.data))!r}']
   )
   experiment = _gin.experiment(args, *data)
   if args.steps is not None:

@@ -13,8 +13,8 @@ from etils import epath
 from flax import traverse_util
 import jax
 
-from trainstate import _files
 from trainstate import checkpoints
+from trainstate.checkpoints._storage import plain_files
 from trainstate.experiment import t5
 
 # Ours, and theirs.
@@ -73,8 +73,8 @@ def _optional(module: str) -> Any:
 @functools.cache
 def _folder(name: str, pattern: str) -> epath.Path:
   """A folder as it is, or else these files of a model on the hub."""
-  if os.path.isdir(name) or not _files.is_local(name):
-    return _files.absolute(name)
+  if os.path.isdir(name) or not plain_files.is_local(name):
+    return plain_files.absolute(name)
   if not re.fullmatch(r'\w[\w.-]*(/\w[\w.-]*)?', name):
     raise ValueError(f'{name} is not a folder, or the name of a model.')
   client = _optional('huggingface_hub')
@@ -91,7 +91,7 @@ def _folder(name: str, pattern: str) -> epath.Path:
 
 def _read_json(file: epath.Path) -> dict[str, Any]:
   try:
-    if (data := _files.read(file)) is None:
+    if (data := plain_files.read(file)) is None:
       raise ValueError('there is no such file.')
     content = json.loads(data)
   except (OSError, ValueError, RecursionError) as error:

@@ -11,9 +11,9 @@ from typing import Any
 from etils import epath
 import jax
 
-from trainstate import _files
 from trainstate import checkpoints
 from trainstate import gin_utils
+from trainstate.checkpoints._storage import plain_files
 
 _METRICS = 'metrics.jsonl'
 _UPLOAD_SECONDS = 10
@@ -24,13 +24,13 @@ class Records:
 
   def __init__(self, workdir: epath.PathLike, step: int, tensorboard: bool):
     """Forgets what was recorded after `step`, which is about to run again."""
-    workdir = _files.absolute(workdir)
+    workdir = plain_files.absolute(workdir)
     self._statistics = checkpoints.PytreeLog(workdir / 'statistics.log')
     self._active = jax.process_index() == 0
     self._events = self._mirror = None
     if not self._active:
       return
-    if not _files.is_local(workdir):
+    if not plain_files.is_local(workdir):
       self._mirror = _Mirror(workdir, _METRICS)
     folder = self._mirror.local if self._mirror else pathlib.Path(workdir)
     self._metrics = folder / _METRICS
@@ -80,7 +80,7 @@ class _Mirror:
     self._remote = remote
     self._temporary = tempfile.TemporaryDirectory(prefix='trainstate-')
     self.local = pathlib.Path(self._temporary.name)
-    (self.local / name).write_bytes(_files.read(remote / name) or b'')
+    (self.local / name).write_bytes(plain_files.read(remote / name) or b'')
     self._sizes: dict[pathlib.Path, int] = {}
     self._next = time.monotonic()
 
@@ -93,7 +93,7 @@ class _Mirror:
     for file in sorted(self.local.rglob('*')):
       if file.is_file() and file.stat().st_size != self._sizes.get(file):
         content = file.read_bytes()
-        _files.write(self._remote / file.relative_to(self.local), content)
+        plain_files.write(self._remote / file.relative_to(self.local), content)
         self._sizes[file] = len(content)
     # However long the files grow, this takes about a hundredth of the time.
     took = time.monotonic() - began

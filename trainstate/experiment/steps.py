@@ -12,7 +12,7 @@ import optax
 from trainstate import extras
 from trainstate import optimizers
 from trainstate import train_state
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 from trainstate.experiment import config
 from trainstate.experiment import t5
 

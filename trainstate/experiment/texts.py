@@ -5,21 +5,21 @@ import io
 import json
 from pydoc_data import topics
 
-from trainstate import _files
+from trainstate.checkpoints._storage import plain_files
 
 MAX_FILE_BYTES = 1 << 30
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
   """The lines that are not blank, with their numbers."""
-  if not _files.is_file(path):
+  if not plain_files.is_file(path):
     raise ValueError(f'The data file {path} does not exist, or is not a file.')
-  if _files.size(path) > MAX_FILE_BYTES:
+  if plain_files.size(path) > MAX_FILE_BYTES:
     raise ValueError(
       f'{path} is over 1 GiB, and this trainer keeps its data in memory. Give '
       'it a part of the file.'
     )
-  found, data = False, io.BytesIO(_files.read(path) or b'')
+  found, data = False, io.BytesIO(plain_files.read(path) or b'')
   # Bytes that are not UTF-8 become lone surrogates, so the line can be named.
   with io.TextIOWrapper(data, 'utf-8-sig', 'surrogateescape') as file:
     for number, line in enumerate(file, 1):

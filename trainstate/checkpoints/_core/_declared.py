@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _guess
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _state_keys

@@ -10,7 +10,7 @@ import re
 
 import numpy as np
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _state_keys
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainstate import _serialization
-from trainstate import _trees
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 
 MAX_LEAF_BYTES = 64 << 40

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import functools
 import sys
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _leaves
 
 # NNX's variable types. A state files each variable under its type's name.

@@ -8,7 +8,7 @@ from flax import serialization
 import msgpack
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions

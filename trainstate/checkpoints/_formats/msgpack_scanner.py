@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import flat_file
 

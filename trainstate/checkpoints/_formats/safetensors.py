@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from etils import epath
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves

@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping import _feeds

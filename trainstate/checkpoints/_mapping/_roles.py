@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 import functools
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _guess
 from trainstate.checkpoints._core import _leaves

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _feeds

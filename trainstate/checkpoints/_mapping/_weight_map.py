@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns

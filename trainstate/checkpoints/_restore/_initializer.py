@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainstate import _nnx
-from trainstate import _serialization
-from trainstate import _shardings
 from trainstate import partitioning
-from trainstate._types import PyTree
+from trainstate._flax import _nnx
+from trainstate._tree import _serialization
+from trainstate._tree import _shardings
+from trainstate._tree._types import PyTree
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._restore import _targets
 from trainstate.partitioning import _placements

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import xxhash
 
-from trainstate import _trees
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions

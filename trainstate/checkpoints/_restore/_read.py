@@ -9,7 +9,7 @@ import warnings
 from etils import epath
 import xxhash
 
-from trainstate import _types
+from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves

@@ -10,10 +10,10 @@ from absl import logging
 from etils import epath
 import jax
 
-from trainstate import _serialization
-from trainstate import _summary
 from trainstate import extras
 from trainstate import train_state
+from trainstate._state import _summary
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live

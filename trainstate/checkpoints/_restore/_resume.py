@@ -7,8 +7,8 @@ import warnings
 from etils import epath
 import jax
 
-from trainstate import _shardings
 from trainstate import partitioning
+from trainstate._tree import _shardings
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats.native import iterators

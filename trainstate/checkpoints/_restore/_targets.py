@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from trainstate import _shardings
+from trainstate._tree import _shardings
 from trainstate.checkpoints._core import _errors
 
 

@@ -11,7 +11,7 @@ import warnings
 
 from etils import epath
 
-from trainstate import _types
+from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._formats import _steps

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from absl import logging
 from etils import epath
 
-from trainstate import _summary
+from trainstate._state import _summary
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _threads

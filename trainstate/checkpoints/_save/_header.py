@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from trainstate import _serialization
-from trainstate import _trees
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live

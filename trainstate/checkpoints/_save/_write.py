@@ -10,8 +10,8 @@ from typing import Any
 from absl import logging
 from etils import epath
 
-from trainstate import _summary
-from trainstate import _types
+from trainstate._state import _summary
+from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns

@@ -8,11 +8,11 @@ from etils import epath
 import jax
 from jax.experimental import multihost_utils
 
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate import _types
 from trainstate import partitioning
 from trainstate import train_state
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._storage import _files
 

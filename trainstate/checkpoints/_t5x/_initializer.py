@@ -8,10 +8,10 @@ from typing import Any
 from flax import core
 import jax
 
-from trainstate import _types
 from trainstate import optimizers
 from trainstate import partitioning
 from trainstate import train_state
+from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._restore import _restore

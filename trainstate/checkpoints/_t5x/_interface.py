@@ -10,9 +10,9 @@ from etils import epath
 import jax
 import numpy as np
 
-from trainstate import _gin
 from trainstate import partitioning
 from trainstate import train_state as state_lib
+from trainstate._compat import _gin
 from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._storage import _files

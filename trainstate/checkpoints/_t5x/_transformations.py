@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from trainstate import _trees
-from trainstate import _types
 from trainstate import state_utils
+from trainstate._tree import _trees
+from trainstate._tree import _types
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _rules
 

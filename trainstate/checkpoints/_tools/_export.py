@@ -10,7 +10,7 @@ from etils import epath
 import jax
 import numpy as np
 
-from trainstate import _types
+from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves

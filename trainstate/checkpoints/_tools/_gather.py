@@ -8,9 +8,9 @@ from etils import epath
 import jax
 import numpy as np
 
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate import _types
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _regions

@@ -13,7 +13,7 @@ from typing import IO
 from etils import epath
 import xxhash
 
-from trainstate import _types
+from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _threads

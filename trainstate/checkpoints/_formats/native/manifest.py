@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import xxhash
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._storage import _base

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 
 METHODS = (
   'apply_gradient',

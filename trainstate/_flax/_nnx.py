@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from trainstate._types import PyTree
+from trainstate._tree._types import PyTree
 
 Path = tuple[str | int, ...]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from trainstate import _trees
+from trainstate._tree import _trees
 
 
 def format_bytes(count: float) -> str:

@@ -15,8 +15,8 @@ from jax.sharding import Mesh
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
 
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 AnyMesh: TypeAlias = Mesh | AbstractMesh
 T = TypeVar('T')

@@ -7,7 +7,7 @@ from typing import Any
 from flax import core
 import jax
 
-from trainstate import _serialization
+from trainstate._tree import _serialization
 
 AXES_FIELDS = ('params_axes', 'flax_mutables_axes')
 _MAPPINGS = (dict, core.FrozenDict)

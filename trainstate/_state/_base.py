@@ -10,16 +10,16 @@ from flax import serialization as flax_serialization
 from flax import struct
 import jax
 
-from trainstate import _gradients
-from trainstate import _module
-from trainstate import _nnx
-from trainstate import _serialization
-from trainstate import _state_axes
-from trainstate import _state_interface
-from trainstate import _state_node
-from trainstate import _summary
-from trainstate import _variables
-from trainstate._types import PyTree
+from trainstate._flax import _module
+from trainstate._flax import _nnx
+from trainstate._flax import _variables
+from trainstate._state import _gradients
+from trainstate._state import _interface
+from trainstate._state import _logical_axes
+from trainstate._state import _node
+from trainstate._state import _summary
+from trainstate._tree import _serialization
+from trainstate._tree._types import PyTree
 
 if typing.TYPE_CHECKING:
   from flax import nnx
@@ -40,12 +40,12 @@ def adopt(like: PyTree, given: PyTree, path: str) -> PyTree:
 @typing.dataclass_transform(
   frozen_default=True, field_specifiers=(dataclasses.field, struct.field)
 )
-class StateBase(_state_interface.Interface):
+class StateBase(_interface.Interface):
   """Subclasses become frozen dataclasses and pytrees."""
 
   def __init_subclass__(cls, kw_only: bool = False, **kwargs: Any):
     super().__init_subclass__(**kwargs)
-    _state_node.register(cls, kw_only)
+    _node.register(cls, kw_only)
     flax_serialization.register_serialization_state(
       cls, lambda x: x.state_dict(), lambda x, state: x.restore_state(state)
     )
@@ -76,7 +76,7 @@ class StateBase(_state_interface.Interface):
       fields = {**fields, '_graph': _module.Graph(model)}
     mutables = read.mutables or EMPTY_DICT
     rest = read.params_axes, mutables, read.mutables_axes, dict(extras or {})
-    return _state_axes.placed(cls(*first, *rest, **fields))  # type: ignore[call-arg]
+    return _logical_axes.placed(cls(*first, *rest, **fields))  # type: ignore[call-arg]
 
   def replace(self, **changes: Any) -> Self:
     """Swaps fields, as `dataclasses.replace` does.
@@ -240,7 +240,7 @@ class StateBase(_state_interface.Interface):
 
   def _split_for_checkpoint(self) -> _serialization.Node:
     """Like `state_dict` and `restore_state`, but keeping every container."""
-    own = _state_axes.bound(self)
+    own = _logical_axes.bound(self)
     side = own._side_parts()
 
     def rebuild(new: dict[str, Any]) -> Any:

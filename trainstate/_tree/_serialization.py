@@ -1,7 +1,7 @@
 """Takes any tree apart by key, and puts it together again.
 
-`split` is the one place that knows the kinds of container. State dicts and
-checkpoints are both walks over it.
+`split` takes one level of any container apart. State dicts and checkpoints are
+both walks over it.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,9 +15,7 @@ from flax import serialization
 import jax
 import numpy as np
 
-from trainstate import _axes
-from trainstate import _nnx
-from trainstate import _trees
+from trainstate._tree import _trees
 
 MAX_DEPTH = 100
 
@@ -37,7 +35,7 @@ jax.tree_util.register_static(_Unused)
 UNUSED = _Unused.UNUSED
 
 # The only child of a wrapper, which takes the wrapper's own path.
-_INSIDE = object()
+INSIDE = object()
 
 _LEAVES = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, type(None), _Unused)
 
@@ -45,6 +43,27 @@ _LEAVES = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, type(None), _Unused)
 class Node(NamedTuple):
   children: Mapping[Any, Any]
   rebuild: Callable[[dict[Any, Any]], Any]
+
+
+class Library(NamedTuple):
+  """How to take apart the objects of a library that are not plain pytrees.
+
+  Attributes:
+    split: Returns one level of an object, or `None` if it is not the library's.
+    keeps_identity: Returns whether an object that a tree holds twice has to be
+      rebuilt as one object.
+  """
+
+  split: Callable[[Any], Node | None]
+  keeps_identity: Callable[[Any], bool]
+
+
+_LIBRARIES: list[Library] = []
+
+
+def register(library: Library) -> None:
+  """Makes `split` ask `library` before it treats an object as a pytree."""
+  _LIBRARIES.append(library)
 
 
 def is_state(x: Any) -> bool:
@@ -70,39 +89,17 @@ def split(x: Any) -> Node | None:
     return x._split_for_checkpoint()
   if is_state(x):
     return Node(x.state_dict(), x.restore_state)
-  if _nnx.is_ref(x):
-    return Node({_INSIDE: x[...]}, lambda new: _as_ref(new[_INSIDE]))
-  if _nnx.is_module(x) and jax.tree_util.all_leaves([x]):  # `pytree=False`.
-    nnx = _nnx.imported()
-    graph, state = nnx.split(x)
-    return Node({_INSIDE: state}, lambda new: nnx.merge(graph, new[_INSIDE]))
-  if _axes.is_box(x):
-    return _split_box(_axes.bound(x))
-  return _split_object(x)
-
-
-def _as_ref(x: Any) -> Any:
-  return jax.new_ref(x) if isinstance(x, jax.Array | np.ndarray) else x
-
-
-def _split_box(x: Any) -> Node | None:
-  if _axes.is_linen_box(x):
-    inside = x.value if isinstance(x, core.meta.Partitioned) else x.unbox()
-    return Node({_INSIDE: inside}, lambda new: x.replace_boxed(new[_INSIDE]))
-  node = _split_object(x)
-  if node is None or not x.ref or _nnx.is_ref(_nnx.raw(x)):
-    return node
-  # An abstract variable has no ref, although it stands for one that does.
-  return Node(
-    node.children, lambda new: node.rebuild(jax.tree.map(_as_ref, new))
-  )
+  for library in _LIBRARIES:
+    if (node := library.split(x)) is not None:
+      return node
+  return split_object(x)
 
 
 def _has_own_handler(cls: type) -> bool:
   # Flax has no public way to tell a handler that someone wrote from those that
   # it and we generate, which lose container types and `serialize: False`.
   handlers = serialization._STATE_DICT_REGISTRY.get(cls)
-  generated = ('flax.struct', 'trainstate._state_base')
+  generated = ('flax.struct', 'trainstate._state._base')
   return (
     handlers is not None
     and getattr(handlers[0], '__module__', None) not in generated
@@ -111,10 +108,10 @@ def _has_own_handler(cls: type) -> bool:
 
 def _split_by_handler(x: Any) -> Node:
   to_state, from_state = serialization._STATE_DICT_REGISTRY[type(x)]
-  return Node({_INSIDE: to_state(x)}, lambda new: from_state(x, new[_INSIDE]))
+  return Node({INSIDE: to_state(x)}, lambda new: from_state(x, new[INSIDE]))
 
 
-def _split_object(x: Any) -> Node | None:
+def split_object(x: Any) -> Node | None:
   """Splits a JAX pytree node or a plain dataclass."""
   is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, type)
   fields = dataclasses.fields(x) if is_dataclass else ()
@@ -227,14 +224,14 @@ class FlatTree:
     inner = (*containers, type(outermost).__name__)
     shapes = {}
     for key, child in node.children.items():
-      if key is _INSIDE:
+      if key is INSIDE:
         shapes[key] = self._walk(child, keys, containers, path, depth + 1)
         continue
       plain = _plain_key(key, path)
       below = f'{path}/{escape(plain)}' if keys else escape(plain)
       shapes[key] = self._walk(child, (*keys, plain), inner, below, depth + 1)
     shape = Node(shapes, node.rebuild)
-    if type(x) is not dict and (_nnx.is_variable(x) or _nnx.is_module(x)):
+    if type(x) is not dict and any(it.keeps_identity(x) for it in _LIBRARIES):
       self._shared[id(shape)] = x
     return shape
 
@@ -255,8 +252,8 @@ def to_state_dict(tree: Any, *, keep_empty: bool = True) -> Any:
   node = split(tree)
   if node is None:
     return tree
-  if _INSIDE in node.children:
-    return to_state_dict(node.children[_INSIDE], keep_empty=keep_empty)
+  if INSIDE in node.children:
+    return to_state_dict(node.children[INSIDE], keep_empty=keep_empty)
   result = {}
   for key, child in node.children.items():
     value = to_state_dict(child, keep_empty=keep_empty)
@@ -284,12 +281,12 @@ def from_state_dict(
     adopt: Where the keys differ, take those of `state` and do not raise.
   """
   node = split(like)
-  if node is not None and _INSIDE in node.children:
-    inside = from_state_dict(node.children[_INSIDE], state, path, adopt=adopt)
-    return node.rebuild({_INSIDE: inside})
+  if node is not None and INSIDE in node.children:
+    inside = from_state_dict(node.children[INSIDE], state, path, adopt=adopt)
+    return node.rebuild({INSIDE: inside})
   given = split(state)
-  while given is not None and _INSIDE in given.children:
-    state = given.children[_INSIDE]
+  while given is not None and INSIDE in given.children:
+    state = given.children[INSIDE]
     given = split(state)
   if node is None and given is None:
     return _checked_leaf(like, state, path)

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from flax import traverse_util
 import jax.numpy as jnp
 
-from trainstate import _nnx
-from trainstate import _trees
-from trainstate import _variables
 from trainstate import optimizers
-from trainstate._types import PyTree
+from trainstate._flax import _nnx
+from trainstate._flax import _variables
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _multi
 
 #: A regex for a parameter's whole path, a Flax traversal, or an NNX filter.

@@ -18,10 +18,10 @@ from flax.linen import partitioning as flax_partitioning
 import jax
 from jax.sharding import PartitionSpec
 
-from trainstate import _nnx
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._flax import _nnx
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 SUFFIX = '_axes'
 

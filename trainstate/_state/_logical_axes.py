@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from trainstate import _axes
-from trainstate import _shardings
-from trainstate import _trees
-from trainstate import _variables
-from trainstate._types import PyTree
+from trainstate._flax import _axes
+from trainstate._flax import _variables
+from trainstate._tree import _shardings
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base as optimizer_base
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _specs

@@ -9,11 +9,11 @@ from flax import traverse_util
 from flax.linen import partitioning as flax_partitioning
 import jax
 
-from trainstate import _axes
-from trainstate import _nnx
-from trainstate import _serialization
-from trainstate import _trees
-from trainstate._types import PyTree
+from trainstate._flax import _axes
+from trainstate._flax import _nnx
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
 
 #: The collection of Flax's fp8 layers, whose "gradient" is its next value.
 OVERWRITTEN = '_overwrite_with_gradient'

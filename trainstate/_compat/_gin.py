@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import gin
 
-from trainstate import _left_out
+from trainstate._compat import _left_out
 
 T = TypeVar('T')
 

@@ -10,9 +10,9 @@ from flax import core
 import jax
 import numpy as np
 
-from trainstate import _nnx
-from trainstate import _variables
-from trainstate._types import PyTree
+from trainstate._flax import _nnx
+from trainstate._flax import _variables
+from trainstate._tree._types import PyTree
 
 
 class Graph:

@@ -1,0 +1,1 @@
+"""What is particular to Linen and NNX: variables, axis names and modules."""

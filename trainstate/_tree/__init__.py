@@ -1,0 +1,1 @@
+"""Paths, serialisation, shardings and types, for any pytree."""
