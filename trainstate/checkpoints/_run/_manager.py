@@ -1,7 +1,6 @@
 """Saves the steps of a run in the background, and keeps the chosen ones."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-import contextlib
+from collections.abc import Callable, Mapping, Sequence
 import operator
 import signal
 import threading
@@ -18,16 +17,13 @@ from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _restore
-from trainstate.checkpoints._run import _background
 from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._run import _run_folder
+from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._run import _schedule
 from trainstate.checkpoints._run import _signals
-from trainstate.checkpoints._save import _snapshot
-from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
-from trainstate.partitioning import _replicas
 
 T = TypeVar('T')
 
@@ -94,11 +90,8 @@ class CheckpointManager:
       keep, keep_every, keep_best, best_metric, best_mode
     )
     _retention.check_count('every_steps', every_steps)
-    _retention.check_count('max_host_bytes', max_host_bytes)
     self._run = _run_folder.RunFolder(_files.absolute(directory))
-    self._max_host_bytes, self._check_replicas = max_host_bytes, check_replicas
-    self._lock = threading.RLock()
-    self._task: _background.Task | None = None
+    self._saver = _saver.Saver(self._run, max_host_bytes, check_replicas)
     self._rated = self._preempted = False
     self._blocked_since: float | None = None
     self._own_step: int | None = None
@@ -114,23 +107,14 @@ class CheckpointManager:
     """Whether the last `maybe_save` met a preemption: the loop should end."""
     return self._preempted
 
-  @contextlib.contextmanager
-  def _jointly(self, action: str, operation: str) -> Iterator[_hosts.Group]:
-    with (
-      self._lock,
-      _errors.translated(action, self.directory),
-      _hosts.Group(operation) as group,
-    ):
-      yield group
-
   def claim(self) -> None:
     """Becomes the writer now, so that a refusal need not wait for a save.
 
     Raises:
       CheckpointError: Another writer holds the lock, or the folder is unusable.
     """
-    with self._jointly('write to', '`claim`') as group:
-      self._settle()
+    with self._saver.jointly('write to', '`claim`') as group:
+      self._saver.settle()
       group.lead(lambda: bool(self._run.claim()))
 
   def save(
@@ -158,74 +142,18 @@ class CheckpointManager:
       CheckpointError: The last save failed, which this first waits for; the
         step is taken; or the tree cannot be stored. Nothing is saved then.
     """
-    with self._lock:
+    with self._saver.lock:
       began, self._blocked_since = self._blocked_since or time.monotonic(), None
-      with self._jointly('save to', '`manager.save`') as group:
-        self.wait()
-        step = _as_step(step)
-        group.operation = f'`manager.save` of step {step}'
-        admitted = []
-        group.lead(lambda: admitted.append(self._run.admit(step)))
-        snapshot = _snapshot.LiveSnapshot(
-          tree,
-          step=step,
-          metadata=metadata,
-          metrics=metrics,
-          select=select,
-          iterator=iterator,
-          max_host_bytes=self._snapshot_bytes(),
-        )
-        self._check_metrics(metrics)
-        if self._check_replicas:
-          group.each(lambda: None)  # No host may be missing from a collective.
-          _replicas.check_replicas(tree)
-      self._start(
-        step, snapshot, group, lambda _: self._run.draft(admitted[0]), began
+      options = dict(
+        metadata=metadata, metrics=metrics, iterator=iterator, select=select
       )
+      self._saver.save(step, tree, self._policy, options, began)
+      self._check_metrics(metrics)
       self._schedule.saved()
-      self._own_step = step
+      self._own_step = _saver.as_step(step)
       # Once the program is ending, nothing may wait for the save later.
       if not threading.main_thread().is_alive():
         self.wait()
-
-  def _snapshot_bytes(self) -> int | None:
-    """A bucket's client needs part of the memory, to copy what it sends."""
-    limit = self._max_host_bytes
-    if limit is None or _files.is_local(self.directory):
-      return limit
-    return limit - limit // 3
-
-  def _start(
-    self,
-    step: int,
-    snapshot: _snapshot.LiveSnapshot,
-    group: _hosts.Group,
-    prepare: _write.Prepare,
-    began: float,
-  ) -> None:
-    folder = self.directory / _steps.folder_name(step)
-    started = time.monotonic()
-
-    def work() -> None:
-      with group:
-        with _errors.translated('save', folder), contextlib.closing(snapshot):
-          _write.commit(folder, snapshot, group, prepare)
-        self._run.committed()
-        _write.log(
-          folder, snapshot, began, max(started, snapshot.freed_at) - began
-        )
-        if not self._policy.keeps_all:
-          with _errors.translated(
-            f'prune, after saving step {step},', self.directory
-          ):
-            group.lead(lambda: self._run.prune(self._policy, step))
-
-    with snapshot.lent():
-      try:
-        self._task = _background.Task(work)
-      except BaseException as error:  # Ctrl-C. The others must not wait for us.
-        group.abandon(error)
-        raise
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric
@@ -291,8 +219,8 @@ class CheckpointManager:
       raise TypeError(
         f'`save` has no option {min(unknown)!r}, only {sorted(_SAVE_OPTIONS)}.'
       )
-    step = _as_step(step)
-    with self._lock:
+    step = _saver.as_step(step)
+    with self._saver.lock:
       if self._own_step is None:
         self._own_step = step  # It may be the one that the run resumes from.
       self._schedule.tick(step)
@@ -302,7 +230,9 @@ class CheckpointManager:
       began = time.monotonic()
       if self._preempted:
         _signals.answered()  # By a save, or else by its error.
-      with self._jointly('save to', f'`maybe_save` of step {step}') as group:
+      with self._saver.jointly(
+        'save to', f'`maybe_save` of step {step}'
+      ) as group:
         self.wait()
         # Any other step there is of another history, which `save` refuses.
         is_ours = step == self._own_step or self._preempted
@@ -326,14 +256,7 @@ class CheckpointManager:
     Raises:
       CheckpointError: It failed. Each failure is raised once.
     """
-    with self._lock:
-      if self._task is not None:
-        self._task.report()
-
-  def _settle(self) -> None:
-    with self._lock:
-      if self._task is not None:
-        self._task.join()
+    self._saver.wait()
 
   def restore(self, target: T, **options: Any) -> _restore.Restored[T]:
     """Restores a step of this run, once the last save has ended.
@@ -350,8 +273,8 @@ class CheckpointManager:
     Raises:
       CheckpointError: As for `checkpoints.restore`.
     """
-    with self._lock, _hosts.Group('a restore') as group:
-      self._settle()
+    with self._saver.lock, _hosts.Group('a restore') as group:
+      self._saver.settle()
       step, iterator = options.pop('step', None), options.pop('iterator', None)
       restorer = _restore.Restorer(
         target, _rules.Rules(**options), iterator, group=group
@@ -363,18 +286,18 @@ class CheckpointManager:
 
   def all_steps(self) -> list[int]:
     """Returns the finished steps, in order, once the last save has ended."""
-    self._settle()
+    self._saver.settle()
     return list(_steps.settled(self.directory, _steps.Run.steps, _steps.Run))
 
   def latest_step(self) -> int | None:
     """Returns the last of `all_steps`, or `None`."""
-    self._settle()
+    self._saver.settle()
     return _steps.latest(self.directory, _steps.Run)
 
   def best_step(self) -> int | None:
     """Returns the step with the best `best_metric`, if any step has one."""
-    with self._lock, _errors.translated('list', self.directory):
-      self._settle()
+    with self._saver.lock, _errors.translated('list', self.directory):
+      self._saver.settle()
       return self._run.best(self._policy)
 
   def rewind(self, step: int) -> None:
@@ -387,7 +310,7 @@ class CheckpointManager:
       CheckpointError: A later step is pinned, a link, or another library's.
         Then none is deleted.
     """
-    with self._jointly('rewind', '`rewind`') as group:
+    with self._saver.jointly('rewind', '`rewind`') as group:
       self.wait()
       step = operator.index(step)
       group.operation = f'`rewind` to step {step}'
@@ -401,31 +324,15 @@ class CheckpointManager:
     Raises:
       CheckpointError: The last save failed.
     """
-    with self._lock:
+    with self._saver.lock:
       self._own_step = None
       try:
-        self._settle()
-        self._run.release()
-      except BaseException:  # Ctrl-C. The claim lasts as long as the save does.
-        self._release_later()
-        raise
+        self._saver.release()
       finally:
         missed = self._schedule.close()
       self.wait()
     for number in missed:
       signal.raise_signal(number)
-
-  def _release_later(self) -> None:
-    last = self._task
-
-    def release() -> None:
-      try:
-        if last is not None:
-          last.report()
-      finally:
-        self._run.release()
-
-    self._task = _background.Task(release)
 
   def __enter__(self) -> Self:
     return self
@@ -437,15 +344,3 @@ class CheckpointManager:
 
 
 _SAVE_OPTIONS = frozenset(CheckpointManager.save.__kwdefaults__ or ())
-
-
-def _as_step(step: Any) -> int:
-  try:
-    if (number := operator.index(step)) >= 0:
-      return number
-  except TypeError:
-    pass
-  raise _errors.CheckpointError(
-    f'A step is an integer from 0 up, and {step!r:.80} is not. The call is '
-    '`manager.save(int(state.step), state)`.'
-  )

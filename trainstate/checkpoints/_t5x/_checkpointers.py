@@ -75,7 +75,7 @@ class Base:
       raise _errors.CheckpointError(
         'At most one of `step` or `path` may be provided.'
       )
-    self._manager._settle()
+    self._manager._saver.settle()
     with _advice.for_checkpointer():
       return self._template.restore(
         self._manager.directory if path is None else path,
