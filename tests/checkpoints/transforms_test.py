@@ -150,20 +150,16 @@ class StackTest(restore_test.RestoreCase):
 
 
 class AdviceTest(support.TestCase):
-  def test_a_caller_can_reword_it(self):
-    source = _source.MemorySource('memory', {'a': 1, 'b': 1})
-    restorer = _restore.Restorer(
-      {'a': 0, 'c': 0},
-      _rules.Rules(),
-      advice={
-        'allow_missing': 'Set fallback_to_scratch.',
-        'assignment_map': '',
-      },
-    )
+  def test_error_has_its_problem_and_its_advice_as_data(self):
+    checkpoints.save(self.tmp / 'step', {'a': 1, 'b': 1})
     with self.assertRaises(Error) as caught:
-      restorer.from_source(source)
-    self.assertEndsWith(
-      str(caught.exception),
-      'Not in the target: b\nSet fallback_to_scratch.\n'
+      checkpoints.restore(self.tmp / 'step', {'a': 0, 'c': 0})
+    error = caught.exception
+    self.assertEndsWith(error.problem, 'Not in the target: b')
+    self.assertEqual(
+      error.advice['allow_unused'],
       "To leave the stored ones unread, pass allow_unused=['b'].",
+    )
+    self.assertEqual(
+      str(error), '\n'.join([error.problem, *error.advice.values()])
     )

@@ -57,14 +57,11 @@ def _warm_start(experiment: config.Experiment) -> steps.State:
     if error.report is None:
       raise
     # Its advice is about arguments that the trainer's user cannot pass.
-    advice = '\n'.join(error.report.advice.values()).splitlines()
-    lines = [line for line in str(error).splitlines() if line not in advice]
     macro = 'PRETRAINED' if name else 'INIT_CHECKPOINT'
-    lines.append(
-      f'The gin files and bindings have to describe the model that {macro} '
-      'names.'
-    )
-    raise checkpoints.CheckpointError('\n'.join(lines)) from error
+    raise checkpoints.CheckpointError(
+      f'{error.problem}\nThe gin files and bindings have to describe the model '
+      f'that {macro} names.'
+    ) from error
 
 
 def _check_model(

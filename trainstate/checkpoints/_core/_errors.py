@@ -1,6 +1,6 @@
 """The one kind of error that checkpoint functions raise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 import contextlib
 from typing import Any
 
@@ -10,9 +10,14 @@ class CheckpointError(ValueError):
 
   Attributes:
     report: If a checkpoint did not fit, the `Report` of the comparison.
+    problem: If the error has `advice`, its message without that.
+    advice: The sentences that end its message, by the argument or the method
+      that each is about. A program with options of its own can word its own.
   """
 
   report: Any = None
+  problem: str = ''
+  advice: Mapping[str, str] = {}
 
 
 class DamagedError(CheckpointError):
@@ -28,6 +33,17 @@ class ChangedError(CheckpointError):
 
 class NothingThereError(CheckpointError):
   """The path holds no weights of any kind, so a run may start there."""
+
+
+def with_advice(
+  error: CheckpointError, advice: Mapping[str, str]
+) -> CheckpointError:
+  """Sets the advice that ends an error's message, and returns the error."""
+  error.problem, error.advice = error.problem or str(error), advice
+  separator = '\n' if '\n' in error.problem else ' '
+  sentences = dict.fromkeys(filter(None, advice.values()))
+  error.args = (separator.join([error.problem, *sentences]),)
+  return error
 
 
 #: What code raises when it meets data of a form that it does not expect.

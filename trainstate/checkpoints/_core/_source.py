@@ -42,6 +42,7 @@ class Source:
 
   Attributes:
     iterators: Each process's encoded data position, or its positions by name.
+    iterator_folder: The folder with the files that those positions list.
     identity: A checksum that covers all of it, if the format has one.
     watched: The version, when it was opened, of each file whose replacement
       would make this another checkpoint.
@@ -57,7 +58,8 @@ class Source:
     self.metadata: dict[str, Any] = {}
     self.metrics: dict[str, float] = {}
     self.optimizer: str | None = None
-    self.iterators: list[str | dict[str, str]] = []
+    self.iterators: list[Any] = []
+    self.iterator_folder = path
     self.identity: str | None = None
     self.watched: dict[epath.Path, str] = {}
     self.concurrency = 1

@@ -1,6 +1,6 @@
 """Restores a checkpoint into a target: plan, then read what is planned."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 import dataclasses
 import time
 from typing import Any, Generic, TypeVar
@@ -148,7 +148,6 @@ class Restorer:
     iterator: Any = None,
     materialize: Materialize | None = None,
     group: _hosts.Group | None = None,
-    advice: Mapping[str, str] | None = None,
   ):
     """Describes the target.
 
@@ -158,12 +157,7 @@ class Restorer:
       iterator: As for `restore`.
       materialize: Makes real the leaves that keep the target's values.
       group: The processes that restore together.
-      advice: For a caller with other arguments than `restore`'s, the sentence
-        to give in place of the advice on each of these, or '' for none:
-        `allow_missing`, `allow_unused`, `assignment_map`, `cast`,
-        `params_only`, `transforms`, `weight_map` and `target`.
     """
-    self._advice = advice or {}
     iterators.named(iterator)
     self._rules, self._iterator = rules, iterator
     self._materialize = materialize
@@ -186,7 +180,7 @@ class Restorer:
       source.entries, self._target, self._rules, foreign=foreign
     )
     if plan.problems:
-      raise _refusal(source, plan, self._advice)
+      raise _refusal(source, plan)
     set_iterators = iterators.prepare(source, self._iterator)
     flat = self.flat
     if self._materialize is not None:
@@ -262,7 +256,8 @@ class Restorer:
     if plan.loads_slots and old and new and old != new:
       warnings.warn(
         f'The slots in {source.path} were made by {old}, and are being loaded '
-        f'into {new}. {self._advice.get("params_only", _plan.NEW_OPTIMIZER)}',
+        f'into {new}. To start a new optimizer, restore only the parameters, '
+        'as params_only=True does.',
         stacklevel=6,
       )
 
@@ -285,23 +280,18 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
   return _plan.Target(leaves, tuple(inference), tuple(averages), factor_rules)
 
 
-def _refusal(
-  source: _source.Source, plan: _plan.Plan, reword: Mapping[str, str]
-) -> Exception:
+def _refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
   count = max(len(plan.report.mismatched), len(plan.problems))
-  advice = plan.report.advice
-  advice.update({name: reword[name] for name in advice if name in reword})
   error = _errors.CheckpointError(
     '\n'.join(
       [
         f'Cannot restore {source.path}: {count} difference{"s" * (count > 1)}.',
         *[f'  {problem}' for problem in plan.problems],
-        *dict.fromkeys(filter(None, advice.values())),
       ]
     )
   )
   error.report = plan.report
-  return error
+  return _errors.with_advice(error, plan.report.advice)
 
 
 def _few(paths: Sequence[str]) -> str:
@@ -319,12 +309,17 @@ def _check_real(
   if abstract := [
     p for p in paths if _targets.is_abstract(flat.entries[p].value)
   ]:
-    raise _errors.CheckpointError(
+    error = _errors.CheckpointError(
       f"Cannot restore {source.path}: it needs the target's own values of "
-      f'{_few(abstract)}, which are abstract or donated. Use '
-      '`restore_or_init`, which makes just those, or pass a real target.'
-      + (' Or give `resize` a `fill`.' if set(grown) & set(abstract) else '')
+      f'{_few(abstract)}, which are abstract or donated.'
     )
+    advice = {
+      'restore_or_init': 'Use `restore_or_init`, which makes just those, or '
+      'pass a real target.'
+    }
+    if set(grown) & set(abstract):
+      advice['fill'] = 'Or give `resize` a `fill`.'
+    raise _errors.with_advice(error, advice)
 
 
 def _check_result(source: _source.Source, state: Any, plan: _plan.Plan) -> None:

@@ -85,10 +85,12 @@ class RunFolder:
     for other, path in run.steps(step).items():
       if path not in self._damaged and not _detect.is_damaged(path):
         which = 'already exists' if other == step else f'is later than {step}'
-        raise _errors.CheckpointError(
-          f'Cannot save step {step}: {path} {which}. To go back, first call '
-          '`manager.rewind(step)`, which deletes the steps after that one; or '
-          'use another folder.'
+        raise _errors.with_advice(
+          _errors.CheckpointError(f'Cannot save step {step}: {path} {which}.'),
+          {
+            'rewind': 'To go back, first call `manager.rewind(step)`, which '
+            'deletes the steps after that one; or use another folder.'
+          },
         )
       self._damaged.add(path)
     if folder.name in run.entries:

@@ -136,7 +136,10 @@ class Group:
       return verdict['result']
     if verdict.get('final'):
       self._ended = verdict
-    raise vars(_errors)[verdict['kind']](verdict['error']) from own
+    failure = vars(_errors)[verdict['kind']](verdict['error'])
+    if 'advice' in verdict:
+      _errors.with_advice(failure, verdict['advice'])
+    raise failure from own
 
   def _attempt(
     self, work: Callable[[], Any]
@@ -146,7 +149,11 @@ class Group:
     except Exception as error:
       ours = type(error).__name__ in (*_RECOVERABLE, 'NothingThereError')
       kind = type(error).__name__ if ours else 'CheckpointError'
-      return {'error': self._describe(error), 'kind': kind}, error
+      report: Message = {'error': self._describe(error), 'kind': kind}
+      if isinstance(error, _errors.CheckpointError) and error.advice:
+        problem = self._describe(_errors.CheckpointError(error.problem))
+        report.update(error=problem, advice=error.advice)
+      return report, error
 
   def _describe(self, error: BaseException) -> str:
     text = _errors.reason(error)

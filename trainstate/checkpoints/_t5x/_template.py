@@ -17,7 +17,6 @@ from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._restore import _restore
-from trainstate.checkpoints._t5x import _advice
 from trainstate.checkpoints._t5x import _lazy
 from trainstate.checkpoints._t5x import _transformations
 
@@ -91,8 +90,7 @@ class Template:
       )
 
     kind = _lazy.LazyRestorer if lazy else _restore.Restorer
-    advice = _advice.on_differences()
-    return kind(target.rebuild({}), rules, iterator, materialize, advice=advice)
+    return kind(target.rebuild({}), rules, iterator, materialize)
 
   def restore(
     self,

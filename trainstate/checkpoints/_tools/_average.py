@@ -103,6 +103,7 @@ class Mean(_source.Source):
       last.metadata,
     )
     self.optimizer, self.iterators = last.optimizer, last.iterators
+    self.iterator_folder = last.iterator_folder
     self.concurrency = max(source.concurrency for source in sources)
     self.watched = {k: v for x in sources for k, v in x.watched.items()}
     if all(source.identity for source in sources):

@@ -10,6 +10,14 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats.native import records
 
+_NAMES_ADVICE = (
+  'Pass `iterator` as it was passed to `save`, or only some of its names.'
+)
+_PROCESSES_ADVICE = (
+  'Restore without `iterator`, and set it from the step; or save a position '
+  'that is the same on every process.'
+)
+
 
 class DataIterator(Protocol):
   """An iterator that can tell its position and go back to it, like Grain's."""
@@ -68,17 +76,21 @@ def prepare(
     if stored and name not in stored[0]:
       have = 'one without a name' if None in stored[0] else sorted(stored[0])
       want = 'a single iterator' if name is None else f'the iterator {name!r}'
-      raise _errors.CheckpointError(
-        f'{source.path} has no data position for {want}. It has {have}. Pass '
-        '`iterator` as it was passed to `save`, or only some of its names.'
+      raise _errors.with_advice(
+        _errors.CheckpointError(
+          f'{source.path} has no data position for {want}. It has {have}.'
+        ),
+        {'iterator names': _NAMES_ADVICE},
       )
     with _errors.parsing(source.path):
       each = [entry[name] for entry in stored]
       if len(each) != count and len(set(each)) != 1:
-        raise _errors.CheckpointError(
-          f'{source.path} has data positions for {len(each)} processes, and '
-          f'this job has {count}. Restore without `iterator`, and set it from '
-          'the step; or save a position that is the same on every process.'
+        raise _errors.with_advice(
+          _errors.CheckpointError(
+            f'{source.path} has data positions for {len(each)} processes, and '
+            f'this job has {count}.'
+          ),
+          {'iterator': _PROCESSES_ADVICE},
         )
       data = base64.b64decode(each[jax.process_index() % len(each)])
     positions.append((iterator, records.decode(data, source.path)))
