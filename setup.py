@@ -17,6 +17,7 @@ setuptools.setup(
     'trainstate.cli',
     'trainstate.configs',
     'trainstate.experiment',
+    'trainstate.extras',
     'trainstate.optimizers',
     'trainstate.partitioning',
   ],

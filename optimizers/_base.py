@@ -1,6 +1,7 @@
 """The optimizer interface: a static definition and a pytree of arrays."""
 
 from collections.abc import Callable, Mapping
+import contextlib
 import dataclasses
 from typing import Any, TypeAlias
 import warnings
@@ -231,6 +232,19 @@ class OptimizerDef:
     return hash(type(self))
 
 
+def hyper_params_for(
+  optimizer_def: OptimizerDef, overrides: Mapping[str, Any]
+) -> HyperParams:
+  """Calls `update_hyper_params`, without `value` if the def refuses that."""
+  if 'value' in overrides:
+    # A user's def may refuse a name with any error. An error that has another
+    # cause is raised again by the second call.
+    with contextlib.suppress(Exception):
+      return optimizer_def.update_hyper_params(**overrides)
+  others = {name: x for name, x in overrides.items() if name != 'value'}
+  return optimizer_def.update_hyper_params(**others)
+
+
 def axes_method(optimizer_def: Any) -> Callable[..., 'Optimizer']:
   """The def's `derive_logical_axes`, which is optional until it is needed."""
   if not hasattr(optimizer_def, 'derive_logical_axes'):
@@ -288,7 +302,8 @@ class Optimizer(struct.PyTreeNode):
     Args:
       grads: Gradients with the same paths as `target`.
       **hyper_param_overrides: Hyperparameters for this step only, such as
-        `learning_rate`.
+        `learning_rate`. Every optimizer accepts the loss as `value`, and most
+        ignore it.
 
     Returns:
       The optimizer after the step.
@@ -302,7 +317,7 @@ class Optimizer(struct.PyTreeNode):
     def step(
       target: PyTree, state: Any, grads: PyTree, **overrides: Any
     ) -> Any:
-      hyper_params = rule.update_hyper_params(**overrides)
+      hyper_params = hyper_params_for(rule, overrides)
       return rule.apply_gradient(hyper_params, target, state, grads)
 
     grads = _trees.conform(grads, differentiated(self.target))

@@ -168,7 +168,8 @@ class OptaxWrapper(_base.OptimizerDef):
 
     def update(own: PyTree) -> Any:
       trained = _base.differentiated(own)
-      return tx.update(
+      return _update(
+        tx,
         _leaf_kinds.hide_integers(grads, trained),
         state.param_states,
         _leaf_kinds.hide_integers(own, own),
@@ -226,6 +227,17 @@ def init_slots(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
   """The transformation's state for the parameters that are not integers."""
   floats = _leaf_kinds.hide_integers(params, params)
   return _in_either_container(tx.init, floats)
+
+
+def _update(tx: Any, /, *args: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
+  """Calls `tx.update`, without `value` if some part of `tx` refuses that."""
+  try:
+    return tx.update(*args, **extra)
+  except TypeError as error:
+    if "unexpected keyword argument 'value'" not in str(error):
+      raise
+  extra.pop('value', None)
+  return tx.update(*args, **extra)
 
 
 def _strong(slots: PyTree) -> PyTree:

@@ -81,7 +81,7 @@ OPTIMIZERS = _optimizers()
 def step(name, state, loss):
   """One step, with the arguments that the named optimizer, if any, needs."""
   value, grads = jax.value_and_grad(loss, allow_int=True)(state.params)
-  extra = {} if name in ('sam', '') else dict(value=value)
+  extra = {} if name == '' else dict(value=value)
   if name.startswith('lbfgs'):
     extra.update(grad=grads, value_fn=loss)
   if name == 'sophia':

@@ -101,7 +101,8 @@ class Interface:
       learning_rate: This step's rate, unless the optimizer was built with one.
       flax_mutables: New values for some or all of the mutable collections, or
         an NNX module after its call. The other collections are kept.
-      **extra: Such as `value=`, for the optax transformations that take it.
+      **extra: Arguments for the optax transformations that take them. Every
+        optimizer accepts the loss as `value`.
 
     Returns:
       The state after the step.

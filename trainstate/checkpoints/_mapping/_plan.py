@@ -24,6 +24,7 @@ Leaves = Mapping[str, _leaves.Leaf]
 
 _LAZY = ('none', 'empty_mapping')
 NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
+_DOUBLED = (('float32', 'float64'), ('complex64', 'complex128'))
 _TRAINING_ONLY = ('state/param_states/', 'extras/', 'fields/')
 _SHOWN_PARTS = 64
 
@@ -232,6 +233,10 @@ class Plan:
       role == _leaves.STEP and not floats
     )
     if kinds[0] and kinds[0] == kinds[1] and widthless:
+      return feed.astype(want.dtype)
+    # Releases kept the average of a float64 parameter in float32.
+    doubled = (str(have.dtype), str(want.dtype)) in _DOUBLED
+    if doubled and path.startswith(self._target.averages):
       return feed.astype(want.dtype)
     old, new = self._forms.type_names(feed, path)
     if floats and (self._rules.cast or self._forms.crosses_limit(feed, path)):
