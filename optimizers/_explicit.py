@@ -3,29 +3,48 @@
 There a sharding is part of an array's type, and an operation whose result could
 be sharded in several ways is an error. Optimizers do not say which way, so they
 run with those axes made Auto, and the types of their results are stated here.
+A transformation that calls `jax.reshard` is written for Explicit axes and fails
+on Auto ones, so it runs on the mesh as it is.
 """
 
 from collections.abc import Callable, Mapping
+import contextvars
 import functools
 from typing import Any
 
 import jax
 
+from trainstate._tree import _shardings
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _optax_axes
 
 P = jax.sharding.PartitionSpec
+
+#: The parameters' specs, while Auto axes hide them from an optimizer's step.
+param_specs = contextvars.ContextVar[PyTree]('param_specs', default=None)
 
 
 def _spec(x: Any) -> P:
   return jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else P()
 
 
-def _axes(*trees: PyTree) -> tuple[str, ...]:
-  """The Explicit axes of the mesh in force, if they split any of the arrays."""
-  axes = jax.sharding.get_abstract_mesh().explicit_axes
-  split = axes and any(any(_spec(x)) for x in jax.tree.leaves(trees))
-  return axes if split else ()
+def _on_fitting_axes(
+  on_auto: Callable[[], Any], on_explicit: Callable[[], Any], *trees: PyTree
+) -> Any:
+  """Runs one of two forms of a computation, and the other if JAX refuses it.
+
+  Auto axes come first if any array in `trees` is sharded. If both forms fail,
+  the error is that of the first.
+  """
+  sharded = any(any(_spec(x)) for x in jax.tree.leaves(trees))
+  first, second = (on_auto, on_explicit) if sharded else (on_explicit, on_auto)
+  try:
+    return first()
+  except (ValueError, AssertionError) as error:
+    try:
+      return second()
+    except Exception:
+      raise error from None
 
 
 def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -42,10 +61,19 @@ def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
 
 def init(init_state: Callable[[PyTree], Any], params: PyTree) -> Any:
   """`init_state(params)`, with each slot sharded like its parameter."""
-  axes = _axes(params)
+  axes = jax.sharding.get_abstract_mesh().explicit_axes
   if not axes:
     return init_state(params)
+  return _on_fitting_axes(
+    lambda: _init_on_auto(init_state, params, axes),
+    lambda: init_state(params),
+    params,
+  )
 
+
+def _init_on_auto(
+  init_state: Callable[[PyTree], Any], params: PyTree, axes: tuple[str, ...]
+) -> Any:
   def slots_of(params: PyTree) -> PyTree:
     return init_state(params).param_states
 
@@ -53,7 +81,9 @@ def init(init_state: Callable[[PyTree], Any], params: PyTree) -> Any:
     lambda x: jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype),
     params,
   )
-  state = jax.eval_shape(init_state, shapes)
+  state = jax.eval_shape(
+    jax.sharding.auto_axes(init_state, axes=axes, out_sharding=P()), shapes
+  )
   slots = _optax_axes.slot_axes(
     state.param_states, shapes, jax.tree.map(_spec, params), slots_of
   )
@@ -75,7 +105,7 @@ def update(
   options: Mapping[str, Any],
 ) -> tuple[PyTree, Any]:
   """`step(params, state, grads, **options)`, sharded as its first two are."""
-  axes = _axes(params, state, grads)
+  axes = jax.sharding.get_abstract_mesh().explicit_axes
   if not axes:
     return step(params, state, grads, **options)
   specs = jax.tree.map(_spec, (params, state))
@@ -90,7 +120,18 @@ def update(
       given[name] = _explicit_again(given[name], axes, specs[0])
     return step(*trees, **given)
 
-  return jax.sharding.auto_axes(run, axes=axes, out_sharding=specs)(arrays)
+  def on_auto() -> tuple[PyTree, Any]:
+    token = param_specs.set(specs[0])
+    try:
+      return jax.sharding.auto_axes(run, axes=axes, out_sharding=specs)(arrays)
+    finally:
+      param_specs.reset(token)
+
+  def on_explicit() -> tuple[PyTree, Any]:
+    result = step(params, state, grads, **options)
+    return _shardings.typed_like(result, (params, state))
+
+  return _on_fitting_axes(on_auto, on_explicit, params, state, grads)
 
 
 def _explicit_again(

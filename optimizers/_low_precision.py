@@ -127,6 +127,12 @@ class LowPrecision(_base.OptimizerDef):
   def set_param_axes(self) -> Callable[[PyTree], None]:
     return self.inner.set_param_axes  # type: ignore[attr-defined]
 
+  def _for_model(self, axes: _multi.ParamAxes) -> 'LowPrecision':
+    inner = _multi.for_model(self.inner, axes)
+    if inner is self.inner:
+      return self
+    return LowPrecision(inner, self.slots, self.master_weights)
+
   def __copy__(self) -> 'LowPrecision':
     return LowPrecision(copy.copy(self.inner), self.slots, self.master_weights)
 

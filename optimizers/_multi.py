@@ -5,21 +5,24 @@ import copy
 import dataclasses
 import functools
 import operator
-import re
 from typing import Any, TypeAlias
 
-from flax import traverse_util
 import jax
 import jax.numpy as jnp
+import optax
 
+from trainstate._flax import _axes
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _adafactor
 from trainstate.optimizers import _base
+from trainstate.optimizers import _leaf_kinds
+from trainstate.optimizers import _selection
+from trainstate.optimizers._selection import Paths
+from trainstate.optimizers._selection import Selector
 
-# For each of a member's parameters, the keys as they are, integers too.
-Paths = dict[_trees.Names, tuple[Any, ...]]
-Selector: TypeAlias = str | re.Pattern[str] | traverse_util.Traversal
+#: The axis names of each parameter, or `None` for one that has no names.
+ParamAxes: TypeAlias = dict[_trees.Names, _axes.Axes | None]
 
 
 class MultiOptimizer(_base.OptimizerDef):
@@ -29,9 +32,15 @@ class MultiOptimizer(_base.OptimizerDef):
   Parameters that no member selects are frozen: they have no slots, and need no
   gradient.
 
+  The `learning_rate` of a step is one rate for all members, or a list with a
+  rate for each. There `None` stands for a member that has a rate of its own.
+
   Args:
     traversals_and_optimizers: Pairs of a regex or a Flax traversal, and the
       optimizer for the parameters that it selects.
+    clip_by_global_norm: If given, the gradients of all members are scaled down
+      together, so that their joint norm is at most this. Frozen parameters do
+      not count.
 
   Raises:
     ValueError: If the argument is no list of such pairs. Creating a state
@@ -46,12 +55,33 @@ class MultiOptimizer(_base.OptimizerDef):
     >>> state = state.apply_gradient({'head': jnp.ones(1)})
     >>> state.params['body'].item(), state.params['head'].item()
     (1.0, 0.5)
+
+    >>> optimizer = optimizers.MultiOptimizer(
+    ...   [('body', optimizers.sgd()), ('head', optimizers.sgd())],
+    ...   clip_by_global_norm=5.0,
+    ... )
+    >>> state = TrainState.create(optimizer, {'params': params})
+    >>> grads = {'body': jnp.full(1, 6.0), 'head': jnp.full(1, 8.0)}
+    >>> state = state.apply_gradient(grads, learning_rate=[1.0, 0.5])
+    >>> state.params['body'].item(), state.params['head'].item()
+    (-2.0, -1.0)
   """
+
+  clip_by_global_norm: float | None = None
 
   def __init__(
     self,
     traversals_and_optimizers: Sequence[tuple[Selector, _base.OptimizerDef]],
+    *,
+    clip_by_global_norm: float | None = None,
   ):
+    if clip_by_global_norm is not None:
+      if not clip_by_global_norm > 0:
+        raise ValueError(
+          f'`clip_by_global_norm` is {clip_by_global_norm!r}. Give a positive '
+          'number, or None for no clipping.'
+        )
+      self.clip_by_global_norm = clip_by_global_norm
     pairs: list[Any] = [tuple(pair) for pair in traversals_and_optimizers]
     if not pairs or not all(
       len(pair) == 2 and hasattr(pair[1], 'init_state') for pair in pairs
@@ -70,8 +100,30 @@ class MultiOptimizer(_base.OptimizerDef):
     return f'MultiOptimizer({", ".join(m.name for m in self.sub_optimizers)})'
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
-    first, *rest = (m._applied_rate(rate, step) for m in self.sub_optimizers)
+    members = zip(self.sub_optimizers, self._rates(rate))
+    first, *rest = (member._applied_rate(own, step) for member, own in members)
     return first if all(other is first for other in rest) else None
+
+  def _rates(self, rate: Any) -> Sequence[Any]:
+    """Returns each member's learning rate, given that of a step."""
+    count = len(self.sub_optimizers)
+    if not isinstance(rate, list | tuple):
+      return [rate] * count
+    if len(rate) != count:
+      raise ValueError(
+        f'`learning_rate` has {len(rate)} rates, but {self.name} has {count} '
+        'members. Give one rate for all of them, or one for each, with None '
+        'for a member that has its own.'
+      )
+    return rate
+
+  def _for_model(self, axes: ParamAxes) -> 'MultiOptimizer':
+    members = tuple(for_model(x, axes) for x in self.sub_optimizers)
+    if all(map(operator.is_, members, self.sub_optimizers)):
+      return self
+    result = copy.copy(self)
+    result.sub_optimizers = members
+    return result
 
   def _evaluation_params(
     self, params: PyTree, state: _base.OptimizerState
@@ -123,7 +175,7 @@ class MultiOptimizer(_base.OptimizerDef):
     self.sub_optimizers = tuple(map(copy.copy, self.sub_optimizers))
     for member, paths in self._assign(param_logical_axes):
       if hasattr(member, 'set_param_axes'):
-        member.set_param_axes(_subtree(axes, paths))
+        member.set_param_axes(_selection.subtree(axes, paths))
 
   def _assign(self, tree: Any) -> list[tuple[Any, Paths]]:
     """Each member, with the paths of its parameters."""
@@ -136,7 +188,7 @@ class MultiOptimizer(_base.OptimizerDef):
     owner: dict[_trees.Names, int] = {}
     result = []
     for index, selector in enumerate(self.traversals):
-      paths = select(selector, leaves)
+      paths = _selection.select(selector, leaves)
       if not paths:
         raise ValueError(
           f'Member {index} of the MultiOptimizer, {selector!r}, matches no '
@@ -176,14 +228,16 @@ class MultiOptimizer(_base.OptimizerDef):
     slots = state.param_states
     if self._mirrors_params:
       flat = _trees.flatten(slots, is_leaf=_adafactor.is_slots)
-      slots = [_subtree(flat, paths) for _, paths in assigned]
+      slots = [_selection.subtree(flat, paths) for _, paths in assigned]
     else:
       slots = self._slots_by_member(slots)
     return [
       (
         paths,
         _base.Optimizer(
-          member, _base.OptimizerState(state.step, own), _subtree(leaves, paths)
+          member,
+          _base.OptimizerState(state.step, own),
+          _selection.subtree(leaves, paths),
         ),
       )
       for (member, paths), own in zip(assigned, slots)
@@ -204,7 +258,7 @@ class MultiOptimizer(_base.OptimizerDef):
     """
     leaves = _trees.flatten(params)
     slots = [
-      member.init_state(_subtree(leaves, paths)).param_states
+      member.init_state(_selection.subtree(leaves, paths)).param_states
       for member, paths in self._assign(params)
     ]
     step = jnp.zeros((), jnp.int32)
@@ -226,9 +280,12 @@ class MultiOptimizer(_base.OptimizerDef):
     """
     overrides = hyper_param_overrides
     swapped = overrides.pop('hyper_params', None)
+    rates = self._rates(overrides.get('learning_rate'))
     result, unused = [], set(overrides) - {'learning_rate'}
     for index, member in enumerate(self.sub_optimizers):
       own = dict(overrides)
+      if 'learning_rate' in own:
+        own['learning_rate'] = rates[index]
       if dataclasses.is_dataclass(member.hyper_params):
         own = {k: v for k, v in own.items() if hasattr(member.hyper_params, k)}
       unused -= own.keys()
@@ -262,13 +319,16 @@ class MultiOptimizer(_base.OptimizerDef):
     """
     hyper_params = hyper_params or self.update_hyper_params()
     flat_grads = _trees.flatten(grads)
+    if self.clip_by_global_norm is not None:
+      frozen = frozen_paths(self, params)
+      flat_grads = _clipped(flat_grads, frozen, self.clip_by_global_norm)
     updated: dict[_trees.Names, Any] = {}
     slots = []
     for (paths, member), own in zip(self._members(params, state), hyper_params):
       if isinstance(own, dict):  # optax's extra arguments.
-        own = _narrow_extra_args(own, params, paths)
+        own = _selection.extra_args_for(own, params, paths)
       new_params, new_state = member.optimizer_def.apply_gradient(
-        own, member.target, member.state, _subtree(flat_grads, paths)
+        own, member.target, member.state, _selection.subtree(flat_grads, paths)
       )
       updated.update(_trees.flatten(new_params))
       slots.append(new_state.param_states)
@@ -295,7 +355,9 @@ class MultiOptimizer(_base.OptimizerDef):
     slots = []
     for paths, member in self._members(optimizer.target, optimizer.state):
       derive = _base.axes_method(member.optimizer_def)
-      slots.append(derive(member, _subtree(axes, paths)).state.param_states)
+      slots.append(
+        derive(member, _selection.subtree(axes, paths)).state.param_states
+      )
     joined = self._join_slots(optimizer.target, slots)
     return optimizer.replace(
       target=param_logical_axes, state=_base.OptimizerState(None, joined)
@@ -322,10 +384,22 @@ class Subset(MultiOptimizer):
   def _slots_by_member(self, slots: PyTree) -> Sequence[PyTree]:
     return [slots]
 
+  def _rates(self, rate: Any) -> Sequence[Any]:
+    return [rate]  # A list of rates is meant for the inner optimizer.
+
   def state_dict(
     self, target: PyTree, state: _base.OptimizerState
   ) -> dict[str, Any]:
     return self.sub_optimizers[0].state_dict(target, state)
+
+
+def for_model(optimizer_def: Any, axes: ParamAxes) -> Any:
+  """Returns a def that knows the model's axis names, if it has a use for them.
+
+  Unlike `set_param_axes`, this changes no def, and names are optional.
+  """
+  hook = getattr(optimizer_def, '_for_model', None)
+  return optimizer_def if hook is None else hook(axes)
 
 
 def evaluation_params(
@@ -345,54 +419,24 @@ def frozen_paths(optimizer_def: Any, params: PyTree) -> set[_trees.Names]:
   leaves = _trees.flatten(params)
   frozen = set(leaves)
   for member, paths in optimizer_def._assign(params):
-    frozen -= paths.keys() - frozen_paths(member, _subtree(leaves, paths))
+    frozen -= paths.keys() - frozen_paths(
+      member, _selection.subtree(leaves, paths)
+    )
   return frozen
 
 
-def _subtree(leaves: dict[_trees.Names, Any], paths: Paths) -> Any:
-  if () in paths:
-    return leaves[()]
-  return traverse_util.unflatten_dict(
-    {keys: leaves[names] for names, keys in paths.items()}
-  )
-
-
-def select(
-  selector: Any, leaves: dict[_trees.Names, Any]
-) -> list[_trees.Names]:
-  """The paths that a regex, a traversal or a set of paths picks."""
-  if isinstance(selector, frozenset):
-    return [path for path in leaves if path in selector]
-  if isinstance(selector, str | re.Pattern):
-    return [path for path in leaves if re.fullmatch(selector, '/'.join(path))]
-  # A traversal shows leaves but not their paths, so mark those that it visits.
-  # It sees shapes alone, which are the same in every trace.
-  stand_ins = {
-    path: jax.ShapeDtypeStruct(x.shape, x.dtype) if _trees.is_array(x) else x
-    for path, x in leaves.items()
+def _clipped(
+  grads: dict[_trees.Names, Any], frozen: set[_trees.Names], limit: float
+) -> dict[_trees.Names, Any]:
+  """Scales the gradients that are used, so that their norm is within limit."""
+  used = {
+    names: jnp.asarray(x)
+    for names, x in grads.items()
+    if names not in frozen and not _leaf_kinds.is_integer(x)
   }
-  mark = object()
-  visited = selector.update(
-    lambda x: jax.tree.map(lambda _: mark, x),
-    _subtree(stand_ins, {n: n for n in leaves}),
+  # The squares of float16 or bfloat16 values would overflow or lose precision.
+  norm = optax.tree.norm(
+    [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in used.values()]
   )
-  return [path for path, x in _trees.flatten(visited).items() if x is mark]
-
-
-def _narrow_extra_args(extra: Any, params: Any, paths: Paths) -> Any:
-  """Restates a line search's arguments in terms of one member's parameters."""
-  extra = dict(extra)
-  if 'grad' in extra:
-    extra['grad'] = _subtree(_trees.flatten(extra['grad']), paths)
-
-  def narrowed(fn: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fn)  # optax reads the signature, to pass on arguments.
-    def of_own(own: PyTree, *args: Any, **kwargs: Any) -> Any:
-      every = _trees.map_with_names(_trees.flatten(own).get, params)
-      return fn(every, *args, **kwargs)
-
-    return of_own
-
-  for name in extra.keys() & {'value_fn', 'obj_fn'}:
-    extra[name] = extra[name] and narrowed(extra[name])
-  return extra
+  scale = limit / jnp.maximum(norm, limit)
+  return grads | {n: (x * scale).astype(x.dtype) for n, x in used.items()}

@@ -414,6 +414,9 @@ class InferenceState(_base.StateBase, TrainState):
 
 def _with_axes(optimizer_def: Any, read: _variables.Variables) -> Any:
   """Tells an optimizer that asks for them the parameters' axis names."""
+  table = _axes.in_collection(read.params, read.params_axes)
+  axes = {names: table.get(names) for names in _trees.flatten(read.params)}
+  optimizer_def = _multi.for_model(optimizer_def, axes)
   if not hasattr(optimizer_def, 'set_param_axes'):
     return optimizer_def
   if read.params_axes is None:
@@ -421,7 +424,6 @@ def _with_axes(optimizer_def: Any, read: _variables.Variables) -> Any:
       'The optimizer supports params_axes for model-based partitioning, '
       'but the model is not emitting them.'
     )
-  table = _axes.in_collection(read.params, read.params_axes)
   optimizer_def.set_param_axes(_axes.specs(read.params, table, 'names'))
   # The caller's def changes again when it meets another model.
   ours = isinstance(optimizer_def, optimizers.OptimizerDef)

@@ -13,10 +13,14 @@ from trainstate._flax import _variables
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _multi
+from trainstate.optimizers import _selection
 
 #: A regex for a parameter's whole path, a Flax traversal, or an NNX filter.
 Filter: TypeAlias = (
-  _multi.Selector | type | Callable[[_nnx.Path, Any], bool] | Sequence['Filter']
+  _selection.Selector
+  | type
+  | Callable[[_nnx.Path, Any], bool]
+  | Sequence['Filter']
 )
 
 
@@ -29,7 +33,7 @@ def restricted(
   """The optimizer for just the parameters that `wrt` selects."""
   leaves = _trees.flatten(params)
   if isinstance(wrt, str | re.Pattern | traverse_util.Traversal):
-    paths = _multi.select(wrt, leaves)
+    paths = _selection.select(wrt, leaves)
   else:
     chosen = _filtered(wrt, params, model_variables)
     paths = [n for n in leaves if _trees.find_prefix(chosen, n) is not None]
