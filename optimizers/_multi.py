@@ -281,7 +281,7 @@ class MultiOptimizer(_base.OptimizerDef):
     overrides = hyper_param_overrides
     swapped = overrides.pop('hyper_params', None)
     rates = self._rates(overrides.get('learning_rate'))
-    result, unused = [], set(overrides) - {'learning_rate'}
+    result, unused = [], set(overrides) - {'learning_rate', 'value'}
     for index, member in enumerate(self.sub_optimizers):
       own = dict(overrides)
       if 'learning_rate' in own:
@@ -291,7 +291,7 @@ class MultiOptimizer(_base.OptimizerDef):
       unused -= own.keys()
       if swapped is not None:
         own['hyper_params'] = swapped[index]
-      result.append(member.update_hyper_params(**own))
+      result.append(_base.hyper_params_for(member, own))
     if unused:
       raise ValueError(
         f'No member of {self.name} has the hyperparameter '
