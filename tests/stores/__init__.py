@@ -135,7 +135,7 @@ def fresh_root(store):
 
 
 @contextlib.contextmanager
-def requests(*rules, latency=0, per_object=0):
+def requests(*rules, latency=0, per_object=0, rate=0, gather=None):
   """Yields a list that holds a row for each request once the block has ended.
 
   Args:
@@ -145,8 +145,13 @@ def requests(*rules, latency=0, per_object=0):
     latency: Seconds added to each request.
     per_object: GCS answers 429 to writes of one object that are fewer than
       this many seconds apart.
+    rate: The bytes per second that one connection carries; by default no cap.
+    gather: A count and a size. Requests with a body of that size get no reply
+      until that many of them are waiting, or for 20 seconds. So a test of
+      concurrency does not depend on the speed of the machine.
   """
-  _control('/_proxy', dict(rules=rules, latency=latency, per_object=per_object))
+  settings = dict(latency=latency, per_object=per_object, rate=rate)
+  _control('/_proxy', dict(settings, rules=rules, gather=gather))
   rows = []
   try:
     yield rows
@@ -161,6 +166,15 @@ def serial(rows):
     if row['start'] >= end:
       count, end = count + 1, row['end']
   return count
+
+
+def streams(rows, min_bytes=1):
+  """The most requests with a body of that size that were in flight at once."""
+  rows = [row for row in rows if max(row['sent'], row['received']) >= min_bytes]
+  return max(
+    sum(other['start'] <= row['start'] < other['end'] for other in rows)
+    for row in rows
+  )
 
 
 def files(folder):

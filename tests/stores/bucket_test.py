@@ -108,10 +108,10 @@ class BucketTest(stores.TestCase):
     self.assertEqual(stores.read(file), b'theirs')
 
   def test_large_transfers_go_through_tensorstore(self):
-    file = self.root / 'file'
+    storage, file = self.new_storage(), self.root / 'file'
     with stores.requests() as rows:
-      self.storage.write(file, [bytes(MIB)])
-      self.storage.read_into(file, 0, [np.empty(MIB, np.uint8)])
+      storage.write(file, [bytes(MIB)])
+      storage.read_into(file, 0, [np.empty(MIB, np.uint8)])
     self.assertEqual(['tensorstore' in r['agent'] for r in rows], [True] * 2)
 
   def test_a_stream_is_sent_in_blocks_and_aborted_on_failure(self):

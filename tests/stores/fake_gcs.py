@@ -13,6 +13,7 @@ import re
 import threading
 import time
 import urllib.parse
+from xml.etree import ElementTree
 
 _URL = re.compile(r'(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?(.*)')
 _COPY = re.compile(r'(.*)/(rewriteTo|copyTo|moveTo)/(?:b/[^/]+/)?o/(.*)')
@@ -45,6 +46,9 @@ class FakeGcs:
     if 'tensorstore' in headers.get('User-Agent', ''):
       query = query.replace('+', '%2B')
     query = dict(urllib.parse.parse_qsl(query))
+    if url.query == 'uploads' or 'uploadId' in query:
+      with self._lock:
+        return self._multipart(method, url.path, query, body)
     match = _URL.fullmatch(url.path)
     if not match or match[2] != self._bucket:
       return error(404)
@@ -122,6 +126,35 @@ class FakeGcs:
     reply = refusal or _json(self._store(name, bytes(content)))
     self._uploads[key] = name, query, reply
     return reply
+
+  def _multipart(self, method, path, query, body):
+    """The XML API's multipart uploads, as Google's client makes them."""
+    bucket, _, name = urllib.parse.unquote(path[1:]).partition('/')
+    key = query.get('uploadId')
+    if bucket != self._bucket or (key and key not in self._uploads):
+      return error(404)
+    if not key:
+      self._uploads[key := f'{next(self._generations)}/+'] = {}
+      reply = (
+        '<InitiateMultipartUploadResult xmlns="http://s3.amazonaws.com/doc/'
+        f'2006-03-01/"><UploadId>{key}</UploadId></InitiateMultipartUploadResult>'
+      )
+      return 200, {}, reply.encode()
+    if method == 'PUT':
+      tag = f'"{next(self._generations)}"'
+      self._uploads[key][query['partNumber']] = tag, body
+      return 200, {'ETag': tag}, b''
+    sent = self._uploads.pop(key)
+    if method == 'DELETE':
+      return 204, {}, b''
+    blocks = []
+    for part in ElementTree.fromstring(body):
+      tag, block = sent.get(part.findtext('PartNumber'), (None, b''))
+      if tag != part.findtext('ETag') or (blocks and len(blocks[-1]) < 5 << 20):
+        return error(400)
+      blocks.append(block)
+    self._store(name, b''.join(blocks))
+    return 200, {}, b''
 
   def _list(self, query):
     prefix, delimiter = query.get('prefix', ''), query.get('delimiter')

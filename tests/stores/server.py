@@ -65,6 +65,17 @@ class Server(http.server.ThreadingHTTPServer):
         self.minio_port = port
         return
 
+  def gather(self, size):
+    count, least = self.settings.get('gather') or (0, 0)
+    if count and size >= least:
+      with self.lock:
+        arrived = self.settings.setdefault('arrived', [])
+        enough = self.settings.setdefault('enough', threading.Event())
+        arrived.append(size)
+      if len(arrived) < count:
+        enough.wait(20)
+      enough.set()
+
   def fault(self, line):
     for rule in self.settings.get('rules', ()):
       if rule.setdefault('times', 1) and re.search(rule['match'], line):
@@ -89,6 +100,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
   def serve(self):
     start, size = time.time(), int(self.headers.get('Content-Length', 0))
     body = self.rfile.read(size)
+    self.throttle(size)
     if len(body) < size:  # A client that was killed stores nothing.
       self.close_connection = True
     elif self.path.startswith('/_'):
@@ -97,6 +109,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
       self.relay(start, body)
 
   do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = serve
+
+  def throttle(self, size):
+    """Takes the time that a connection of the set rate needs for a body."""
+    if rate := self.server.settings.get('rate'):
+      time.sleep(size / rate)
 
   def control(self, argument):
     server = self.server
@@ -112,7 +129,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     with self.server.lock:
       fault = self.server.fault(line)
     time.sleep(self.server.settings.get('latency', 0))
-    is_gcs = '/storage/v1/' in self.path
+    # Google's XML API has S3's URLs, and only S3's are signed in this way.
+    is_gcs = '/storage/v1/' in self.path or (
+      re.search('[?]upload(s|Id=)', self.path)
+      and not self.headers.get('Authorization', '').startswith('AWS')
+    )
     if isinstance(fault, int):
       reply = fake_gcs.error(fault) if is_gcs else (fault, {}, b'')
     elif fault == 'drop_request':
@@ -121,6 +142,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
       reply = self.server.gcs.serve(self.command, self.path, self.headers, body)
     else:
       reply = self.forward(body)
+    self.throttle(len(reply[2]))
+    self.server.gather(max(len(body), len(reply[2])))
     row = {
       'line': line,
       'status': reply[0],

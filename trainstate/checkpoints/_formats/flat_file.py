@@ -94,7 +94,8 @@ class Array:
       out = result[_regions.within(part, region)]
       work = functools.partial(self._read_slab, slab, part, out)
       tasks.append((0, work))
-    for _ in _threads.ahead(tasks, workers=min(len(tasks), 4)):
+    workers = max(_storage.of(self._file.path).concurrency // 2, 4)
+    for _ in _threads.ahead(tasks, workers=min(len(tasks), workers)):
       pass
     return result
 
@@ -204,4 +205,4 @@ def write(
     _versions.confirm_reads(source)
 
   storage.make_folder(file.parent)
-  storage.write(file, confirmed())
+  storage.write(file, _base.Stream(confirmed(), source.nbytes))

@@ -197,7 +197,7 @@ def read_ahead(
   return _threads.ahead(
     reads,
     workers=max(_THREADS, source.concurrency),
-    max_bytes=_AHEAD_BYTES * (4 if remote else 1),
+    max_bytes=_AHEAD_BYTES * (8 if remote else 1),
     # On a disk, a thread costs more than a small read does.
     min_bytes=0 if remote else _THREAD_BYTES,
   )

@@ -27,6 +27,9 @@ from trainstate.checkpoints._save import _header
 
 # Slices of device arrays take device memory until they are transferred.
 _TRANSFER_BYTES = 256 << 20
+# How much is being written at once, unless `max_host_bytes` allows less. A
+# bucket's client holds a copy of it.
+_PENDING_BYTES = 2 << 30
 
 
 class Snapshot:
@@ -39,7 +42,7 @@ class Snapshot:
     max_pending_bytes: How much fetched data may be waiting to be written.
   """
 
-  max_pending_bytes = 1 << 30
+  max_pending_bytes = _PENDING_BYTES
 
   def __init__(
     self, leaves: Mapping[str, _leaves.Leaf], header: dict[str, Any]
@@ -64,17 +67,30 @@ class Snapshot:
 class SourceSnapshot(Snapshot):
   """Another checkpoint, read a leaf at a time as it is written."""
 
-  max_pending_bytes = 32 << 20
-
   def __init__(
-    self, source: _source.Source, finished: Callable[[], None] = lambda: None
+    self,
+    source: _source.Source,
+    finished: Callable[[], None] = lambda: None,
+    remote: bool = False,
   ):
-    """`finished` is called after the last read, and may stop the commit."""
+    """Describes the checkpoint, and reads nothing yet.
+
+    Args:
+      source: The checkpoint.
+      finished: Is called after the last read, and may stop the commit.
+      remote: Whether the files go to a bucket.
+    """
+    self.max_pending_bytes = 256 << 20 if remote else 32 << 20
+    self._upload_bytes = self.max_pending_bytes if remote else None
     header = _header.make(
       source.step, source.optimizer, source.metadata, source.metrics
     )
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
     self._read, self._finished = functools.lru_cache(1)(source.read), finished
+
+  @functools.cached_property
+  def layout(self) -> layout_lib.Layout:
+    return layout_lib.Layout(self.leaves, {}, upload_bytes=self._upload_bytes)
 
   def fetch(self, name: str) -> list[np.ndarray]:
     pieces = self.layout.files[name].pieces
@@ -100,6 +116,7 @@ class LiveSnapshot(Snapshot):
     select: _patterns.Patterns | None = None,
     iterator: iterators.Iterators | None = None,
     max_host_bytes: int | None = None,
+    remote: bool = False,
   ):
     flat = _serialization.FlatTree(tree)
     leaves = _live.leaves(flat, _patterns.select(flat.entries, select))
@@ -131,6 +148,9 @@ class LiveSnapshot(Snapshot):
     self.freed_at = 0.0
     if max_host_bytes is not None:
       self.max_pending_bytes = min(self.max_pending_bytes, max_host_bytes // 4)
+      if remote:  # The rest is for the client's copies of what it sends.
+        self._limit = max_host_bytes - max_host_bytes // 3
+    self._upload_bytes = self.max_pending_bytes if remote else None
     if self._limit is None or self._limit >= sum(
       x.nbytes for x in self._arrays.values()
     ):
@@ -149,6 +169,7 @@ class LiveSnapshot(Snapshot):
       hosts=self._hosts,
       host=jax.process_index(),
       max_file_bytes=self._limit and max(self._limit // 8, 64 << 10),
+      upload_bytes=self._upload_bytes,
     )
 
   def _copy_all(self) -> None:

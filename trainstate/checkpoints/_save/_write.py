@@ -66,7 +66,9 @@ def save(
   began = time.monotonic()
   with _errors.translated('save', path), _hosts.Group('`save`') as group:
     folder = _files.absolute(path)
-    snapshot = _snapshot.LiveSnapshot(tree, metadata=metadata, select=select)
+    snapshot = _snapshot.LiveSnapshot(
+      tree, metadata=metadata, select=select, remote=not _files.is_local(folder)
+    )
     group.operation = f'`save` of step {snapshot.header["step"]}'
     commit(folder, snapshot, group, alone(folder, overwrite))
   log(folder, snapshot, began, time.monotonic() - began)

@@ -6,7 +6,7 @@ other.
 """
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 import dataclasses
 from typing import Any, Final, Protocol
 
@@ -39,6 +39,20 @@ class Entry:
   is_link: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Stream:
+  """Content that is produced while it is written, and its rough size.
+
+  A bucket needs the size to choose the parts in which it uploads a large file.
+  """
+
+  parts: Iterable[Data]
+  nbytes: int
+
+  def __iter__(self) -> Iterator[Data]:
+    return iter(self.parts)
+
+
 class Lock(Protocol):
   """Excludes other writers from a folder until it is released."""
 
@@ -48,7 +62,7 @@ class Lock(Protocol):
 class Storage(abc.ABC):
   """A file system or an object store. Its methods are safe from any thread."""
 
-  #: How many small requests are worth making at once.
+  #: How many requests are worth making at once.
   concurrency = 1
 
   @abc.abstractmethod
@@ -91,7 +105,8 @@ class Storage(abc.ABC):
     Args:
       file: The file, whose folder has to exist.
       parts: The content. A list or a tuple is in memory already. Anything else
-        may be larger than memory, and is written as it is produced.
+        may be larger than memory, and is written as it is produced. Content
+        that may exceed 40 GiB has to be a `Stream`.
       version: If given, write only if the file has this version now, which may
         be `ABSENT`.
 

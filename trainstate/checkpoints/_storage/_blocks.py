@@ -1,8 +1,6 @@
 """Regroups pieces of any size into the blocks that requests carry."""
 
-from collections.abc import Callable, Iterable, Iterator
-import itertools
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xxhash
@@ -11,38 +9,41 @@ from trainstate.checkpoints._storage import _base
 
 
 def split(
-  parts: Iterable[_base.Data],
-  sizes: Iterator[int],
-  keep: Callable[[np.ndarray], Any] = np.asarray,
-) -> Iterator[list[Any]]:
-  """Groups of pieces of `parts`. Each group but the last has its size.
+  parts: Iterable[_base.Data], size: int, copy: bool = False
+) -> Iterator[list[np.ndarray]]:
+  """Yields groups of slices of `parts`. All but the last have `size` bytes.
 
   Args:
     parts: The content.
-    sizes: The bytes of each group in turn.
-    keep: Makes a piece from a view. By default the pieces are the views.
+    size: The bytes in a group.
+    copy: Copy the slices that have to wait for the next part, so that the
+      producer may reuse or free its buffer.
   """
-  group, room = [], next(sizes)
+  group, room = [], size
   for part in parts:
     rest = part if isinstance(part, np.ndarray) else np.frombuffer(part, 'u1')
-    while count := min(room, len(rest)):
-      group.append(keep(rest[:count]))
-      rest, room = rest[count:], room - count
-      if not room:
-        yield group
-        group, room = [], next(sizes)
+    while len(rest) >= room:
+      yield [*group, rest[:room]]
+      group, rest, room = [], rest[room:], size
+    if len(rest):
+      group.append(rest.copy() if copy else rest)
+      room -= len(rest)
     del part, rest  # It may be large, and so may the next.
   if group:
     yield group
 
 
 class Content:
-  """Hands out a file's content in blocks, and hashes it on the way."""
+  """Hands out a file's content in blocks of one size, and hashes it.
+
+  Attributes:
+    size: The bytes handed out so far.
+    hash: Their hash.
+  """
 
   def __init__(self, parts: Iterable[_base.Data], block_bytes: int):
-    # S3 takes 10,000 blocks at most, so they grow in a very large file.
-    sizes = (block_bytes << (n // 1000) for n in itertools.count())
-    self._blocks = map(b''.join, split(parts, sizes, np.ndarray.tobytes))
+    groups = split(parts, block_bytes, copy=not isinstance(parts, list | tuple))
+    self._blocks = map(b''.join, groups)
     self._next = next(self._blocks, b'')
     self.size = 0
     self.hash = xxhash.xxh3_128()

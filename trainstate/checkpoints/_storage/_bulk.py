@@ -9,10 +9,15 @@ makes the request itself, and learns the reason.
 
 from collections.abc import Callable
 import os
+import threading
+import time
 from typing import Any
 
 from absl import logging
 import tensorstore as ts
+
+#: For how long TensorStore is not tried again after it has failed.
+PAUSE_SECONDS = 1800.0
 
 _forked = False
 
@@ -43,7 +48,13 @@ class Bulk:
   def __init__(self, spec: Callable[[], dict[str, Any]]):
     self._spec = spec
     self._store: ts.KvStore | None = None
-    self._usable = True
+    self._paused_until = 0.0
+    self._starting = threading.Lock()
+
+  def pause(self) -> None:
+    """Records that the caller has completed a transfer that we did not."""
+    if (now := time.monotonic()) >= self._paused_until:
+      self._paused_until = now + PAUSE_SECONDS
 
   def read(self, key: str, start: int, stop: int) -> bytes | None:
     """A range of an object, or `None`."""
@@ -56,12 +67,15 @@ class Bulk:
     return self._run(lambda s: s.write(key, content()), size) is not None
 
   def _run(self, start: Callable[[ts.KvStore], ts.Future], size: int) -> Any:
-    if _forked or not self._usable:
+    if _forked or time.monotonic() < self._paused_until:
       return None
     try:
-      if self._store is None:
-        self._store = ts.KvStore.open(self._spec()).result()
-      future = start(self._store)
+      # A write's content exists twice until TensorStore has taken its copy, so
+      # only one thread at a time may be at that point.
+      with self._starting:
+        if self._store is None:
+          self._store = ts.KvStore.open(self._spec()).result()
+        future = start(self._store)
       try:
         # TensorStore waits for ever on a connection that has gone silent.
         return future.result(timeout=30 + size / 2**19)
@@ -69,6 +83,4 @@ class Bulk:
         future.cancel()
     except (OSError, ValueError) as error:
       logging.info('TensorStore did not complete a transfer: %s', error)
-      denied = str(error).startswith(('PERMISSION_DENIED', 'UNAUTHENTICATED'))
-      self._usable = self._store is not None and not denied
       return None

@@ -9,6 +9,7 @@ import datetime
 import os
 from typing import Any
 import urllib.parse
+from xml.etree import ElementTree
 
 import google.auth
 import google.auth.exceptions
@@ -141,6 +142,14 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     self._insert('media', key, content, version)
 
   def _begin(self, key: str, version: str | None) -> _objects.Upload:
+    if version is None:  # A multipart upload cannot have a condition.
+      url = f'{_quote(self.bucket)}/{urllib.parse.quote(key)}'
+      try:
+        return _MultipartUpload(self, url)
+      except _requests.Failure as failure:
+        # Emulators lack that API, and an older role may lack the right to it.
+        if failure.passing:
+          raise
     response = self._insert('resumable', key, b'', version)
     return _ResumableUpload(self, response.headers['Location'])
 
@@ -148,8 +157,43 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     self.request('DELETE', self._object(key), params=_condition(version))
 
 
+class _MultipartUpload(_objects.Upload):
+  """Sends blocks at once. Only the XML API can, and it works as S3's does."""
+
+  def __init__(self, storage: GcsStorage, url: str):
+    self._storage = storage
+    kind = {'Content-Type': 'application/octet-stream'}
+    reply = storage.request('POST', f'{url}?uploads', headers=kind).content
+    try:
+      upload = ElementTree.fromstring(reply).findtext('{*}UploadId')
+    except ElementTree.ParseError:
+      upload = None
+    if not upload:
+      raise _requests.Failure(501, 'The reply names no multipart upload')
+    self._url = f'{url}?uploadId={_quote(upload)}'
+    self._tags: dict[int, str] = {}
+
+  def send(self, number: int, block: bytes) -> None:
+    url = f'{self._url}&partNumber={number + 1}'
+    response = self._storage.request('PUT', url, data=block)
+    self._tags[number] = response.headers['ETag']
+
+  def finish(self, number: int, block: bytes) -> None:
+    parts = ElementTree.Element('CompleteMultipartUpload')
+    for n in range(number + 1):
+      part = ElementTree.SubElement(parts, 'Part')
+      ElementTree.SubElement(part, 'PartNumber').text = str(n + 1)
+      ElementTree.SubElement(part, 'ETag').text = self._tags[n]
+    self._storage.request('POST', self._url, data=ElementTree.tostring(parts))
+
+  def abort(self) -> None:
+    self._storage.request('DELETE', self._url)
+
+
 class _ResumableUpload(_objects.Upload):
   """Blocks go in order. The service skips bytes that it has already."""
+
+  in_order = True
 
   def __init__(self, storage: GcsStorage, url: str):
     self._storage, self._url = storage, url

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
 import functools
-import itertools
+import math
 import os
 import threading
 from typing import Any, Generic, TypeVar
@@ -23,11 +23,19 @@ from trainstate.checkpoints._storage import _requests
 _T = TypeVar('_T')
 _Client = TypeVar('_Client')
 
-#: Larger content is sent, and read, in blocks of this size.
+#: Content that is in memory is sent in one request, up to this size.
 BLOCK_BYTES = 32 << 20
+#: Other content is sent in parts of at least this size, the least for S3.
+PART_BYTES = 5 << 20
+#: How many parts of one object are on their way at once.
+PARTS_AT_ONCE = 32
+#: A large range is read in several requests of about this size.
+READ_BYTES = 8 << 20
 #: The sizes of the transfers that are handed to TensorStore.
 BULK_BYTES = range(256 << 10, 512 << 20)
 
+# The stores take 10,000 parts, and the size of a stream is only an estimate.
+_MAX_PARTS = 8000
 _FOLDER = _base.Entry(is_folder=True)
 # Hadoop leaves an empty object with this suffix beside each folder.
 _MARK = '_$folder$'
@@ -39,16 +47,16 @@ Page = tuple[dict[str, _base.Entry], str | None]
 class Upload(abc.ABC):
   """An object that is sent in blocks. Each method is one repeatable step."""
 
-  #: How many blocks may be on their way at once.
-  width = 1
+  #: Whether a block may be sent only after the one before it has arrived.
+  in_order = False
 
   @abc.abstractmethod
   def send(self, number: int, block: bytes) -> None:
-    """Sends a block other than the last. They are numbered from 0."""
+    """Sends a block, numbered from 0. If `in_order`, it is not the last."""
 
   @abc.abstractmethod
   def finish(self, number: int, block: bytes) -> None:
-    """Sends the last block, and makes the object appear."""
+    """Makes the object appear. If `in_order`, the last block goes with it."""
 
   @abc.abstractmethod
   def abort(self) -> None:
@@ -58,7 +66,8 @@ class Upload(abc.ABC):
 class BucketStorage(_base.Storage, Generic[_Client]):
   """One bucket. A subclass makes the requests, and raises `Failure`."""
 
-  concurrency = 64
+  # One connection carries about 90 MB/s, so these fill 100 Gbit/s.
+  concurrency = 128
   scheme: str
   #: False if a request's condition on a version may be ignored.
   checks_versions = True
@@ -143,13 +152,15 @@ class BucketStorage(_base.Storage, Generic[_Client]):
     with self._about(file) as key:
       if not key:
         return None
-      blocks = tuple(_blocks.split(buffers, itertools.repeat(BLOCK_BYTES)))
+      total = _size(buffers)
+      step = -(-total // max(round(total / READ_BYTES), 1))
+      blocks = tuple(_blocks.split(buffers, max(step, 1)))
       if not blocks:
         entry = self._found(lambda: self._head(key))
         return None if entry is None else entry.size >= start
 
       def fill(number: int) -> bool | None:
-        first, size = start + number * BLOCK_BYTES, _size(blocks[number])
+        first, size = start + number * step, _size(blocks[number])
         content = self._range(key, range(first, first + size))
         if content is None or len(content) != size:
           return None if content is None else False
@@ -158,7 +169,11 @@ class BucketStorage(_base.Storage, Generic[_Client]):
           piece[:], rest = rest[: len(piece)], rest[len(piece) :]
         return True
 
-      filled = _threads.map(fill, range(len(blocks)), 4)
+      def fill_in_turn(number: int) -> bool | None:
+        with self._reading:
+          return fill(number)
+
+      filled = _threads.map(fill_in_turn, range(len(blocks)), self.concurrency)
       return None if None in filled else all(filled)
 
   def write(
@@ -170,13 +185,19 @@ class BucketStorage(_base.Storage, Generic[_Client]):
     with self._about(file) as key:
       if not key:
         raise IsADirectoryError(f'{file} is a bucket. Add a file name to it.')
-      if version is None and isinstance(parts, list | tuple):
-        size = _size(parts)
-        if size in BULK_BYTES and self._bulk.write(
-          key, lambda: b''.join(parts), size
-        ):
-          return True
-      return self._write(key, _blocks.Content(parts, BLOCK_BYTES), version)
+      in_memory = isinstance(parts, list | tuple)
+      size = _size(parts) if in_memory else getattr(parts, 'nbytes', 0)
+      bulk = in_memory and version is None and size in BULK_BYTES
+      if bulk and self._bulk.write(key, lambda: b''.join(parts), size):
+        return True
+      # All parts are equal, as R2 demands, and whole MiB, which suits GCS.
+      block = max(PART_BYTES, math.ceil(size / _MAX_PARTS / 2**20) * 2**20)
+      if in_memory and size <= BLOCK_BYTES:
+        block = BLOCK_BYTES
+      written = self._write(key, _blocks.Content(parts, block), version)
+      if bulk:
+        self._bulk.pause()
+      return written
 
   def delete(self, file: epath.Path, version: str | None = None) -> bool:
     with self._about(file) as key:
@@ -210,6 +231,8 @@ class BucketStorage(_base.Storage, Generic[_Client]):
 
   def _disconnect(self) -> None:
     self._connecting = threading.Lock()
+    # Each read holds a copy of its bytes, so this also bounds their memory.
+    self._reading = threading.Semaphore(self.concurrency)
     self._connection = None
 
   @contextlib.contextmanager
@@ -287,17 +310,19 @@ class BucketStorage(_base.Storage, Generic[_Client]):
         raise _requests.Failure(412, 'The object has another version')
 
   def _range(self, key: str, span: range) -> bytes | None:
-    """As much of `span` as an object has."""
-    if len(span) in BULK_BYTES and (
-      content := self._bulk.read(key, span.start, span.stop)
-    ):
+    """Returns as much of `span` as an object has; `None` if it is absent."""
+    bulk = len(span) in BULK_BYTES
+    if bulk and (content := self._bulk.read(key, span.start, span.stop)):
       return content
     try:
-      return self._found(lambda: self._get(key, span))
+      content = self._found(lambda: self._get(key, span))
     except _requests.Failure as failure:
       if failure.status != 416:
         raise
       return b''
+    if bulk and content and len(content) == len(span):
+      self._bulk.pause()
+    return content
 
   def _write(
     self, key: str, content: _blocks.Content, version: str | None
@@ -343,18 +368,22 @@ class BucketStorage(_base.Storage, Generic[_Client]):
   ) -> None:
     upload = self._retry(lambda: self._begin(key, version))
 
-    def send(item: tuple[int, bytes]) -> None:
-      self._retry(lambda: upload.send(*item))
+    number, block = 0, first
+
+    def sends() -> Iterator[tuple[int, Callable[[], None]]]:
+      nonlocal number, block
+      while not (content.ended and upload.in_order):
+        send = functools.partial(upload.send, number, block)
+        yield len(block), functools.partial(self._retry, send)
+        if content.ended:
+          return
+        number, block = number + 1, content.take()
 
     try:
-      waiting, number = [(0, first)], 1
-      while (block := content.take()) and not content.ended:
-        if len(waiting) == upload.width:
-          _threads.map(send, waiting, upload.width)
-          waiting = []
-        waiting.append((number, block))
-        number += 1
-      _threads.map(send, waiting, upload.width)
+      workers = 1 if upload.in_order else PARTS_AT_ONCE
+      room = workers * len(first)
+      for _ in _threads.ahead(sends(), workers=workers, max_bytes=room):
+        pass
       commit(lambda: upload.finish(number, block))
     except BaseException:
       with contextlib.suppress(_requests.Failure):

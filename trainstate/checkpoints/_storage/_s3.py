@@ -151,8 +151,6 @@ class S3Storage(_objects.BucketStorage[Any]):
 
 
 class _MultipartUpload(_objects.Upload):
-  width = 4
-
   def __init__(
     self, storage: S3Storage, key: str, version: str | None, upload: str
   ):
@@ -170,8 +168,6 @@ class _MultipartUpload(_objects.Upload):
     )['ETag']
 
   def finish(self, number: int, block: bytes) -> None:
-    if number not in self._tags:
-      self.send(number, block)
     parts = [
       {'PartNumber': n + 1, 'ETag': self._tags[n]} for n in range(number + 1)
     ]

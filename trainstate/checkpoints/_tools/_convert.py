@@ -184,7 +184,9 @@ def _is_taken(path: epath.Path) -> bool:
 
 def _write_native(source: _source.Source, folder: epath.Path) -> None:
   snapshot = _snapshot.SourceSnapshot(
-    source, lambda: _versions.confirm_reads(source)
+    source,
+    lambda: _versions.confirm_reads(source),
+    remote=not _files.is_local(folder),
   )
   group = _hosts.Group('', joint=False)
   _write.commit(folder, snapshot, group, _write.alone(folder, overwrite=True))

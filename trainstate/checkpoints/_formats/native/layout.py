@@ -21,6 +21,11 @@ _PACK_BYTES = 4 << 20
 _FILE_BYTES = 32 << 20
 _MAX_FILE_BYTES = 256 << 20
 _MIN_SHARE_BYTES = 128 << 10
+# A file goes to a bucket on one connection, so a host needs many small ones.
+_BUCKET_STREAMS, _MIN_BUCKET_FILE_BYTES = 96, 1 << 20
+# A job that would exceed this has enough connections among all its hosts, and
+# more files would only take longer to list and to delete.
+_MAX_BUCKET_FILES = 1 << 16
 
 
 def is_small(leaf: _leaves.Leaf, hosts: int) -> bool:
@@ -76,6 +81,7 @@ class Layout:
     hosts: int = 1,
     host: int = 0,
     max_file_bytes: int | None = None,
+    upload_bytes: int | None = None,
   ):
     """Lays the arrays out.
 
@@ -85,15 +91,21 @@ class Layout:
       hosts: The number of hosts.
       host: This one.
       max_file_bytes: Keeps files small, for a host with little memory.
+      upload_bytes: For a bucket, how much a host may be uploading at once.
     """
     self._hosts, self.host = hosts, host
     arrays = {path: leaf for path, leaf in leaves.items() if leaf.nbytes}
     share = sum(leaf.nbytes for leaf in arrays.values()) // hosts
     limit = max_file_bytes or _MAX_FILE_BYTES
-    self._file_bytes = min(
-      max(share // 16, _FILE_BYTES), _MAX_FILE_BYTES, limit
-    )
-    self._chunk_bytes = min(_FILE_BYTES, limit)
+    wanted = max(share // 16, _FILE_BYTES)
+    if upload_bytes is not None:
+      wanted = max(
+        min(share, upload_bytes) // _BUCKET_STREAMS,
+        share * hosts // _MAX_BUCKET_FILES,
+        _MIN_BUCKET_FILE_BYTES,
+      )
+    self._file_bytes = min(wanted, _MAX_FILE_BYTES, limit)
+    self._chunk_bytes = min(_FILE_BYTES, self._file_bytes)
     self._pack_bytes = min(
       _PACK_BYTES, limit, share // 16 if hosts > 1 else limit
     )

@@ -21,7 +21,7 @@ from trainstate.checkpoints._formats.native import chunks
 from trainstate.checkpoints._formats.native import manifest as manifest_lib
 from trainstate.checkpoints._storage import _files
 
-_AHEAD_BYTES = 256 << 20
+_AHEAD_BYTES = 1 << 30
 _THREAD_BYTES = 1 << 20
 _CACHED_FILES = 16
 # A table file up to this size is read once, and not an entry at a time.
@@ -223,7 +223,7 @@ class NativeSource(ManifestSource):
     remote = self._storage.concurrency > 1
     for _ in _threads.ahead(
       tasks,
-      workers=min(len(tasks), 16 if remote else 4),
+      workers=min(len(tasks), self.concurrency if remote else 4),
       max_bytes=_AHEAD_BYTES,
       min_bytes=0 if remote else _THREAD_BYTES,
     ):
