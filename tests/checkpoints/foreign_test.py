@@ -536,7 +536,7 @@ class BucketTest(stores.TestCase):
     stores.write(self.root / 'logs_1/a/log.txt', b'Started.')
     self.assertFalse(resume().restored)
     stores.write(self.root / 'logs_1/a/model.eqx', b'Weights.')
-    with self.assertSays('(logs_1/a/model.eqx)', error=Error):
+    with self.assertSays('logs_1/a/model.eqx', error=Error):
       resume()
 
   def test_a_step_that_orbax_is_still_writing_is_not_listed(self):

@@ -38,7 +38,7 @@ def verify(args: argparse.Namespace) -> int:
 def _heading(verdict: checkpoints.Verdict) -> str:
   if verdict.status != 'intact':
     return _HEADINGS[verdict.status]
-  if verdict.format == 'trainstate':
+  if verdict.format in ('trainstate', 'npz'):
     return 'ok, every checksum matches.'
   return f'ok, all of it reads; {verdict.format} has no checksums.'
 

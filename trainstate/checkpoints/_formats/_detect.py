@@ -17,6 +17,7 @@ from trainstate.checkpoints._formats import _versions
 from trainstate.checkpoints._formats import _weights
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import msgpack
+from trainstate.checkpoints._formats import npz
 from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._formats import unsupported
 from trainstate.checkpoints._formats.native import manifest
@@ -55,6 +56,8 @@ def _open_file(
 ) -> _source.Source:
   file = flat_file.File.open(path, entry)
   unsupported.check_file(path, file.head)
+  if npz.looks_like(file):
+    return npz.NpzSource(file)
   if safetensors.looks_like(file):
     return safetensors.SafetensorsSource(file)
   source = msgpack.MsgpackSource(file)

@@ -64,8 +64,12 @@ def has_its_name(name: str) -> bool:
   return name.lower().endswith(('.safetensors', INDEX_SUFFIX))
 
 
+def has_its_start(head: bytes) -> bool:
+  return head[4:9] == b'\0\0\0\0{'
+
+
 def looks_like(file: flat_file.File) -> bool:
-  return has_its_name(file.path.name) or file.head[4:9] == b'\0\0\0\0{'
+  return has_its_name(file.path.name) or has_its_start(file.head)
 
 
 class SafetensorsSource(_source.Source):
@@ -84,7 +88,7 @@ class SafetensorsSource(_source.Source):
       self.metadata, tensors = _header(file)
     self._tensors = {
       self.add(_leaf(keys, tensors[name])): tensors[name]
-      for name, keys in _keys(tensors).items()
+      for name, keys in keys_of(tensors).items()
     }
 
   def _shards(self, index: flat_file.File) -> dict[str, _Tensor]:
@@ -177,10 +181,14 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
   return metadata, tensors
 
 
-def _keys(names: Collection[str]) -> dict[str, tuple[str, ...]]:
+def keys_of(names: Collection[str]) -> dict[str, tuple[str, ...]]:
   """The keys that each name stands for: nested, unless that would clash."""
   split = {
-    name: tuple(map(_serialization.unescape, name.split('/'))) for name in names
+    # A name that nests too deep keeps one key too many, and `add` refuses it.
+    name: tuple(
+      map(_serialization.unescape, name.split('/', _serialization.MAX_DEPTH))
+    )
+    for name in names
   }
   parents = {keys[:n] for keys in split.values() for n in range(len(keys))}
   if parents.isdisjoint(split.values()):

@@ -14,8 +14,19 @@ _TENSORFLOW = (
   'T5X first, or use a T5X or safetensors release of the model'
 )
 _PICKLE = (
-  'which is never loaded because it can run code. Convert it to safetensors '
-  'with the library that wrote it'
+  'a pickle, which is never loaded because it can run code. If PyTorch wrote '
+  'it, convert it where PyTorch is installed:\n'
+  "  weights = torch.load(FILE, map_location='cpu', weights_only=True)\n"
+  "  weights = weights.get('state_dict', weights)  # Or the model's own key.\n"
+  '  weights = {k: x.contiguous().clone() for k, x in weights.items()}\n'
+  "  safetensors.torch.save_file(weights, 'model.safetensors')\n"
+  'If it is another pickle, and you trust it, give its arrays to '
+  '`checkpoints.save`'
+)
+_EQUINOX = (
+  "Equinox's format, which has no names and so needs the model to be read:\n"
+  '  model = eqx.tree_deserialise_leaves(FILE, like=model)\n'
+  'Then train from that model, or give it to `checkpoints.save`'
 )
 _SIGNATURES = (
   (rb'(\xef\xbb\xbf)?model_checkpoint_path', f'part of {_TENSORFLOW}'),
@@ -23,12 +34,12 @@ _SIGNATURES = (
     rb'(\xef\xbb\xbf)?version https://git-lfs',
     'a Git LFS pointer and not the weights. Run `git lfs pull`',
   ),
-  (rb'\x80[\x02-\x05][^\x00]', f'a pickle, {_PICKLE}'),
+  (rb'\x80[\x02-\x05][^\x00]', _PICKLE),
   (
-    rb'PK\x03\x04',
-    f'a zip archive, such as an .npz or a PyTorch pickle, {_PICKLE}',
+    rb'\x93NUMPY',
+    'a NumPy array file. Read it with `numpy.load`. If Equinox wrote it, it is '
+    f'in {_EQUINOX}',
   ),
-  (rb'\x93NUMPY', 'a NumPy array file. Read it with `numpy.load`'),
   (rb'\x89HDF', 'an HDF5 file, as Keras writes. Convert it to safetensors'),
   (rb'GGUF', 'a GGUF file. Use a safetensors release of the model'),
   (rb'\x1f\x8b\x08[^\x00]', 'a gzip archive. Unpack it first'),
@@ -57,9 +68,23 @@ def check_file(file: epath.Path, start: bytes) -> None:
     raise _errors.CheckpointError(f'{file} is part of {_TENSORFLOW}.')
   if start[4:9] == b'\0\0\0\0{':  # A safetensors length can look like anything.
     return
+  # Equinox's users often put a line of JSON ahead of the arrays.
+  if file.suffix.lower() == '.eqx' and b'\x93NUMPY' in start:
+    raise _errors.CheckpointError(f'{file} is in {_EQUINOX}.')
   for signature, what in _SIGNATURES:
     if re.match(signature, start):
       raise _errors.CheckpointError(f'{file} is {what}.')
+
+
+def check_archive(file: epath.Path, names: list[str]) -> None:
+  """Raises unless all members of a zip archive are NumPy arrays."""
+  if any(name.rpartition('/')[2] == 'data.pkl' for name in names):
+    raise _errors.CheckpointError(f'{file} is {_PICKLE}.')
+  if others := [name for name in names if not name.endswith('.npy')]:
+    raise _errors.CheckpointError(
+      f'{file} is a zip archive, but no .npz file: it holds '
+      f'{others[0]!r:.200}. Unpack it, and give the path of the weights in it.'
+    )
 
 
 def explain(path: epath.Path) -> _errors.CheckpointError:
@@ -102,7 +127,9 @@ def _few(names: list[str]) -> str:
 def _about_weights(path: epath.Path, found: list[epath.Path]) -> str:
   first = found[0]
   if _PICKLE_FILE.fullmatch(first.name):
-    return f'{first} is a pickle, {_PICKLE}.'
+    return f'{first} is {_PICKLE}.'
+  if first.suffix.lower() == '.eqx':
+    return f'{first} is in {_EQUINOX}.'
   if TENSORFLOW_FILE.fullmatch(first.name):
     return f'{first} is part of {_TENSORFLOW}.'
   if first.name == step_folder.PINNED:
