@@ -1,11 +1,16 @@
 """Meshes, logical axis rules, and jit over sharded training states."""
 
+import sys
+import typing
+
+import jax
 from jax.sharding import PartitionSpec
 
 from trainstate.partitioning._base import BasePartitioner
 from trainstate.partitioning._hosts import DataLayout
 from trainstate.partitioning._hosts import LocalChunker
 from trainstate.partitioning._hosts import LocalChunkInfo
+from trainstate.partitioning._hosts import host_local_array_to_global_array
 from trainstate.partitioning._jit import PartitionedCallable
 from trainstate.partitioning._jit import PjittedFnWithContext
 from trainstate.partitioning._jit import global_mesh_defined
@@ -45,6 +50,19 @@ __all__ = [
   'get_gpu_mesh',
   'get_mesh',
   'global_mesh_defined',
+  'host_local_array_to_global_array',
   'standard_logical_axis_rules',
   'with_sharding_constraint',
 ]
+
+# The names of types that T5X has here.
+CompiledPartitionedCallable = PartitionedCallable
+JaxDevice = jax.Device
+OtherMesh = tuple[int, int]
+TpuMesh = tuple[int, int, int, int]
+
+
+def __getattr__(name: str) -> typing.Any:
+  if name == 'TrainState':  # The states import this module, so not before now.
+    return sys.modules['trainstate'].TrainState
+  raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

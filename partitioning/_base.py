@@ -29,6 +29,7 @@ class BasePartitioner:
 
   _offload = False
   _explicit = False
+  _use_shardy = True
 
   def __init__(
     self,
@@ -64,6 +65,7 @@ class BasePartitioner:
       # On the Explicit axes of `jax.make_mesh`, constraints are assertions.
       mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
     self._explicit = explicit
+    self._use_shardy = jax.config.values.get('jax_use_shardy_partitioner', True)
     self._given_mesh = mesh
     self._num_partitions = num_partitions
     self._model_parallel_submesh = model_parallel_submesh
@@ -112,6 +114,11 @@ class BasePartitioner:
   def params_on_devices(self) -> bool:
     """Whether `Checkpointer` restores to devices, and not to NumPy."""
     return self._params_on_devices
+
+  @property
+  def use_shardy_partitioner(self) -> bool:
+    """JAX's `jax_use_shardy_partitioner`, when this partitioner was made."""
+    return self._use_shardy
 
   @property
   def _active_rules(self) -> _rules.LogicalAxisRules:

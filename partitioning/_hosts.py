@@ -6,9 +6,11 @@ import math
 from typing import TypeAlias
 
 import jax
+from jax.experimental import multihost_utils
 import numpy as np
 
 from trainstate._tree import _shardings
+from trainstate._tree._types import PyTree
 
 MeshAxes: TypeAlias = (
   jax.sharding.PartitionSpec | Sequence[str | Sequence[str] | None]
@@ -117,3 +119,34 @@ class LocalChunker:
     """
     sharded = _shardings.as_tuple(sharded_mesh_axes)
     return self.get_shard_id([a for a in self.mesh_axes if a not in sharded])
+
+
+def host_local_array_to_global_array(
+  arr_tree: PyTree, mesh: jax.sharding.Mesh, pspecs: PyTree
+) -> PyTree:
+  """Joins the arrays that the hosts hold, such as their parts of a batch.
+
+  Args:
+    arr_tree: This host's arrays.
+    mesh: The mesh.
+    pspecs: A `PartitionSpec`, or a tree of them that is a prefix of `arr_tree`.
+      `None` means replicated.
+
+  Returns:
+    The global arrays.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import partitioning
+    >>> partitioner = partitioning.PjitPartitioner(num_partitions=1)
+    >>> partitioning.host_local_array_to_global_array(
+    ...   np.ones((8, 2)), partitioner.mesh, partitioner.data_partition_spec
+    ... ).shape
+    (8, 2)
+  """
+  specs = jax.tree.map(
+    lambda spec: jax.sharding.PartitionSpec() if spec is None else spec,
+    pspecs,
+    is_leaf=lambda spec: spec is None,
+  )
+  return multihost_utils.host_local_array_to_global_array(arr_tree, mesh, specs)

@@ -129,7 +129,9 @@ def _to_device(x: Any) -> Any:
 class PjittedFnWithContext:
   """A compiled function that runs under a mesh and its logical axis rules.
 
-  `PjitPartitioner.partition` makes one.
+  `PjitPartitioner.partition` makes one. To wrap a function that is jitted
+  already, call `PjittedFnWithContext(pjitted_fn, partition_mesh,
+  logical_axis_rules=())`. The other form, with `mesh=`, jits `fn` itself.
 
   Args:
     fn: The function.
@@ -137,23 +139,44 @@ class PjittedFnWithContext:
     out_specs: Those of its result.
     mesh: The mesh.
     rules: The logical axis rules.
-    offload: Whether slots lie in pinned host memory between calls.
+    offload: Whether slots are kept in pinned host memory between calls.
     static_argnums: As for `jax.jit`.
     donate_argnums: As for `jax.jit`.
+    pjitted_fn: The jitted function, which may also come first.
+    partition_mesh: Its mesh, which may also come second.
+    logical_axis_rules: Its rules, which may also come third.
+
+  Raises:
+    TypeError: If there is no function or no mesh.
   """
 
   def __init__(
     self,
-    fn: Callable[..., Any],
-    in_specs: PyTree,
-    out_specs: PyTree,
+    fn: Any = None,
+    in_specs: PyTree = None,
+    out_specs: PyTree = None,
     *,
-    mesh: _shardings.AnyMesh,
-    rules: _rules.LogicalAxisRules,
-    offload: bool,
-    static_argnums: int | Sequence[int],
-    donate_argnums: int | Sequence[int],
+    mesh: _shardings.AnyMesh | None = None,
+    rules: _rules.LogicalAxisRules = (),
+    offload: bool = False,
+    static_argnums: int | Sequence[int] = (),
+    donate_argnums: int | Sequence[int] = (),
+    pjitted_fn: Callable[..., Any] | None = None,
+    partition_mesh: _shardings.AnyMesh | None = None,
+    logical_axis_rules: _rules.LogicalAxisRules = (),
   ):
+    self._pjitted_fn: Any = None
+    if mesh is None:
+      self._pjitted_fn = pjitted_fn or fn
+      self._mesh = in_specs if partition_mesh is None else partition_mesh
+      self._logical_axis_rules = out_specs or logical_axis_rules
+      if self._pjitted_fn is None or not hasattr(self._mesh, 'axis_names'):
+        raise TypeError(
+          'PjittedFnWithContext needs a jitted function and a mesh: '
+          'PjittedFnWithContext(jax.jit(fn), partitioner.mesh, rules).'
+        )
+      return
+
     @functools.wraps(fn)
     def traced(*args: Any) -> Any:
       if offload or mesh.explicit_axes:
@@ -177,18 +200,21 @@ class PjittedFnWithContext:
     self._by_structure: dict[Any, Any] = {}
     self._only: Any = None
 
-  def __call__(self, *args: Any) -> PyTree:
+  def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
     """Runs the function, and compiles it first if need be.
 
     Args:
       *args: Its arguments.
+      **kwargs: Further ones, for a function that was jitted already.
 
     Returns:
       Its result, sharded as `out_specs` says.
     """
     with _shardings.enter(self._mesh):
-      if self._only is None:
-        return self._jitted(args)(*args)
+      if self._pjitted_fn is not None:
+        return self._under_rules(self._pjitted_fn, args, kwargs)
+      if self._only is None or kwargs:
+        return self._jitted(args, kwargs)(*args)
       # Most functions only ever see one structure, and finding it would cost as
       # much as the call. jit refuses another one before it donates anything.
       only = self._only
@@ -199,17 +225,24 @@ class PjittedFnWithContext:
           raise
       return self._jitted(args)(*args)
 
-  def lower(self, *args: Any) -> jax.stages.Lowered:
+  def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
     """Lowers the function, as `jax.jit(fn).lower` does.
 
     Args:
       *args: Its arguments, which may be abstract.
+      **kwargs: Further ones, for a function that was jitted already.
 
     Returns:
       The lowered function, which has `compile`.
     """
     with _shardings.enter(self._mesh):
-      return self._jitted(args).lower(*args)
+      if self._pjitted_fn is not None:
+        return self._under_rules(self._pjitted_fn.lower, args, kwargs)
+      return self._jitted(args, kwargs).lower(*args)
+
+  def _under_rules(self, call: Any, args: Any, kwargs: Any) -> Any:
+    with tracing(), nn.logical_axis_rules(self._logical_axis_rules):
+      return call(*args, **kwargs)
 
   def _static(self, args: tuple[Any, ...]) -> set[int]:
     return {i % len(args) for i in self._static_argnums}
@@ -233,7 +266,12 @@ class PjittedFnWithContext:
     moved = iter(jax.tree.map(retyped, dynamic, ins))
     return tuple(x if i in static else next(moved) for i, x in enumerate(args))
 
-  def _jitted(self, args: tuple[Any, ...]) -> Any:
+  def _jitted(self, args: tuple[Any, ...], keywords: Any = ()) -> Any:
+    if keywords:
+      raise TypeError(
+        f'A partitioned function takes no keywords, and got {list(keywords)}. '
+        'Pass them by position, in the order of `in_axis_resources`.'
+      )
     static = self._static(args)
     dynamic = tuple(x for i, x in enumerate(args) if i not in static)
     key = jax.tree.structure(dynamic), tuple(args[i] for i in sorted(static))

@@ -7,7 +7,6 @@ from tests import support
 from trainstate import checkpoints
 from trainstate import gin_utils
 from trainstate import utils
-from trainstate._compat import _left_out
 
 DYNAMIC = (
   'from __gin__ import dynamic_registration\nfrom trainstate import utils\n'
@@ -27,19 +26,18 @@ class LeftOutTest(support.TestCase):
       _ = utils.DatasetConfig
     with self.assertSays(*SAYS, error=ImportError):
       from trainstate.utils import DatasetConfig  # noqa: F401
-    with self.assertSays('leaves out the rest', error=ImportError):
-      from trainstate.utils import anything_else  # noqa: F401
-    with self.assertSays('lazy_parameters', error=ImportError):
-      from trainstate.checkpoints import LazyArray  # noqa: F401
+    with self.assertSays('jestimator', error=ImportError):
+      from trainstate.optimizers import amos  # noqa: F401
+    with self.assertSays('`t5x.trainer`', error=ImportError):
+      from trainstate import trainer  # noqa: F401
+    with self.assertSays('`t5x.models`', error=ImportError):
+      gin.parse_config(DYNAMIC + 'from trainstate import models')
+    with self.assertSays("cannot import name 'typo'", error=ImportError):
+      from trainstate.utils import typo  # noqa: F401
 
   def test_a_program_can_still_ask(self):
     self.assertFalse(hasattr(utils, 'DatasetConfig'))
-    self.assertIsNone(getattr(checkpoints, 'LazyArray', None))
-
-  def test_no_name_that_we_have_is_listed(self):
-    for module in (utils, checkpoints):
-      for name in module.__all__:
-        self.assertIsNone(_left_out.advice(f'{module.__name__}.{name}'))
+    self.assertIsNone(getattr(checkpoints, 'Dataset', None))
 
   @parameterized.product(
     header=[DYNAMIC, STATIC],
@@ -50,14 +48,14 @@ class LeftOutTest(support.TestCase):
     ],
   )
   def test_in_gin(self, header, line):
-    with self.assertSays(*SAYS, error=(ImportError, ValueError)):
-      gin.parse_config(header + line)
+    with self.assertSays(*SAYS):
+      gin_utils.parse_gin_flags([], [], [header + line])
 
   def test_gin_may_skip_it(self):
     gin.parse_config(STATIC + 'DatasetConfig.seed = 1', skip_unknown=True)
     self.assertNotIn('DatasetConfig', gin.config_str())
     with self.assertSays(*SAYS):
-      gin.parse_config('DatasetConfig.seed = 1')
+      gin_utils.parse_gin_flags([], [], ['DatasetConfig.seed = 1'])
 
   def test_what_static_gin_knows(self):
     gin.parse_config("""

@@ -1,5 +1,9 @@
 """Adafactor and its factor rules, under T5X's module name."""
 
+from collections.abc import Sequence
+
+import jax
+
 from trainstate.optimizers._adafactor import Adafactor
 from trainstate.optimizers._adafactor import _AdafactorHyperParams
 from trainstate.optimizers._adafactor import _AdafactorParamState
@@ -19,3 +23,8 @@ __all__ = [
   'factor_name_to_factordim',
   'standard_logical_factor_rules',
 ]
+
+# The names of types that T5X has here.
+Dtype = jax.typing.DTypeLike
+HeuristicRule = type(HEURISTIC_RULE)
+FactorRule = HeuristicRule | Sequence[FactorDim]

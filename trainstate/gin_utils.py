@@ -14,6 +14,7 @@ import jax
 
 from trainstate import configs
 from trainstate._compat import _gin
+from trainstate._compat import _left_out
 from trainstate.checkpoints._storage import plain_files
 
 __all__ = [
@@ -95,12 +96,17 @@ def parse_gin_flags(
   _install_reader()
   for path in gin_search_paths or ():
     gin.add_config_file_search_path(os.fspath(path))
-  gin.parse_config_files_and_bindings(
-    [os.fspath(file) for file in gin_files or ()],
-    gin_bindings,
-    skip_unknown=skip_unknown,
-    finalize_config=finalize_config,
-  )
+  try:
+    gin.parse_config_files_and_bindings(
+      [os.fspath(file) for file in gin_files or ()],
+      gin_bindings,
+      skip_unknown=skip_unknown,
+      finalize_config=finalize_config,
+    )
+  except (AttributeError, ValueError) as error:
+    if explanation := _left_out.explain_gin_error(str(error)):
+      raise ValueError(f'{error}\n{explanation}') from error
+    raise
 
 
 def rewrite_gin_args(args: Sequence[str]) -> list[str]:
@@ -188,8 +194,8 @@ def run(main: Callable[[Sequence[str]], Any]) -> None:
   )
 
 
-@gin.configurable
-def sum_fn(var1: Any, var2: Any) -> Any:
+@_gin.configurable(__name__)
+def sum_fn(var1: Any = gin.REQUIRED, var2: Any = gin.REQUIRED) -> Any:
   """Addition, for config files.
 
   Args:
@@ -202,8 +208,8 @@ def sum_fn(var1: Any, var2: Any) -> Any:
   return var1 + var2
 
 
-@gin.configurable
-def bool_fn(var1: Any) -> bool:
+@_gin.configurable(__name__)
+def bool_fn(var1: Any = gin.REQUIRED) -> bool:
   """Conversion to `bool`, for config files.
 
   Args:
@@ -215,9 +221,12 @@ def bool_fn(var1: Any) -> bool:
   return bool(var1)
 
 
-@gin.configurable
+@_gin.configurable(__name__)
 def string_split_fn(
-  text: str, separator: str, maxsplit: int = -1, index: int | None = None
+  text: str = gin.REQUIRED,
+  separator: str = gin.REQUIRED,
+  maxsplit: int = -1,
+  index: int | None = None,
 ) -> str | list[str]:
   """`str.split`, for config files.
 
