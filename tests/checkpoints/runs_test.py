@@ -204,13 +204,6 @@ class SignalsTest(support.TestCase):
     self.assertEqual(self.usual, [signal.SIGTERM])
     self.assertRaises(KeyboardInterrupt, signal.raise_signal, signal.SIGINT)
 
-  def test_a_saved_step_is_not_read_again(self):
-    saved(self.tmp, 1)
-    with checkpoints.CheckpointManager(self.tmp, every_steps=5) as manager:
-      signal.raise_signal(signal.SIGTERM)
-      with before_reads(self.tmp, self.fail):
-        self.assertTrue(manager.save_if_preempted(1, tree(1)))
-
   @pytest.mark.filterwarnings('ignore:.*fork')
   def test_a_forked_worker_can_be_ended(self):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 import operator
 import signal
 import threading
-import time
 from typing import Any, Self, TypeVar
 import warnings
 
@@ -92,9 +91,7 @@ class CheckpointManager:
     _retention.check_count('every_steps', every_steps)
     self._run = _run_folder.RunFolder(_files.absolute(directory))
     self._saver = _saver.Saver(self._run, max_host_bytes, check_replicas)
-    self._rated = self._preempted = False
-    self._blocked_since: float | None = None
-    self._own_step: int | None = None
+    self._rated = self._preempted = self._wrote = False
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -129,8 +126,12 @@ class CheckpointManager:
   ) -> None:
     """Starts a save, and returns once `tree` may be donated or changed.
 
+    If the step is in the folder already, it is read and compared with `tree`.
+    The same values are not saved again, and other values are an error. The step
+    stays as it is, and a warning names any new metadata, metric or position.
+
     Args:
-      step: Higher than every intact step so far.
+      step: Higher than every intact step so far, or a step that holds `tree`.
       tree: A state, a pytree, or anything registered with `flax.serialization`.
       metadata: JSON to keep beside the arrays.
       metrics: Numbers by which `keep_best` and `best_step` rank steps.
@@ -140,17 +141,17 @@ class CheckpointManager:
 
     Raises:
       CheckpointError: The last save failed, which this first waits for; the
-        step is taken; or the tree cannot be stored. Nothing is saved then.
+        step holds other values, or a later one exists; or the tree cannot be
+        stored. Nothing is saved then.
     """
     with self._saver.lock:
-      began, self._blocked_since = self._blocked_since or time.monotonic(), None
-      options = dict(
+      options: dict[str, Any] = dict(
         metadata=metadata, metrics=metrics, iterator=iterator, select=select
       )
-      self._saver.save(step, tree, self._policy, options, began)
-      self._check_metrics(metrics)
+      self._wrote = self._saver.save(step, tree, self._policy, options)
+      if self._wrote:
+        self._check_metrics(options['metrics'])
       self._schedule.saved()
-      self._own_step = _saver.as_step(step)
       # Once the program is ending, nothing may wait for the save later.
       if not threading.main_thread().is_alive():
         self.wait()
@@ -180,8 +181,7 @@ class CheckpointManager:
         without arguments, which are called only if it saves.
 
     Returns:
-      Whether it saved. The step that was last saved, or that the run resumed
-      from, is not saved again.
+      Whether it saved. A step that holds `tree` already is not saved again.
 
     Raises:
       CheckpointError: As for `save`.
@@ -221,34 +221,19 @@ class CheckpointManager:
       )
     step = _saver.as_step(step)
     with self._saver.lock:
-      if self._own_step is None:
-        self._own_step = step  # It may be the one that the run resumes from.
       self._schedule.tick(step)
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
         return False
-      began = time.monotonic()
       if self._preempted:
         _signals.answered()  # By a save, or else by its error.
-      with self._saver.jointly(
-        'save to', f'`maybe_save` of step {step}'
-      ) as group:
-        self.wait()
-        # Any other step there is of another history, which `save` refuses.
-        is_ours = step == self._own_step or self._preempted
-        is_new = not (
-          is_ours and group.lead(lambda: self._run.holds(step, as_last=True))
-        )
-        for name in ('metadata', 'metrics'):
-          if is_new and callable(options.get(name)):
-            options[name] = options[name]()
-      if is_new:
-        self._blocked_since = began
-        self.save(step, tree, **options)
+      self.save(step, tree, **options)
       if self._preempted:
         self.wait()
+        if not self._wrote:
+          self._saver.check_is_last(step)
         _signals.answered()
-      return is_new
+      return self._wrote
 
   def wait(self) -> None:
     """Waits until the last save is durable.
@@ -280,7 +265,6 @@ class CheckpointManager:
         target, _rules.Rules(**options), iterator, group=group
       )
       restored = restorer.from_path(self.directory, step)
-      self._own_step = restored.step
       self._schedule.resumed(restored.step)
       return restored
 
@@ -325,7 +309,6 @@ class CheckpointManager:
       CheckpointError: The last save failed.
     """
     with self._saver.lock:
-      self._own_step = None
       try:
         self._saver.release()
       finally:

@@ -74,19 +74,35 @@ class RunFolder:
     if claim is not None:
       claim.release()
 
-  def admit(self, step: int) -> step_folder.StepFolder:
-    """The folder for a step. It raises if an intact one is there or later."""
+  def admit(
+    self, step: int, difference: str | None = None
+  ) -> step_folder.StepFolder | epath.Path:
+    """Returns the folder to save a step in, or the step that is there already.
+
+    Args:
+      step: The step.
+      difference: How the step that is there differs, once that is known. It is
+        then replaced if it is damaged, and refused if not.
+
+    Raises:
+      CheckpointError: An intact step is in the way.
+    """
     self.claim()
     run, folder = _steps.Run(self.path), self.path / _steps.folder_name(step)
     found = step_folder.StepFolder(folder, {})
     if folder.name in run.entries:
       found = step_folder.StepFolder(folder)  # Only this version is replaced.
     self._damaged.discard(folder)
-    for other, path in run.steps(step).items():
+    steps = run.steps(step)
+    if step in steps and difference is None:
+      return steps[step]
+    for other, path in steps.items():
       if path not in self._damaged and not _detect.is_damaged(path):
-        which = 'already exists' if other == step else f'is later than {step}'
+        which = f'is later than {step}.'
+        if other == step:
+          which = f'already exists, with other content. {difference}'
         raise _errors.with_advice(
-          _errors.CheckpointError(f'Cannot save step {step}: {path} {which}.'),
+          _errors.CheckpointError(f'Cannot save step {step}: {path} {which}'),
           {
             'rewind': 'To go back, first call `manager.rewind(step)`, which '
             'deletes the steps after that one; or use another folder.'

@@ -1,17 +1,20 @@
 """Carries out the saves of a manager, one at a time and in the background."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 import contextlib
 import operator
 import threading
 import time
 from typing import Any
 
+from etils import epath
+
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._run import _background
 from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._run import _run_folder
+from trainstate.checkpoints._run import _same_step
 from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
@@ -33,9 +36,6 @@ class Saver:
     check_replicas: bool,
   ):
     _retention.check_count('max_host_bytes', max_host_bytes)
-    if max_host_bytes is not None and not _files.is_local(run.path):
-      # A bucket's client needs part of the memory, to copy what it sends.
-      max_host_bytes -= max_host_bytes // 3
     self._run, self._max_host_bytes = run, max_host_bytes
     self._check_replicas = check_replicas
     self._task: _background.Task | None = None
@@ -56,19 +56,49 @@ class Saver:
     step: int,
     tree: Any,
     policy: _retention.Policy,
-    options: Mapping[str, Any],
-    began: float,
-  ) -> None:
-    """Starts a save, and returns once `tree` may be donated or changed."""
+    options: dict[str, Any],
+  ) -> bool:
+    """Starts a save, and returns once `tree` may be donated or changed.
+
+    Args:
+      step: The step.
+      tree: What to save.
+      policy: Which steps to keep afterwards.
+      options: Those of `CheckpointManager.save`. If it saves, the functions
+        among them are called, and replaced by their results.
+
+    Returns:
+      False if the step holds this tree already, so that nothing is written.
+    """
+    began = time.monotonic()
     with self.jointly('save to', '`manager.save`') as group:
       self.wait()
       step = as_step(step)
       group.operation = f'`manager.save` of step {step}'
-      admitted = []
-      group.lead(lambda: admitted.append(self._run.admit(step)))
-      snapshot = _snapshot.LiveSnapshot(
-        tree, step=step, max_host_bytes=self._max_host_bytes, **options
-      )
+      fixed: dict[str, Any] = {
+        'step': step,
+        'max_host_bytes': self._max_host_bytes,
+        'remote': not _files.is_local(self._run.path),
+      }
+      admitted: list[Any] = []  # Filled on the first host only.
+
+      def admit(difference: str | None = None) -> str | None:
+        admitted[:] = [found := self._run.admit(step, difference)]
+        if isinstance(found, epath.Path):  # Hosts may mount the run elsewhere.
+          return found.relative_to(self._run.path).as_posix()
+        return None
+
+      lazy = [x for x in ('metadata', 'metrics') if callable(options.get(x))]
+      if name := group.lead(admit):
+        given = {k: v for k, v in options.items() if k not in lazy}
+        difference = _same_step.difference(
+          self._run.path / name, tree, given | fixed, group
+        )
+        if difference is None:
+          return False
+        group.lead(lambda: admit(difference))
+      options.update({name: options[name]() for name in lazy})
+      snapshot = _snapshot.LiveSnapshot(tree, **options, **fixed)
       if self._check_replicas:
         group.each(lambda: None)  # No host may be missing from a collective.
         _replicas.check_replicas(tree)
@@ -80,6 +110,7 @@ class Saver:
       policy,
       began,
     )
+    return True
 
   def _start(
     self,
@@ -114,6 +145,16 @@ class Saver:
       except BaseException as error:  # Ctrl-C. The others must not wait for us.
         group.abandon(error)
         raise
+
+  def check_is_last(self, step: int) -> None:
+    """Raises if a resume would take a later step in place of this one."""
+    with self.jointly('save to', f'the preemption at step {step}') as group:
+      if not group.lead(lambda: self._run.holds(step, as_last=True)):
+        raise _errors.CheckpointError(
+          f'Step {step} is saved, but {self._run.path} has later steps, from '
+          'which the run would resume. To go back, call '
+          '`manager.rewind(step)`, which deletes them.'
+        )
 
   def wait(self) -> None:
     """Waits for the pending save, and raises its failure once."""
