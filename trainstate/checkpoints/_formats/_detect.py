@@ -20,6 +20,7 @@ from trainstate.checkpoints._formats import msgpack
 from trainstate.checkpoints._formats import npz
 from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.orbax import reader as orbax
@@ -163,6 +164,8 @@ def _find_items(
     return None
   # Orbax's manager adds `metrics` by itself.
   others = set(_item_folders(names) if is_step else items) - {*taken, 'metrics'}
+  if 'dataset' not in items:  # T5X's data position, which holds no arrays.
+    others.discard('dataset')
 
   def open_items() -> _source.Source:
     sources = {name: each.open() for name, each in found.items()}
@@ -237,6 +240,7 @@ def is_damaged(path: epath.Path) -> bool:
     arrays = [name for name, leaf in source.entries.items() if leaf.is_array]
     with _versions.damage_confirmed(path, source.watched):
       _threads.map(source.check, arrays, min(source.concurrency, 8))
+      iterator_files.check(source)
   except _errors.DamagedError:
     return True
   return False

@@ -181,7 +181,7 @@ class Restorer:
     )
     if plan.problems:
       raise _refusal(source, plan)
-    set_iterators = iterators.prepare(source, self._iterator)
+    set_iterators = iterators.prepare(source, self._iterator, self.group)
     flat = self.flat
     if self._materialize is not None:
       replaced = {p for p, feed in plan.feeds.items() if not feed.needs_initial}

@@ -1,6 +1,6 @@
 """Takes the values out of a live tree, so that training can go on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 import contextlib
 import functools
 import json
@@ -19,6 +19,7 @@ from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
+from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._formats.native import layout as layout_lib
 from trainstate.checkpoints._formats.native import manifest
@@ -39,6 +40,7 @@ class Snapshot:
     leaves: Every entry, by path.
     header: The step, metadata, metrics and optimizer name.
     iterator: This process's data position, encoded.
+    iterator_files: The name and the content of each file that it lists.
     max_pending_bytes: How much fetched data may be waiting to be written.
   """
 
@@ -49,7 +51,8 @@ class Snapshot:
   ):
     manifest.check_readable(leaves.values())
     self.leaves, self.header = leaves, header
-    self.iterator: str | dict[str, str] | None = None
+    self.iterator: Any = None
+    self.iterator_files: Iterable[tuple[str, Any]] = ()
 
   @functools.cached_property
   def layout(self) -> layout_lib.Layout:
@@ -86,6 +89,7 @@ class SourceSnapshot(Snapshot):
       source.step, source.optimizer, source.metadata, source.metrics
     )
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
+    self.iterator_files = iterator_files.read_all(source)
     self._read, self._finished = functools.lru_cache(1)(source.read), finished
 
   @functools.cached_property
@@ -126,7 +130,8 @@ class LiveSnapshot(Snapshot):
         step = int(flat.entries['state/step'].value)
     optimizer = _live.optimizer_name(states)
     super().__init__(leaves, _header.make(step, optimizer, metadata, metrics))
-    self.iterator = iterators.encode(iterator)
+    self.iterator, files = iterators.encode(iterator)
+    self.iterator_files = files.items()
     self._hosts, self._limit = jax.process_count(), max_host_bytes
     self._arrays = {
       path: _arrays.LiveArray(path, flat.entries[path].value, leaf, self._hosts)

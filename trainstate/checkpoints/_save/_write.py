@@ -17,6 +17,7 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.native import writer
@@ -148,9 +149,11 @@ def commit(
   with contextlib.ExitStack() as stack:
     draft: step_folder.Draft
     content: bytes
+    totals: dict[str, int]
 
     def begin(iterators: list[Any]) -> tuple[str, int]:
-      nonlocal draft, content
+      nonlocal draft, content, totals
+      totals = iterator_files.add_totals(layout.totals, iterators)
       draft, seed = prepare(stack), secrets.randbits(64)
       content = encode_manifest(snapshot, iterators, draft.name, seed)
       stack.enter_context(draft).begin()
@@ -163,6 +166,7 @@ def commit(
           f'{folder} is not the folder in which process 0 is saving. All '
           'processes need the same folder, on a shared disk or in a bucket.'
         )
+      iterator_files.write(folder / name, snapshot.iterator_files)
       return writer.write_share(
         folder / name,
         layout,
@@ -178,7 +182,7 @@ def commit(
         data, layout.index.shared_files([x for share in shares for x in share])
       )
       if group.size > 1 and not _soon(
-        lambda: step_folder.file_totals(data) == layout.totals
+        lambda: step_folder.file_totals(data) == totals
       ):
         raise _errors.CheckpointError(
           f'Not all of the files that the processes wrote show in {data}. All '
@@ -202,13 +206,14 @@ def encode_manifest(
       '`iterator` differs between processes. Give its iterators the same names '
       'everywhere.'
     )
+  header = {'iterators': given, **snapshot.header}
+  totals = snapshot.layout.totals
   return manifest.encode(
     {
-      'iterators': given,
-      **snapshot.header,
+      **header,
       'data': data,
       'seed': f'{seed:016x}',
-      'files': snapshot.layout.totals,
+      'files': iterator_files.add_totals(totals, header['iterators']),
       'leaves': [
         {**manifest.encode_leaf(leaf), **places.get(path, {})}
         for path, leaf in snapshot.leaves.items()

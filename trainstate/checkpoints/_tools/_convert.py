@@ -119,6 +119,7 @@ class _View(_source.Source):
       source = _weight_map.view(source, _table.checked(weight_map))
     elif not params_only:
       self.optimizer, self.iterators = source.optimizer, source.iterators
+      self.iterator_folder = source.iterator_folder
     self._source, self._meter = source, meter
     roles = _roles.Roles(source.entries)
     for path, leaf in source.entries.items():

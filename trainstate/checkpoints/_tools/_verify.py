@@ -11,6 +11,7 @@ from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import unsupported
+from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
@@ -109,7 +110,7 @@ def _judge(path: epath.Path, meter: _progress.Meter, left: int) -> Verdict:
 def _faults(
   source: _source.Source, meter: _progress.Meter
 ) -> list[_errors.CheckpointError]:
-  """What is wrong with each array, up to the first failure of the storage."""
+  """Finds what is wrong in a checkpoint, until the storage first fails."""
 
   def check(path: str) -> _errors.CheckpointError | None:
     try:
@@ -125,7 +126,11 @@ def _faults(
   for error in filter(None, flat_file.in_turn(source, paths, check)):
     errors.append(error)
     if _status(error) == 'unreachable':
-      break
+      return errors
+  try:
+    iterator_files.check(source)
+  except _errors.CheckpointError as failure:
+    errors.append(failure)
   return errors
 
 

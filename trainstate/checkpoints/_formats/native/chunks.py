@@ -11,7 +11,7 @@ import xxhash
 PLACE = np.dtype([('host', '<u4'), ('file', '<u4'), ('offset', '<u8')])
 CHECKSUM = np.dtype('<u8')
 #: The files in a data folder that a reader needs.
-FILE = re.compile(r'chunks\.\d+\.\d+|(pack|table)\.\d+')
+FILE = re.compile(r'(chunks|iterator)\.\d+\.\d+|(pack|table)\.\d+')
 
 # xxhash keeps the GIL up to this size. To take it back from a training loop
 # would take longer than the hash does.
