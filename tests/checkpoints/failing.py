@@ -14,7 +14,7 @@ from trainstate.checkpoints._storage import _base
 
 CALLS = (
   'stat list is_file read read_into write delete delete_folder make_folder '
-  'resolve lock'
+  'refresh resolve lock'
 )
 
 
@@ -32,6 +32,7 @@ class Failing(_base.Storage):
     self._at, self._lasting, self._after = at, lasting, after
     self._mutex = threading.Lock()
     self.concurrency = inner.concurrency
+    self.may_be_stale = inner.may_be_stale
     self.calls, self.on_failure = 0, lambda: None
 
   def call(self, work):

@@ -1,9 +1,14 @@
-"""Checks every interleaving of two writers on a store without locks.
+"""Checks every interleaving of two writers whom no lock keeps apart.
 
 A writer's next storage call depends only on the answers that it has had. So the
 real manager is run once for each distinct history of answers, and the search
 goes over the states (store, one history, the other history). Each state is
 checked, which also covers either writer dying at any point.
+
+A writer reaches the store directly, as a bucket's client does, or through a
+mount. A mount grants every lock, and answers every read from the copy of the
+store that it made at its first call. Its conditional writes and deletes are
+atomic, which `tests/stores/mount_test.py` checks on the real gcsfuse.
 """
 
 import contextlib
@@ -13,6 +18,7 @@ import random
 import secrets
 import threading
 import time
+import types
 from unittest import mock
 
 from absl.testing import parameterized
@@ -37,6 +43,9 @@ PROGRAMS = {
 }
 # Two writers that both rewind and save again have too many states to visit.
 PAIRS = list(itertools.combinations_with_replacement(PROGRAMS, 2))[:-1]
+#: A mount updates its copy of a folder on `refresh`. A frozen one never does.
+BUCKET, MOUNT, FROZEN = 'bucket', 'mount', 'frozen'
+READS = ('stat', 'list', 'read')
 
 
 def act(files, author, name, path, *args):
@@ -73,11 +82,56 @@ def act(files, author, name, path, *args):
   return {**files, path: (f'{author}:{hash(content)}', content)}, True
 
 
+def refreshed(cache, files, folder):
+  """Returns a mount's cache after it has listed `folder` anew."""
+
+  def child(path):
+    if path.startswith(f'{folder}/'):
+      name, slash, _ = path[len(folder) + 1 :].partition('/')
+      return name + slash
+    return None
+
+  # What is inside a subfolder stays as it was cached.
+  subfolders = {*map(child, cache)} & {*map(child, files)} - {None}
+  kept = {None, *(name for name in subfolders if name.endswith('/'))}
+  return {k: v for k, v in cache.items() if child(k) in kept} | {
+    k: v for k, v in files.items() if child(k) not in kept
+  }
+
+
+def act_through(kind, files, cache, author, name, path, *args):
+  """Returns the files and the writer's cache after a call, and its answer."""
+  if kind == BUCKET:
+    files, result = act(files, author, name, path, *args)
+    return files, None, result
+  cache = files if cache is None else cache
+  if name == 'refresh':
+    cache = cache if kind == FROZEN else refreshed(cache, files, path)
+    name = 'list'
+  if name in READS:
+    return files, cache, act(cache, author, name, path)[1]
+  files, result = act(files, author, name, path, *args)
+  if result is not False:
+    unconditional = (*args[:-1], None) if args else ()
+    cache, _ = act(cache, author, name, path, *unconditional)
+  return files, cache, result
+
+
 class Memory(_base.Storage):
   """Hands each call to `answer`."""
 
-  def __init__(self, answer):
-    self._answer = answer
+  def __init__(self, answer, author, kind):
+    self._answer, self._author = answer, author
+    self.may_be_stale = kind != BUCKET
+
+  def lock(self, folder):
+    if self.may_be_stale:
+      identity = self._author.encode()
+      return types.SimpleNamespace(identity=identity, release=lambda: None)
+    return None
+
+  def refresh(self, folder):
+    return set(dict(self._answer('refresh', str(folder))))
 
   def stat(self, path):
     return self._answer('stat', str(path))
@@ -108,11 +162,11 @@ class Memory(_base.Storage):
 
 
 @contextlib.contextmanager
-def repeatable(author, answer):
+def repeatable(author, answer, kind=BUCKET):
   """The same tokens each time, and no threads."""
   rng = random.Random(author)
   with (
-    failing.mounted(RUN, Memory(answer)),
+    failing.mounted(RUN, Memory(answer, author, kind)),
     mock.patch.object(secrets, 'token_hex', lambda n: rng.randbytes(n).hex()),
     mock.patch.object(secrets, 'randbits', rng.getrandbits),
     mock.patch.object(threading.Thread, 'start', _no_thread),
@@ -164,8 +218,9 @@ class Writer:
     wrote: The files that it has written.
   """
 
-  def __init__(self, author, program, history=(), wrote=frozenset()):
-    self.author, self._program, self._history = author, program, history
+  def __init__(self, author, kind, program, history=(), wrote=frozenset()):
+    self.author, self.kind = author, kind
+    self._program, self._history = program, history
     self.call, self.log, self.wrote, self._next = None, (), wrote, {}
 
   def _child(self, result):
@@ -175,32 +230,43 @@ class Writer:
       else self.wrote
     )
     history = (*self._history, result)
-    self._next[result] = Writer(self.author, self._program, history, wrote)
-    return self._next[result]
+    child = Writer(self.author, self.kind, self._program, history, wrote)
+    self._next[result] = child
+    return child
 
-  def run(self, files):
+  def run(self, files, cache=None):
     """Replays the history, and goes on undisturbed to learn what comes next."""
     answers, log, point = iter(self._history), [], self
 
     def answer(*call):
-      nonlocal files, point
+      nonlocal files, cache, point
       for result in answers:
         return result
       point.call, point.log = call, tuple(log)
-      files, result = act(files, self.author, *call)
+      files, cache, result = act_through(
+        self.kind, files, cache, self.author, *call
+      )
       point = point._child(result)
       return result
 
     with (
-      repeatable(self.author, answer),
+      repeatable(self.author, answer, self.kind),
       contextlib.suppress(checkpoints.CheckpointError),
     ):
       run_program(self.author, self._program, log)
     point.log = tuple(log)
     return self
 
-  def after(self, result, files):
-    return self._next.get(result) or self._child(result).run(files)
+  def advance(self, files, cache):
+    """Makes the next call. Returns the files, the cache and the next point."""
+    files, cache, result = act_through(
+      self.kind, files, cache, self.author, *self.call
+    )
+    point = self._next.get(result) or self._child(result).run(files, cache)
+    # Reading its own cache neither affects nor depends on the other writer.
+    if self.kind != BUCKET and point.call and point.call[0] in READS:
+      return point.advance(files, cache)
+    return files, cache, point
 
 
 def manifest(step):
@@ -222,9 +288,9 @@ def check_move(writer, moved, before, after, claims):
     old = before.get(manifest(step))
     if old and old != after.get(manifest(step)):
       author, (action, target) = old[0].partition(':')[0], writer.log[-1]
-      assert claims.index(writer.author) >= claims.index(author), (
-        'A newer step was lost.'
-      )
+      is_newer = claims.index(author) > claims.index(writer.author)
+      # A frozen mount hides the newer claim, so its writer goes on pruning.
+      assert writer.kind == FROZEN or not is_newer, 'A newer step was lost.'
       assert (
         step > target
         if action == 'rewind'
@@ -238,15 +304,19 @@ def check_move(writer, moved, before, after, claims):
     ), 'An older writer committed unannounced.'
 
 
-def explore(one, other):
+def explore(one, other, kinds=(BUCKET, BUCKET)):
   """Gives the number of states, and of the interleavings through them."""
   files, _ = alone(
     {}, lambda: run_program('first', [('save', 1), ('save', 2)], [])
   )
   seen = {}
 
-  def visit(files, writers, claims):
-    key = (frozenset(files.items()), *[x.call and x for x in writers], claims)
+  def visit(files, writers, caches, claims):
+    places = [
+      writer.call and (writer, cache and frozenset(cache.items()))
+      for writer, cache in zip(writers, caches)
+    ]
+    key = (frozenset(files.items()), *places, claims)
     if key not in seen:
       listed = [
         x for x in files.items() if '/data-' not in x[0] or '/pack' in x[0]
@@ -255,26 +325,65 @@ def explore(one, other):
       total = 0
       for i, writer in enumerate(writers):
         if writer.call is not None:
-          after, result = act(files, writer.author, *writer.call)
-          moved, order = writer.after(result, after), claims
+          after, cache, moved = writer.advance(files, caches[i])
+          order = claims
           if writer.call[:2] == ('write', f'{RUN}/{_claim.FILE}'):
             order = (*claims, writer.author)
           check_move(writer, moved, files, after, order)
-          total += visit(after, (*writers[:i], moved, *writers[i + 1 :]), order)
+          total += visit(
+            after,
+            (*writers[:i], moved, *writers[i + 1 :]),
+            (*caches[:i], cache, *caches[i + 1 :]),
+            order,
+          )
       seen[key] = total or 1
     return seen[key]
 
   writers = (
-    Writer('a', PROGRAMS[one]).run(files),
-    Writer('b', PROGRAMS[other]).run(files),
+    Writer('a', kinds[0], PROGRAMS[one]).run(files),
+    Writer('b', kinds[1], PROGRAMS[other]).run(files),
   )
-  interleavings = visit(files, writers, ('first',))
+  interleavings = visit(files, writers, (None, None), ('first',))
   return len(seen), interleavings
 
 
 class TwoWritersTest(support.TestCase):
   def test_a_claim_at_any_point_of_a_save(self):
     self.assertGreater(explore('save', 'claim')[1], 10_000)
+
+  def test_a_claim_at_any_point_of_a_save_on_two_mounts(self):
+    self.assertGreater(explore('save', 'claim', (MOUNT, MOUNT))[1], 1000)
+
+  @parameterized.parameters(
+    *[(*pair, (kind, kind)) for pair in PAIRS for kind in (MOUNT, FROZEN)],
+    ('save', 'save_later', (MOUNT, BUCKET)),
+    ('save', 'save_later', (BUCKET, MOUNT)),
+    ('save', 'save', (BUCKET, MOUNT)),
+    ('save', 'rewind', (MOUNT, BUCKET)),
+  )
+  @pytest.mark.slow
+  def test_every_interleaving_with_stale_reads(self, one, other, kinds):
+    states, interleavings = explore(one, other, kinds)
+    print(f'{one} and {other} on {kinds}: {states} states')
+    self.assertGreater(interleavings, 100)
+
+  @pytest.mark.slow
+  def test_it_notices_a_writer_that_trusts_its_lock_on_a_mount(self):
+    with (
+      mock.patch.object(_claim.Claim, 'is_exclusive', True),
+      self.assertRaisesRegex(
+        (AssertionError, checkpoints.CheckpointError), 'damaged|unannounced'
+      ),
+    ):
+      explore('save', 'save_later', (MOUNT, MOUNT))
+
+  @pytest.mark.slow
+  def test_it_notices_unsigned_marks_if_the_cache_never_refreshes(self):
+    with (
+      mock.patch.object(_claim.Claim, 'signature', b''),
+      self.assertRaisesRegex(checkpoints.CheckpointError, 'damaged'),
+    ):
+      explore('save', 'save_later', (FROZEN, FROZEN))
 
   @parameterized.parameters(*PAIRS)
   @pytest.mark.slow

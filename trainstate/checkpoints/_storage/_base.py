@@ -54,7 +54,15 @@ class Stream:
 
 
 class Lock(Protocol):
-  """Excludes other writers from a folder until it is released."""
+  """Excludes other writers from a folder until it is released.
+
+  Attributes:
+    identity: Empty if the folder is on this machine's own disk. Otherwise other
+      machines may hold a lock on the folder too, and this tells ours from
+      theirs: of two locks with one identity, only one is held at a time.
+  """
+
+  identity: bytes
 
   def release(self) -> None: ...
 
@@ -64,6 +72,9 @@ class Storage(abc.ABC):
 
   #: How many requests are worth making at once.
   concurrency = 1
+  #: Whether a cache may answer a read, so that it misses what another machine
+  #: has changed. `refresh` gets past that cache.
+  may_be_stale = False
 
   @abc.abstractmethod
   def stat(self, path: epath.Path) -> Entry | None:
@@ -75,6 +86,14 @@ class Storage(abc.ABC):
 
     In an object store a folder exists if an object's name starts with it.
     """
+
+  def refresh(self, folder: epath.Path) -> set[str]:
+    """Returns the names that a folder holds now, bypassing any cache.
+
+    Until they next change, reads of those files are up to date too. Only a
+    writer may call it, because it may create a temporary file in the folder.
+    """
+    return set(self.list(folder) or ())
 
   def is_file(self, path: epath.Path) -> bool:
     """Whether there is a file, which may be cheaper to ask than `stat`."""

@@ -18,12 +18,13 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Claim:
-  """A lock where the storage has them, and everywhere a token in a file.
+  """A token in a file, and also a lock where the storage has locks.
 
-  A lock keeps a second writer out. Without one the newest writer wins: it
-  replaces the token, and the older one's next `check` fails. A writer therefore
-  looks first, then checks, and then changes only what it saw. All of that was
-  there before any newer writer came.
+  The lock refuses a second writer, but perhaps only one on the same machine.
+  Otherwise the newest writer wins: it replaces the token, and the older one's
+  next `check` fails. So a writer first lists what it wants to change, then
+  calls `check`, and then changes only what it listed. All of that was there
+  before any newer writer came.
   """
 
   def __init__(self, folder: epath.Path):
@@ -57,12 +58,41 @@ class Claim:
 
   @property
   def is_exclusive(self) -> bool:
-    """Whether every earlier writer is known to have stopped."""
-    return self._lock is not None
+    """Whether it holds the lock of a folder on this machine's own disk."""
+    return self._lock is not None and not self._lock.identity
+
+  @property
+  def may_read_stale(self) -> bool:
+    """Whether this writer's reads may miss what another writer has done."""
+    return self._storage.may_be_stale and not self.is_exclusive
+
+  @property
+  def signature(self) -> bytes:
+    """What this writer puts into its marks; empty if its reads are never stale.
+
+    Any other writer with the same non-empty signature held the same lock, so it
+    has stopped, and this machine's cache knows all that it did.
+    """
+    if not self.may_read_stale:
+      return b''
+    return self._lock.identity if self._lock else self._token or b''
+
+  def sign(self, file: epath.Path) -> None:
+    """Writes a mark that holds the signature."""
+    try:
+      self._storage.write(file, [self.signature])
+    except OSError as error:
+      if not self.signature or error.errno not in _NO_ROOM:
+        raise
+      self._storage.write(file, [])  # Pruning has to work on a full disk.
 
   def check(self) -> None:
     """Raises if another writer has claimed the folder since."""
-    if self._storage.read(self._folder / FILE) != self._token:
+    if self.may_read_stale and FILE not in self._storage.refresh(self._folder):
+      token = None  # The cache may still hold the deleted file.
+    else:
+      token = self._storage.read(self._folder / FILE)
+    if token != self._token:
       raise _errors.CheckpointError(
         f'Another writer has taken over {self._folder}, or the folder was '
         'removed, so this one changes nothing more there. Stop one of the two '

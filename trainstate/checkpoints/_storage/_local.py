@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import secrets
 import shutil
 import stat
 from typing import Any
-import weakref
+import zlib
 
 from etils import epath
 import numpy as np
 
 from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _locks
 
 LOCK_FILE = '.lock'
 #: The name of a file that is being written, or whose writer was killed.
@@ -23,12 +23,12 @@ PARTIAL = re.compile(r'\.[0-9a-f]{12}\.partial|\.manifest\.json\.partial')
 
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 _DEAD_END = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
-# 524 is the kernel's own ENOTSUPP, which Cray's DVS lets out.
-_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
 
 class LocalStorage(_base.Storage):
   """Files that are synced before they get their names."""
+
+  may_be_stale = True
 
   def stat(self, path: epath.PathLike) -> _base.Entry | None:
     try:
@@ -57,6 +57,17 @@ class LocalStorage(_base.Storage):
     entries = {name: self.stat(f'{root}/{name}') for name in names}
     return {name: entry for name, entry in entries.items() if entry}
 
+  def refresh(self, folder: epath.PathLike) -> set[str]:
+    # The kernel drops its cached listing of a folder that it has changed, and a
+    # new listing updates the mount's cache of the files in it.
+    scratch = f'{folder}/.{secrets.token_hex(6)}.partial'
+    with contextlib.suppress(OSError), open(scratch, 'xb'):
+      os.unlink(scratch)
+    try:
+      return set(os.listdir(folder))
+    except _NOT_THERE:
+      return set()
+
   def read_into(
     self, file: epath.Path, start: int, buffers: Sequence[np.ndarray]
   ) -> bool | None:
@@ -83,7 +94,7 @@ class LocalStorage(_base.Storage):
     version: str | None = None,
   ) -> bool:
     folder = os.path.dirname(file)
-    partial = f'{folder}/.{secrets.token_hex(6)}.partial'
+    partial = f'{folder}/{_partial_prefix(file)}{secrets.token_hex(3)}.partial'
     try:
       with open(partial, 'xb') as stream:
         for part in parts:
@@ -100,6 +111,7 @@ class LocalStorage(_base.Storage):
   def _publish(
     self, partial: str, file: epath.Path, version: str | None
   ) -> bool:
+    """Gives a complete temporary file its name, if `file` has `version`."""
     if version == _base.ABSENT:
       try:
         os.link(partial, file)  # Unlike a rename, it replaces nothing.
@@ -108,27 +120,62 @@ class LocalStorage(_base.Storage):
         # NFS says this too if it repeated the request after a lost reply.
         return os.path.samestat(os.lstat(partial), os.lstat(file))
       except OSError as error:
-        if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV):
+        if error.errno not in (*_locks.UNSUPPORTED, errno.EPERM, errno.EXDEV):
           raise
-    if version is not None and self._version(file) != version:
-      return False
-    os.replace(partial, file)
+    if version is not None:
+      self._cancel_other_writes(partial, file)
+      if self._version(file) != version:
+        return False
+    try:
+      os.replace(partial, file)
+    except OSError as error:
+      if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+        raise
+      raise OSError(
+        f'The file system of {file} cannot rename files. If it is a mounted '
+        'bucket, as with Mountpoint for S3, use the s3:// or gs:// path.'
+      ) from error
     return True
 
+  def _cancel_other_writes(self, partial: str, file: epath.Path) -> None:
+    """Deletes other writers' temporary files for `file`, so their renames fail.
+
+    A rename cannot be made conditional. But each writer gets here after it has
+    made its own temporary file, so of two writers at least one sees the other.
+    The other has then either renamed its file already, or never will.
+    """
+    folder, own = os.path.split(partial)
+    if not _locks.is_local_disk(folder):
+      for name in self.refresh(folder) - {own}:
+        if name.startswith(_partial_prefix(file)) and PARTIAL.fullmatch(name):
+          self.delete(epath.Path(folder, name))
+
   def _version(self, file: epath.Path) -> str:
-    entry = self.stat(file)
-    return _base.ABSENT if entry is None else entry.version
+    """Returns the version that a file has now, bypassing any cache."""
+    folder, name = os.path.split(file)
+    with contextlib.suppress(*_NOT_THERE):
+      if _locks.is_local_disk(folder):
+        entry = self.stat(file)
+        return _base.ABSENT if entry is None else entry.version
+      if name in self.refresh(folder):
+        entry = self.stat(file)  # The cache may still say that it is absent.
+        return 'unknown' if entry is None else entry.version
+    return _base.ABSENT
 
   def delete(self, file: epath.Path, version: str | None = None) -> bool:
-    if version is not None and self._version(file) not in (
-      version,
-      _base.ABSENT,
-    ):
-      return False
+    folder, doomed = os.path.dirname(file), os.fspath(file)
+    if version is not None and (found := self._version(file)) != version:
+      return found == _base.ABSENT
     with contextlib.suppress(*_NOT_THERE):
-      os.unlink(file)
+      if version and not _locks.is_local_disk(folder):
+        # gcsfuse unlinks whatever has the name by now, but it renames only the
+        # version that it last saw, and fails if that has been replaced.
+        doomed = f'{folder}/.{secrets.token_hex(6)}.partial'
+        os.rename(file, doomed)
+      if version != _base.ABSENT:
+        os.unlink(doomed)
       if version is not None:
-        _sync_folder(os.path.dirname(file))
+        _sync_folder(folder)
     return True
 
   def delete_folder(self, folder: epath.Path) -> None:
@@ -163,17 +210,12 @@ class LocalStorage(_base.Storage):
       return epath.Path(os.path.realpath(path))
 
   def lock(self, folder: epath.Path) -> _base.Lock | None:
-    lock = _FileLock(os.fspath(folder / LOCK_FILE))
-    try:
-      while not lock.acquire():
-        lock.close()
-    except BaseException as error:
-      if getattr(error, 'errno', None) in (*_UNSUPPORTED, errno.ENOLCK):
-        lock.release()
-        return None
-      lock.close()
-      raise
-    return lock
+    return _locks.take(os.fspath(folder / LOCK_FILE))
+
+
+def _partial_prefix(file: epath.Path) -> str:
+  """Returns how the names of all temporary files for `file` begin."""
+  return f'.{zlib.crc32(os.fsencode(os.path.basename(file))) >> 8:06x}'
 
 
 @contextlib.contextmanager
@@ -199,53 +241,7 @@ def _sync_folder(folder: str) -> None:
   try:
     os.fsync(descriptor)
   except OSError as error:
-    if error.errno not in _UNSUPPORTED:  # As on many cluster file systems.
+    if error.errno not in _locks.UNSUPPORTED:  # As on many clusters.
       raise
   finally:
     os.close(descriptor)
-
-
-class _FileLock:
-  """An `flock` on a file that exists only while it is held."""
-
-  def __init__(self, path: str):
-    self._path = path
-    self._descriptors: list[int] = []
-    weakref.finalize(self, _close, self._descriptors).atexit = False
-    _LOCKS.add(self)
-
-  def acquire(self) -> bool:
-    """False if the last holder removed the file after we had opened it."""
-    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-    self._descriptors.append(descriptor := os.open(self._path, flags, 0o666))
-    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    try:
-      return os.path.samestat(os.fstat(descriptor), os.stat(self._path))
-    except FileNotFoundError:
-      return False
-
-  def close(self) -> None:
-    _close(self._descriptors)
-
-  def release(self) -> None:
-    try:
-      if self._descriptors:
-        with contextlib.suppress(OSError):
-          os.unlink(self._path)
-    finally:
-      self.close()
-
-
-def _close(descriptors: list[int]) -> None:
-  while descriptors:
-    os.close(descriptors.pop())
-
-
-def _forget_locks() -> None:
-  for lock in _LOCKS:
-    lock.close()
-
-
-_LOCKS: weakref.WeakSet[_FileLock] = weakref.WeakSet()
-# A forked data loader would otherwise hold the lock after the trainer is dead.
-os.register_at_fork(after_in_child=_forget_locks)

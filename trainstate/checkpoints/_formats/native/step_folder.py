@@ -1,10 +1,10 @@
 """Commits a step and takes it away again, so that a crash may come at any time.
 
 A step exists when its manifest does. Each save writes into a data folder of a
-new name. Empty files beside that folder say what is being done to it:
+new name. Small files beside it, its marks, say what is being done to it:
 
 * `<data>.unfinished`: it is being written or deleted, so it is litter unless
-  the manifest names it.
+  the manifest names it. The file holds its writer's `Claim.signature`.
 * `<data>.committing`: its writer may put the manifest in place at any moment,
   even if another writer has taken the run over since.
 """
@@ -128,8 +128,10 @@ class StepFolder:
   def remove(self, claim: _claim.Claim) -> bool:
     """Deletes the step and its data, unless it has been replaced since."""
     claim.check()
+    if self._is_out_of_date(claim):
+      return False
     doomed = self._settled(self.data, claim)
-    self._mark(doomed)
+    self._each(claim.sign, [name + UNFINISHED for name in doomed])
     if not self._storage.delete(self.path / manifest.FILE, self.version):
       return False
     self._delete(doomed)
@@ -159,11 +161,16 @@ class StepFolder:
     doomed = self.data if unmarked and not current else self.marked
     if doomed or self._litter or (unmarked and not self.entries):
       claim.check()
-      self._delete(self._settled(doomed - {current}, claim), keep=current)
+      if not self._is_out_of_date(claim):
+        self._delete(self._settled(doomed - {current}, claim), keep=current)
 
-  def _mark(self, names: set[str]) -> None:
-    marks = [name + UNFINISHED for name in names]
-    self._each(lambda file: self._storage.write(file, []), marks)
+  def _is_out_of_date(self, claim: _claim.Claim) -> bool:
+    """Returns whether the listing, perhaps cached, missed a commit or a pin."""
+    if not claim.may_read_stale:
+      return False
+    self._storage.refresh(self.path)
+    now = StepFolder(self.path)
+    return (now.version, now.is_pinned) != (self.version, self.is_pinned)
 
   def _is_recent(self, name: str) -> bool:
     entry = self.entries.get(name)
@@ -172,10 +179,17 @@ class StepFolder:
     )
 
   def _settled(self, names: set[str], claim: _claim.Claim) -> set[str]:
-    """Those data folders that no earlier writer can commit any more."""
-    if claim.is_exclusive:
-      return names
-    return {name for name in names if not self._is_recent(name + _COMMITTING)}
+    """Returns those data folders that no other writer can commit any more."""
+    return {name for name in names if not self._may_be_committed(name, claim)}
+
+  def _may_be_committed(self, name: str, claim: _claim.Claim) -> bool:
+    mark = name + UNFINISHED
+    if self._is_recent(mark) and (self.entries[mark].size or claim.signature):
+      # One of the two writers may read from a cache. The other writer could
+      # then miss our claim, or we could miss its commit, so we leave its data.
+      return self._storage.read(self.path / mark) != claim.signature
+    # A writer announces its commit before the last check of its claim.
+    return not claim.is_exclusive and self._is_recent(name + _COMMITTING)
 
   @property
   def _litter(self) -> list[str]:
@@ -242,12 +256,13 @@ class Draft:
   def begin(self) -> None:
     self._claim.check()
     self._storage.make_folder(self._path)
-    self._storage.write(self._path / (self.name + UNFINISHED), [])
+    self._claim.sign(self._path / (self.name + UNFINISHED))
     self._storage.make_folder(self._path / self.name)
 
   def commit(self, content: bytes) -> None:
     """Puts the manifest in place, and deletes the data that it supersedes."""
-    self._before._mark(self._superseded)
+    superseded = self._superseded - self._before.marked
+    self._before._each(self._claim.sign, [x + UNFINISHED for x in superseded])
     if not self._claim.is_exclusive:
       self._storage.write(self._path / (self.name + _COMMITTING), [])
     self._claim.check()

@@ -1,0 +1,125 @@
+"""File locks, and which writers they are known to exclude.
+
+On a network or FUSE file system, `flock` may succeed on two machines at once,
+and nothing tells a process whether it does. So a lock there is only trusted to
+exclude the processes of its own machine.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import weakref
+
+#: What a file system answers to a call that it does not implement. 524 is the
+#: kernel's own ENOTSUPP, which Cray's DVS lets out.
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524)
+
+_LOCAL_TYPES = frozenset(
+  {'btrfs', 'ext2', 'ext3', 'ext4', 'f2fs', 'overlay', 'tmpfs', 'xfs', 'zfs'}
+)
+
+
+def is_local_disk(folder: str) -> bool:
+  """Returns whether a folder is known to be on a disk of this machine."""
+  device = os.stat(folder).st_dev
+  number = f'{os.major(device)}:{os.minor(device)}'
+  for mount in _kernel_file('/proc/self/mountinfo').splitlines():
+    if mount.split()[2] == number:
+      return mount.partition(' - ')[2].split()[0] in _LOCAL_TYPES
+  return False
+
+
+def _kernel_file(path: str) -> str:
+  """Returns the text of a file in /proc, or '' on a system that lacks it."""
+  try:
+    with open(path, errors='replace') as file:
+      return file.read()
+  except (FileNotFoundError, PermissionError):
+    return ''
+
+
+def take(path: str) -> 'FileLock | None':
+  """Locks a file. Returns `None` if locks do not work on its file system.
+
+  Raises:
+    BlockingIOError: Another writer holds the lock.
+  """
+  lock = FileLock(path)
+  try:
+    while not lock.acquire():
+      lock.close()
+    if lock.excludes_others():
+      return lock
+  except BaseException as error:
+    if getattr(error, 'errno', None) not in (*UNSUPPORTED, errno.ENOLCK):
+      lock.close()
+      raise
+  lock.release()
+  return None
+
+
+class FileLock:
+  """An `flock` on a file, which is deleted when the lock is released."""
+
+  identity = b''
+
+  def __init__(self, path: str):
+    self._path = path
+    self._descriptors: list[int] = []
+    weakref.finalize(self, _close, self._descriptors).atexit = False
+    _LOCKS.add(self)
+
+  def acquire(self) -> bool:
+    """Returns false if the last holder deleted the file after we opened it."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    self._descriptors.append(descriptor := os.open(self._path, flags, 0o666))
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    status = os.fstat(descriptor)
+    if not is_local_disk(os.path.dirname(self._path)):
+      # Two mounts of one bucket do not share their locks, even on one machine.
+      boot = _kernel_file('/proc/sys/kernel/random/boot_id').strip()
+      machine = boot or socket.gethostname()
+      self.identity = f'{machine} {status.st_dev} {status.st_ino}'.encode()
+    try:
+      return os.path.samestat(status, os.stat(self._path))
+    except FileNotFoundError:
+      return False
+
+  def excludes_others(self) -> bool:
+    """Tries to take the lock a second time, which some file systems allow."""
+    try:
+      with open(self._path, 'r+b') as file:
+        fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+      return isinstance(error, BlockingIOError)
+    return False
+
+  def close(self) -> None:
+    _close(self._descriptors)
+
+  def release(self) -> None:
+    try:
+      if self._descriptors:
+        with contextlib.suppress(OSError):
+          os.unlink(self._path)
+    finally:
+      self.close()
+
+
+def _close(descriptors: list[int]) -> None:
+  while descriptors:
+    # gcsfuse reports here that another machine has replaced the empty file.
+    with contextlib.suppress(OSError):
+      os.close(descriptors.pop())
+
+
+def _forget_locks() -> None:
+  for lock in _LOCKS:
+    lock.close()
+
+
+_LOCKS: weakref.WeakSet[FileLock] = weakref.WeakSet()
+# A forked data loader would otherwise hold the lock after the trainer is dead.
+os.register_at_fork(after_in_child=_forget_locks)
