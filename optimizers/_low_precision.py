@@ -13,11 +13,11 @@ from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
-from trainstate.optimizers import _dataflow
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
 from trainstate.optimizers import _refusals
 from trainstate.optimizers import _rounding
+from trainstate.optimizers import _slots
 
 #: The key, among the slots of a state dict, of the float32 parameters.
 MASTER = 'master_weights'
@@ -41,7 +41,7 @@ def low_precision(
     slots: How float slots of over 4,096 elements are stored: as `'bfloat16'`,
       as `'int8'` with a scale for each row, or by default in float32. A second
       copy of the weights, as schedule-free optimizers keep, is never narrower
-      than the weights.
+      than the weights, and accumulated gradients stay in float32.
     master_weights: Keep a float32 copy of each narrow parameter among the
       slots. The parameter is then that copy, rounded to nearest.
 
@@ -177,8 +177,8 @@ class LowPrecision(_base.OptimizerDef):
     }
     narrow = {n for n, x in trained.items() if _leaf_kinds.is_narrow(x)}
     _refusals.check(
-      _within(self.inner),
-      state.param_states,
+      state,
+      lambda: _slots.declare(self.inner, wide),
       narrow_params=bool(narrow),
       narrow_slots=self.slots,
       master_weights=self.master_weights,
@@ -194,17 +194,23 @@ class LowPrecision(_base.OptimizerDef):
   def _narrowed(
     self, slots: PyTree, wide: PyTree, trained: Mapping[_trees.Names, Any]
   ) -> PyTree:
-    """Fresh slots as they are stored, which each step then keeps to."""
+    """Returns fresh slots in their stored form, which every step then keeps."""
     if self.slots is None:
       return slots
-    copies = self._trace(wide).dependent
+    declared = _slots.declare(self.inner, wide)
+    starts = _slots.starts(self.inner, wide)
 
     def narrowed(names: _trees.Names, x: Any) -> Any:
       if not _leaf_kinds.is_float(x) or jnp.size(x) <= _rounding.SMALL:
         return x
-      if names in copies:
-        owner = next(_trees.mirrored(names, trained), None)
-        exact = owner and jnp.result_type(trained[names[owner]]) == jnp.bfloat16
+      path = ('param_states', *names)
+      kind, parameter, *_ = declared[path]
+      # Rounding at every microbatch would add up to a wrong gradient.
+      if kind == _slots.Kind.ACCUMULATOR:
+        return x
+      if kind == _slots.Kind.WEIGHTS or starts[path].reads_params:
+        param = trained.get(parameter) if parameter is not None else None
+        exact = param is not None and jnp.result_type(param) == jnp.bfloat16
         return (
           x.astype(jnp.bfloat16) if exact and not self.master_weights else x
         )
@@ -213,12 +219,6 @@ class LowPrecision(_base.OptimizerDef):
       return _rounding.to_int8(x.astype(jnp.float32))
 
     return _trees.map_with_names(narrowed, slots)
-
-  def _trace(self, wide: PyTree) -> _dataflow.Trace:
-    """The inner optimizer's slots, and which of them copy the weights."""
-    return _dataflow.trace(
-      lambda params: self.inner.init_state(params).param_states, wide
-    )
 
   def apply_gradient(
     self,
@@ -230,7 +230,8 @@ class LowPrecision(_base.OptimizerDef):
     stored, masters = _split(state)
     wide, slots = _wide(params, masters), stored.param_states
     if self.slots:
-      slots = _wide_slots(slots, self._trace(wide).result)
+      like = jax.eval_shape(self.inner.init_state, wide).param_states
+      slots = _wide_slots(slots, like)
     stepped, new_state = self.inner.apply_gradient(
       hyper_params, wide, stored.replace(param_states=slots), _wide(grads, {})
     )

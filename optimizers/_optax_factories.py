@@ -71,10 +71,12 @@ class _RatePerStep(_Built):
     return rate
 
   def _stores_rate(self, params: Any) -> bool:
-    def init(rate: Any, params: PyTree) -> PyTree:
-      return _optax.init_slots(self._build(rate), params)
+    def init(rate: Any, params: PyTree) -> tuple[PyTree]:
+      return (_optax.init_slots(self._build(rate), params),)
 
-    return bool(_dataflow.trace(init, 1.0, params).dependent)
+    graph = _dataflow.Graph(init, 1.0, params)
+    rate = graph.args[0][()]
+    return any(x.sources & rate.sources for x in graph.results[0].values())
 
   def _for_step(self, learning_rate: Any, params: Any) -> Any:
     if learning_rate is not None:

@@ -38,6 +38,15 @@ def find(slots: PyTree, *kinds: type) -> list[Any]:
   return [node for node in nodes if isinstance(node, kinds)]
 
 
+def accumulators(state: PyTree) -> list[_trees.Names]:
+  """The paths of optax's own accumulators, for a step that cannot be traced."""
+  nodes = find(state, optax.MultiStepsState)
+  trees = [node.acc_grads for node in nodes]
+  trees += [node.grad_acc for node in find(state, optax.ApplyEvery)]
+  ids = set(map(id, jax.tree.leaves(trees)))
+  return [names for names, x in _trees.flatten(state).items() if id(x) in ids]
+
+
 def update_applied(old: PyTree, new: PyTree) -> Flag:
   """Whether the step between two optax states updated the parameters."""
   flags = []

@@ -1,14 +1,16 @@
-"""The optax optimizers that do not bear low precision, and why."""
+"""The optax optimizers that low precision does not support, and why.
 
-from collections.abc import Iterator, Sequence
-import inspect
-from typing import Any
+They are recognised by their states, and so however they are wrapped.
+"""
+
+from collections.abc import Callable, Mapping
 
 import optax
 
-from trainstate._tree._types import PyTree
+from trainstate._tree import _trees
 from trainstate.optimizers import _base
 from trainstate.optimizers import _optax_states
+from trainstate.optimizers import _slots
 
 _NEVER = {
   optax.ScaleByLBFGSState: (
@@ -26,65 +28,62 @@ _NEED_MASTER = {
   optax.contrib.MechanicState: 'mechanize',
   optax.contrib.ProdigyState: 'prodigy',
 }
-# By the module of their functions, since acprop has AdaBelief's type of state.
-_NOT_INT8 = {
-  optax.contrib.acprop.__module__: (
-    'acprop: it divides by the stored second moment, without the new gradient '
-    'in it to bound the step'
-  ),
-  optax.contrib.ademamix.__module__: (
-    'ademamix and simplified_ademamix: their slow momentum sums the rounding '
-    'noise of hundreds of steps'
-  ),
-}
+_ADEMAMIX = (
+  optax.contrib.ScaleByAdemamixState,
+  optax.contrib.ScaleBySimplifiedAdEMAMixState,
+)
 
 
 def check(
-  optimizers: Sequence[_base.OptimizerDef],
-  slots: PyTree,
+  state: _base.OptimizerState,
+  declare: Callable[[], Mapping[_trees.Names, _slots.Slot]],
   *,
   narrow_params: bool,
   narrow_slots: str | None,
   master_weights: bool,
 ) -> None:
-  """Raises if one of `optimizers`, with these slots, would train worse."""
+  """Raises if the optimizer that made `state` would train worse."""
   prefix = '`low_precision` does not support'
   if narrow_params or narrow_slots:
-    for state in _optax_states.find(slots, *_NEVER):
+    for found in _optax_states.find(state, *_NEVER):
       raise ValueError(
-        f'{prefix} {_NEVER[type(state)]}. Train it with float32 parameters and '
+        f'{prefix} {_NEVER[type(found)]}. Train it with float32 parameters and '
         'slots, or choose another optimizer.'
       )
   if narrow_params and not master_weights:
-    for state in _optax_states.find(slots, *_NEED_MASTER):
+    for found in _optax_states.find(state, *_NEED_MASTER):
       raise ValueError(
-        f'{prefix} {_NEED_MASTER[type(state)]} with stochastic rounding: it '
+        f'{prefix} {_NEED_MASTER[type(found)]} with stochastic rounding: it '
         'sets its rate by how far the parameters have moved, and would take '
         'the noise for progress. Pass master_weights=True.'
       )
-  if narrow_slots == 'int8':
-    parts = [getattr(x, 'optax_optimizer', None) for x in optimizers]
-    for module in _NOT_INT8.keys() & _modules(parts, set()):
-      raise ValueError(
-        f"{prefix} int8 slots for {_NOT_INT8[module]}. Pass slots='bfloat16'."
-      )
-
-
-def _modules(x: Any, seen: set[int]) -> Iterator[str]:
-  """The modules of the functions that optax transformations are made of."""
-  if id(x) in seen:
+  if narrow_slots != 'int8':
     return
-  seen.add(id(x))
-  parts: Any = ()
-  if inspect.isfunction(x):
-    yield x.__module__
-    if (x.__module__ or '').startswith('optax.'):
-      parts = inspect.getclosurevars(x).nonlocals.values()
-  elif inspect.ismethod(x):
-    parts = [x.__self__]
-  elif isinstance(x, optax.MultiSteps):
-    parts = [x.inner_opt]
-  elif isinstance(x, tuple | list | dict):
-    parts = x.values() if isinstance(x, dict) else x
-  for part in parts:
-    yield from _modules(part, seen)
+  if _optax_states.find(state, *_ADEMAMIX):
+    reason = (
+      'ademamix and simplified_ademamix: their slow momentum sums the rounding '
+      'noise of hundreds of steps'
+    )
+  elif _has_acprop(state, declare()):
+    reason = (
+      'acprop: it divides by the stored second moment, without the new '
+      'gradient in it to bound the step'
+    )
+  else:
+    return
+  raise ValueError(f"{prefix} int8 slots for {reason}. Pass slots='bfloat16'.")
+
+
+def _has_acprop(
+  state: _base.OptimizerState, slots: Mapping[_trees.Names, _slots.Slot]
+) -> bool:
+  """acprop has AdaBelief's type of state, but never applies its momentum."""
+  nodes = _trees.flatten(
+    state, is_leaf=lambda x: isinstance(x, optax.ScaleByBeliefState)
+  )
+  return any(
+    not slots[(*names, 'mu', *inside)].is_applied
+    for names, node in nodes.items()
+    if isinstance(node, optax.ScaleByBeliefState)
+    for inside in _trees.flatten(node.mu)
+  )

@@ -1,0 +1,360 @@
+"""Declares what each slot of an optimizer is, and whose.
+
+Restores, `low_precision` and `Statistics` all ask this module. It finds the
+answers by tracing `init_state` and `apply_gradient` on abstract arrays, so they
+hold for any optimizer, whatever its fields are called. Paths are those within
+the `OptimizerState`, such as `('param_states', '0', 'mu', 'kernel')`.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import copy
+import enum
+import functools
+from typing import Any, NamedTuple, TypeVar
+import warnings
+import weakref
+
+import jax
+import jax.numpy as jnp
+
+from trainstate._tree import _trees
+from trainstate._tree._types import PyTree
+from trainstate.optimizers import _base
+from trainstate.optimizers import _dataflow
+from trainstate.optimizers import _explicit
+from trainstate.optimizers import _optax_states
+
+Names = _trees.Names
+Value = _dataflow.Value
+T = TypeVar('T')
+
+STEP = ('step',)
+_SUMS = _dataflow.MOVES | {_dataflow.SELECT, 'add', 'sub', 'mul', 'div'}
+
+
+class Kind(enum.Enum):
+  """What a slot holds."""
+
+  MOMENT = 'a running statistic of the gradient'
+  ACCUMULATOR = 'a sum of gradients that is emptied every few steps'
+  WEIGHTS = 'a copy or an average of the weights'
+  COUNT = 'a number of steps'
+  OTHER = 'anything else'
+
+
+class Start(NamedTuple):
+  """How a slot is initialised.
+
+  Attributes:
+    copy_of: The parameter that it starts as a copy of, if there is one.
+    reads_params: Whether it depends on the parameters' values in any way.
+    is_zero: Whether it is known to start at zero.
+  """
+
+  copy_of: Names | None
+  reads_params: bool
+  is_zero: bool
+
+
+class Slot(NamedTuple):
+  """The declaration of one slot.
+
+  Attributes:
+    kind: What it holds.
+    parameter: The parameter that it belongs to, if it belongs to one.
+    is_applied: Whether its value before a step affects that step's update.
+    corrected_by: For a moment, the counts that correct for its start at zero.
+    clock: For a count, what decides whether it goes up. It is 0 if the count
+      goes up at every step, and equal for counts that go up together.
+  """
+
+  kind: Kind
+  parameter: Names | None
+  is_applied: bool = True
+  corrected_by: tuple[Names, ...] = ()
+  clock: int = 0
+
+
+def _cached(fn: Callable[..., T]) -> Callable[..., T]:
+  """Remembers results for equal defs and abstract parameters of equal form."""
+  recent = collections.deque[tuple[Any, Any, T]](maxlen=8)
+
+  @functools.wraps(fn)
+  def call(optimizer_def: _base.OptimizerDef, params: PyTree, *rest: Any) -> T:
+    leaves, structure = jax.tree.flatten(params)
+    types = [(_trees.shape_of(x), jnp.result_type(x)) for x in leaves]
+    form = types, structure, rest
+    for known_def, known_form, result in tuple(recent):
+      if known_form == form and known_def() == optimizer_def:
+        return result
+    abstract = structure.unflatten(jax.ShapeDtypeStruct(*x) for x in types)
+    with _trees.collector_paused():
+      result = fn(optimizer_def, abstract, *rest)
+    recent.append((weakref.ref(optimizer_def), form, result))
+    return result
+
+  return call
+
+
+@_cached
+def starts(
+  optimizer_def: _base.OptimizerDef, params: PyTree
+) -> Mapping[Names, Start]:
+  """Says how each slot starts. This is cheaper than `declare`."""
+  graph = _dataflow.Graph(lambda x: (optimizer_def.init_state(x),), params)
+  names_of = {value: names for names, value in graph.args[0].items()}
+  return {
+    names: Start(names_of.get(x.origin), bool(x.sources), x.number == 0)
+    for names, x in graph.results[0].items()
+  }
+
+
+@_cached
+def declare(
+  optimizer_def: _base.OptimizerDef, params: PyTree
+) -> Mapping[Names, Slot]:
+  """Returns the declaration of each slot that `optimizer_def` has for `params`.
+
+  If a step needs an argument that cannot be made up here, only the copies of
+  the weights and optax's own accumulators are recognised.
+  """
+  state = jax.eval_shape(optimizer_def.init_state, params)
+  step = _Step.trace(optimizer_def, params, state, _base.differentiated(params))
+  if step is None:
+    slots = dict.fromkeys(_trees.flatten(state), Slot(Kind.OTHER, None))
+    for names in _optax_states.accumulators(state):
+      slots[names] = Slot(Kind.ACCUMULATOR, None)
+  else:
+    slots = step.slots()
+  for names, start in starts(optimizer_def, params).items():
+    if start.copy_of is not None:
+      slots[names] = Slot(Kind.WEIGHTS, start.copy_of)
+  return slots
+
+
+@_cached
+def dtypes(
+  optimizer_def: _base.OptimizerDef, params: PyTree, dtype: Any
+) -> set[tuple[Names, Any]] | None:
+  """Returns the pairs of a slot and a dtype that it has in the first steps.
+
+  Most of optax's slots start in their parameter's dtype, and are promoted by a
+  wider gradient. Here the gradients and the learning rate have the float type
+  `dtype`, or if that is `None` the dtypes of the parameters. The result is
+  `None` if a step cannot be traced.
+  """
+
+  def gradient(x: Any) -> Any:
+    keep = dtype is None or not jnp.issubdtype(x.dtype, jnp.floating)
+    return x if keep else jax.ShapeDtypeStruct(x.shape, dtype)
+
+  state = jax.eval_shape(optimizer_def.init_state, params)
+  grads = jax.tree.map(gradient, _base.differentiated(params))
+  found: set[tuple[Names, Any]] = set()
+  while new := {(n, x.dtype) for n, x in _trees.flatten(state).items()} - found:
+    found |= new
+    step = _Step.trace(optimizer_def, params, state, grads, dtype=dtype)
+    if step is None:
+      return None
+    state = step.graph.result_types[1]
+  return found
+
+
+def accumulated_gradients(
+  optimizer: _base.Optimizer, grads: PyTree, options: Mapping[str, Any]
+) -> PyTree | None:
+  """Returns `grads` combined with those that the optimizer has accumulated.
+
+  That is the mean or the sum which the optimizer applies, if the step on
+  `grads` ends an accumulation. It is `None` if nothing is accumulated.
+  """
+  rule, params = optimizer.optimizer_def, optimizer.target
+  if all(x.kind != Kind.ACCUMULATOR for x in declare(rule, params).values()):
+    return None
+  found = []
+
+  def combine(params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
+    step = _Step.trace(rule, params, state, grads, options)
+    totals = step.totals() if step else {}
+    found.extend(totals)
+    values = step.graph.compute(totals.values()) if step else {}
+    given = _trees.flatten(grads) | {n: values[x] for n, x in totals.items()}
+    return _trees.map_with_names(given.get, params), state
+
+  grads = _trees.conform(grads, _base.differentiated(params))
+  result, _ = _explicit.update(combine, params, optimizer.state, grads, {})
+  return result if found else None
+
+
+def _made_up_options(grads: PyTree, dtype: Any) -> Iterable[dict[str, Any]]:
+  """The arguments that the steps of various optimizers insist on."""
+
+  def loss(params: PyTree) -> jax.Array:
+    squares = [jnp.vdot(x, x).real for x in jax.tree.leaves(params)]
+    return jnp.asarray(sum(squares), jnp.float32)
+
+  rate = 1.0 if dtype is None else jnp.ones((), dtype)
+  value = {'value': jnp.ones((), dtype)}
+  usual = {'learning_rate': rate, **value}
+  yield from (usual, value, {**usual, 'obj_fn': loss})
+  yield {**usual, 'grad': grads, 'value_fn': loss}
+  yield {**usual, 'grad_fn': lambda *_: grads}
+
+
+class _Step:
+  """The graph of one step, and what it shows about the slots."""
+
+  def __init__(self, graph: _dataflow.Graph):
+    self.graph = graph
+    self._params, self._old, self._grads = graph.args
+    self._stepped, self._new = graph.results
+    self._of_grads = _dataflow.sources(self._grads.values())
+    self._applied = _dataflow.sources(self._stepped.values())
+
+  @classmethod
+  def trace(
+    cls,
+    optimizer_def: _base.OptimizerDef,
+    params: PyTree,
+    state: _base.OptimizerState,
+    grads: PyTree,
+    options: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+  ) -> '_Step | None':
+    """Traces a step with `options`, or else with made-up ones, if any work."""
+    rule = copy.copy(optimizer_def)  # A def remembers the warnings it gave.
+
+    def step(attempt: int, params: PyTree, state: Any, grads: PyTree) -> Any:
+      choices = [*filter(None, [options]), *_made_up_options(grads, dtype)]
+      hyper_params = _base.hyper_params_for(rule, choices[attempt])
+      return rule.apply_gradient(hyper_params, params, state, grads)
+
+    with warnings.catch_warnings(action='ignore'):
+      for attempt in range(6):
+        # An optimizer may refuse the wrong arguments with any error.
+        with contextlib.suppress(Exception):
+          fn = functools.partial(step, attempt)
+          return cls(_dataflow.Graph(fn, params, state, grads))
+    return None
+
+  def slots(self) -> dict[Names, Slot]:
+    """Classifies every slot by how the step computes its next value."""
+    kinds = {names: self._kind(names) for names in self._old}
+    counts = [names for names, kind in kinds.items() if kind == Kind.COUNT]
+    of_counts = _dataflow.sources(self._old[names] for names in counts)
+    # A bias correction raises a decay to the power of a count, or the reverse.
+    powers = _dataflow.sources(x for x in self.graph.values if x.op == 'pow')
+    correcting = [n for n in counts if self._old[n].sources & powers]
+    slots = {}
+    for names, kind in kinds.items():
+      is_applied = bool(self._old[names].sources & self._applied)
+      if kind == Kind.COUNT:
+        clock = self._new[names].sources & ~of_counts
+        slots[names] = Slot(kind, None, is_applied, clock=clock)
+      else:
+        beside = [n for n in correcting if names[: len(n) - 1] == n[:-1]]
+        corrected_by = tuple(beside) if kind == Kind.MOMENT else ()
+        parameter = self._parameter(names)
+        slots[names] = Slot(kind, parameter, is_applied, corrected_by)
+    return slots
+
+  def totals(self) -> dict[Names, Value]:
+    """For each parameter that accumulates, the gradient that it is to apply."""
+    slots, found = self.slots(), {}
+    moments = [self._old[n] for n, x in slots.items() if x.kind == Kind.MOMENT]
+    of_moments = _dataflow.sources(moments)
+    order = {value: index for index, value in enumerate(self.graph.values)}
+    means = {  # Some optimizers keep a sum, and divide it when they apply it.
+      x.operands[0].origin: x
+      for x in self.graph.values
+      if x.op == 'div'
+      and not x.operands[1].shape
+      and not x.operands[1].sources & self._of_grads
+    }
+    for names, (kind, parameter, *_) in slots.items():
+      if kind != Kind.ACCUMULATOR or parameter not in self._grads:
+        continue
+      total = max(
+        (x for x in self._path(names) if x.op == 'add'), key=order.get
+      )
+      grad = self._grads[parameter]
+      is_held_back = (
+        not self._stepped.get(parameter, grad).certain & grad.sources
+      )
+      # After the optimizer proper, `optax.apply_every` sums updates instead.
+      of_updates = total.sources & of_moments or _is_negated(total)
+      if is_held_back and not of_updates and total.shape == grad.shape:
+        last = max(total, found.get(parameter, total), key=order.get)
+        found[parameter] = last
+    return {names: means.get(total, total) for names, total in found.items()}
+
+  def _path(self, names: Names) -> set[Value]:
+    """The values through which a slot's old value flows into its new one."""
+    old, new = self._old[names], self._new.get(names)
+    if new is None or not new.sources & old.sources:
+      return set()
+    path = _dataflow.upstream(
+      [new], lambda value: [x for x in value.data if x.sources & old.sources]
+    )
+    return path - {old} if old in path else set()
+
+  def _kind(self, names: Names) -> Kind:
+    old, new, path = self._old[names], self._new.get(names), self._path(names)
+    if new is None:
+      return Kind.OTHER
+    ops = {x.op for x in path}
+    # In a plain sum, only flags and counters scale the old value.
+    is_sum = (
+      'add' in ops
+      and ops <= _SUMS
+      and all(x.operands[1].is_switch for x in path if x.op == 'div')
+      and all(len(x.data) == 1 or x.is_switch for x in path if x.op == 'mul')
+    )
+    if is_sum and _counts(path):
+      return Kind.COUNT
+    parameter = self._parameter(names)
+    if parameter is None:
+      return Kind.OTHER
+    param = self._params.get(parameter)
+    if new.sources & self._of_grads:
+      is_emptied = 'div' in ops or not new.certain & old.sources
+      if is_sum and is_emptied:
+        return Kind.ACCUMULATOR
+    elif param and new.sources & param.sources and new.shape == param.shape:
+      return Kind.WEIGHTS
+    is_computed = ops - _dataflow.MOVES - {_dataflow.SELECT}
+    return Kind.MOMENT if is_computed else Kind.OTHER
+
+  def _parameter(self, names: Names) -> Names | None:
+    """The parameter that a slot's path mirrors, or whose gradient it reads."""
+    sources = self._new.get(names, self._old[names]).sources
+    mirrored = [names[1:][x] for x in _trees.mirrored(names[1:], self._grads)]
+    # A path may mirror two parameters, if one has the name of a slot.
+    read = [x for x in mirrored if self._grads[x].sources & sources]
+    if mirrored or not self._old[names].shape:
+      return next(iter(read or mirrored), None)
+    shape = self._old[names].shape
+    read = [n for n, x in self._grads.items() if x.sources & sources]
+    if len(read) > 1:  # As after clipping by the global norm.
+      elementwise = _dataflow.upstream(
+        [self._new[names]], lambda y: [x for x in y.data if x.shape == shape]
+      )
+      read = [n for n in read if self._grads[n] in elementwise]
+    return read[0] if len(read) == 1 else None
+
+
+def _counts(path: Iterable[Value]) -> bool:
+  """Whether a sum adds 1 at a time, and is never set back to 0."""
+  numbers = {(x.op, y.number) for x in path for y in x.data}
+  return ('add', 1) in numbers and (_dataflow.SELECT, 0) not in numbers
+
+
+def _is_negated(total: Value) -> bool:
+  """Whether a negative factor, such as minus the learning rate, is in a sum."""
+  return any(
+    x.op == 'neg'
+    or (x.op == 'mul' and any((y.number or 0) < 0 for y in x.operands))
+    for x in _dataflow.upstream([total], lambda value: value.operands)
+  )
