@@ -1,5 +1,6 @@
 """A training step that also updates a state's extras."""
 
+from collections.abc import Callable
 import inspect
 from typing import Any, TypeVar
 import warnings
@@ -10,11 +11,15 @@ import jax.numpy as jnp
 
 from trainstate import optimizers
 from trainstate import train_state
+from trainstate._flax import _variables
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.extras import _ema
+from trainstate.extras import _guard
 from trainstate.extras import _parts
 from trainstate.extras import _statistics
+from trainstate.optimizers import _leaf_kinds
+from trainstate.optimizers import _multi
 
 State = TypeVar('State', bound=train_state.FlaxOptimTrainState)
 
@@ -73,12 +78,13 @@ def apply_gradient(
   value: jax.typing.ArrayLike | None = None,
   **kwargs: Any,
 ) -> State:
-  """Calls `state.apply_gradient`, and updates each `Ema` and `Statistics`.
+  """Calls `state.apply_gradient`, and updates the extras.
 
-  They may be at any depth of `state.extras`, or in a subclass's fields. They
-  follow the optimizer's real updates, and so stay as they are on a step that it
-  holds back, as `optax.MultiSteps` does while it accumulates. Another state
-  inside this one is left alone, with its extras.
+  Each `Ema` and `Statistics` follows the optimizer's real updates, and so stays
+  as it is on a step that is held back, as by `optax.MultiSteps` while it
+  accumulates. If a `Guard` skips the step, the step count advances and all else
+  stays as it is in `state`. These may be at any depth of `state.extras`, or in
+  a subclass's fields. Another state inside this one is left alone.
 
   Args:
     state: The state.
@@ -86,23 +92,91 @@ def apply_gradient(
     *args: Passed on.
     finite: The flag from `DynamicScale.value_and_grad`. Where it is false, the
       step count advances and all else stays as it is in `state`.
-    value: The loss, for the optimizers that use it.
+    value: The loss, for a `Guard` and for the optimizers that use it. Under
+      `shard_map` or `pmap`, pass its mean over the devices.
     **kwargs: Passed on.
 
   Returns:
     The state after the step.
+
+  Raises:
+    ValueError: If the state has a `Guard`, and `value` is not a scalar.
   """
   if value is not None and _takes_value(state):
     kwargs['value'] = value
-  new = state.apply_gradient(grads, *args, **kwargs)
-  followers = _updated_followers(state, new, grads)
-  new = _parts.replace(new, followers)
-  if finite is not None:
-    new = _select(finite, new, state.replace_step(new.step))
+
+  def step() -> State:
+    new = state.apply_gradient(grads, *args, **kwargs)
+    return _parts.replace(new, _updated_followers(state, new, grads))
+
+  applied, guards = _judged(state, grads, value, finite)
+  if guards and isinstance(applied, jax.core.Tracer):
+    new = _branched(applied, step, state)
+  else:
+    new = _selected(applied, step(), state)
+  new = _parts.replace(new, guards)
   for names, part in _parts.find(new, *_FOLLOWERS).items():
-    if names in followers and _is_nested(names):
+    if _is_nested(names) and _follows(part, new.params):
       _parts.mark_updated(part, new.params)
   return new
+
+
+def _branched(flag: jax.Array, step: Callable[[], State], old: State) -> State:
+  """Like `_selected`, but computes the step only if it is applied.
+
+  To select between two values of each slot, XLA makes copies of the old ones.
+  In a branch it updates a donated state in place.
+  """
+  try:
+    return jax.lax.cond(flag, step, lambda: old.replace_step(old.step + 1))
+  except TypeError:  # The step changes the state's structure or its types.
+    return _selected(flag, step(), old)
+
+
+def _selected(flag: bool | jax.Array, new: State, old: State) -> State:
+  """Returns `new` if `flag` is true, and otherwise `old` with the new step."""
+  return new if flag is True else _select(flag, new, old.replace_step(new.step))
+
+
+def _judged(
+  state: State,
+  grads: PyTree,
+  value: jax.typing.ArrayLike | None,
+  finite: bool | jax.Array | None,
+) -> tuple[bool | jax.Array, dict[_trees.Names, _guard.Guard]]:
+  """Returns whether to apply a step, and each guard after that step."""
+  finite = True if finite is None else finite
+  guards = _parts.find(state, _guard.Guard)
+  if not guards:
+    return finite, {}
+  if jnp.shape(0 if value is None else value):
+    raise ValueError(
+      f'`value` has shape {jnp.shape(value)}. Pass the loss as a scalar, such '
+      'as its mean over the batch.'
+    )
+  norm, routine = _gradient_norm(state, grads), jnp.logical_not(finite)
+  for scale in _parts.find(state, dynamic_scale.DynamicScale).values():
+    routine &= scale.scale > 1
+  applied = finite
+  for names, guard in guards.items():
+    passed, guards[names] = _guard.judge(guard, value, norm, finite, routine)
+    applied &= passed
+  return applied, guards
+
+
+def _gradient_norm(state: State, grads: PyTree) -> jax.Array:
+  """Returns the global norm of the gradients that the optimizer will use."""
+  # Reading those of frozen parameters would make the compiler compute them.
+  frozen = _multi.frozen_paths(_rule(state), state.params)
+  total = jnp.zeros((), jnp.float32)
+  for names, x in _trees.flatten(_variables.plain_params(grads)).items():
+    if names not in frozen and not _leaf_kinds.is_integer(x):
+      total += jnp.sum(jnp.abs(x).astype(jnp.float32) ** 2)
+  return jnp.sqrt(total)
+
+
+def _rule(state: State) -> Any:
+  return getattr(getattr(state, '_optimizer', None), 'optimizer_def', None)
 
 
 def _takes_value(state: State) -> bool:
@@ -131,7 +205,7 @@ def _updated_followers(
         f'`{"/".join(names)}` is not updated, because it was not created from '
         "this state's parameters. Create it from `state.params`, or hold it "
         'outside the state and call its `update` yourself.',
-        stacklevel=3,
+        stacklevel=4,
       )
       continue
     follower = follower.replace()  # Drops the mark of the step before.
@@ -157,15 +231,21 @@ def _follows(
 
 
 def _update_applied(old: State, new: State) -> bool | jax.Array:
-  rule = getattr(getattr(old, '_optimizer', None), 'optimizer_def', None)
+  rule = _rule(old)
   if not isinstance(rule, optimizers.OptimizerDef):
     return True
   return rule._update_applied(old._optimizer.state, new._optimizer.state)
 
 
 def _select(flag: bool | jax.Array, new: PyTree, old: PyTree) -> PyTree:
+  """Returns `new`, with the values of `old` where `flag` is false."""
   if flag is True:
     return new
-  return jax.tree.map(
-    lambda a, b: a if a is b else jnp.where(flag, a, b), new, old
-  )
+  before = _trees.flatten(old)
+
+  def select(names: _trees.Names, x: Any) -> Any:
+    # A step may add a mutable collection, which has no old value.
+    y = before.get(names, x)
+    return x if x is y else jnp.where(flag, x, y)
+
+  return _trees.map_with_names(select, new)
