@@ -385,9 +385,3 @@ class BasePartitioner:
     """
     init, shardings = self._traced_init(make_state, *args)
     return init.run(shardings)
-
-  def _init_into(
-    self, shardings: PyTree, make: Callable[..., PyTree], *args: Any
-  ) -> PyTree:
-    """`init` for some of a state's leaves, whose shardings are known."""
-    return _init.Init(make, args, self.mesh).run(shardings)

@@ -1,6 +1,6 @@
 """Traces a function that makes a state, and runs it into its shards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import contextlib
 from typing import Any
 import warnings
@@ -20,40 +20,54 @@ from trainstate.partitioning import _placements
 from trainstate.partitioning import _specs
 
 
-class _Trace:
-  """The function traced on a mesh, with or without NNX's eager sharding."""
+class Trace:
+  """A function that is traced once, and can then give any of its leaves.
+
+  Attributes:
+    mesh: The mesh on which it is traced and run, if any.
+    jaxpr: The trace, with one result for each leaf.
+    unflatten: Builds the function's result from leaves.
+  """
 
   def __init__(
     self,
     make: Callable[..., PyTree],
     args: Sequence[Any],
-    mesh: _shardings.AnyMesh,
-    eager_sharding: bool,
+    mesh: _shardings.AnyMesh | None,
   ):
     def leaves(*args: Any) -> list[Any]:
-      with contextlib.ExitStack() as stack:
-        stack.enter_context(_jit.tracing())
-        if not eager_sharding:
-          stack.enter_context(_nnx.without_eager_sharding())
-        flat, self.unflatten = _nnx.flatten(make(*args))
-        return flat
+      flat, self.unflatten = _nnx.flatten(make(*args))
+      return flat
 
-    self.mesh, self._leaves, self._args = mesh, leaves, args
-    with _shardings.enter(mesh):
-      self.jaxpr = jax.jit(leaves).trace(*args).jaxpr
+    self.mesh, self._leaves, self._args = mesh, jax.jit(leaves), args
+    with self._on_mesh():
+      self.jaxpr = self._leaves.trace(*args).jaxpr
 
-  def run(self, shardings: Sequence[Any]) -> list[jax.Array]:
-    """The leaves, with these shardings whatever this mesh's axis types are."""
+  def _on_mesh(self) -> contextlib.AbstractContextManager[Any]:
+    mesh = self.mesh
+    return contextlib.nullcontext() if mesh is None else _shardings.enter(mesh)
+
+  def run(self, shardings: Mapping[int, Any]) -> dict[int, jax.Array]:
+    """Computes some leaves, and XLA drops the work for all others.
+
+    Args:
+      shardings: For the index of each leaf to compute, its sharding or `None`.
+        Their mesh may have other axis types than the trace's.
+    """
 
     def here(sharding: Any) -> Any:
-      mesh = getattr(sharding, 'mesh', self.mesh)
-      if mesh == self.mesh or mesh.axis_names != self.mesh.axis_names:
+      ours, mesh = self.mesh, getattr(sharding, 'mesh', self.mesh)
+      if ours is None or mesh == ours or mesh.axis_names != ours.axis_names:
         return sharding
-      return sharding.update(mesh=mesh.update(axis_types=self.mesh.axis_types))
+      return sharding.update(mesh=mesh.update(axis_types=ours.axis_types))
 
-    own = [here(x) for x in shardings]
-    with _shardings.enter(self.mesh):
-      leaves = jax.jit(self._leaves, out_shardings=own)(*self._args)
+    def chosen(*args: Any) -> dict[int, jax.Array]:
+      leaves = self._leaves(*args)  # JAX has this trace in its cache.
+      return {i: leaves[i] for i in shardings}
+
+    own = {i: here(x) for i, x in shardings.items()}
+    with self._on_mesh():
+      leaves = jax.jit(chosen, out_shardings=own)(*self._args)
     return leaves if own == shardings else jax.device_put(leaves, shardings)
 
 
@@ -78,27 +92,38 @@ class Init:
     self.shapes = self._abstract([_usable(x) for x in self._placements])
     self._place_short_names(rules)
 
-  def _first_trace(self) -> _Trace:
+  def _traced(self, mesh: _shardings.AnyMesh, eager_sharding: bool) -> Trace:
+    """Traces the function on a mesh, with or without NNX's eager sharding."""
+
+    def make(*args: Any) -> PyTree:
+      with contextlib.ExitStack() as stack:
+        stack.enter_context(_jit.tracing())
+        if not eager_sharding:
+          stack.enter_context(_nnx.without_eager_sharding())
+        return self._make(*args)
+
+    return Trace(make, self._args, mesh)
+
+  def _first_trace(self) -> Trace:
     """Traces as the user would run it, or else as a partitioner can."""
-    make, args, mesh = self._make, self._args, self._mesh
     if _nnx.imported():
       # Flax refuses names that only the partitioner has rules for.
       with contextlib.suppress(Exception):
-        return _Trace(make, args, mesh, eager_sharding=True)
+        return self._traced(self._mesh, eager_sharding=True)
     try:
-      return _Trace(make, args, mesh, eager_sharding=False)
+      return self._traced(self._mesh, eager_sharding=False)
     except Exception:
       # Linen's boxes constrain their values, which Explicit axes refuse.
       if (trace := self._auto_trace()) is None:
         raise
       return trace
 
-  def _auto_trace(self) -> _Trace | None:
+  def _auto_trace(self) -> Trace | None:
     """A trace with the Explicit axes turned Auto, if `make` allows that."""
     if self._mesh.explicit_axes:
       auto = _shardings.with_axis_type(self._mesh, AxisType.Auto)
       with contextlib.suppress(Exception):
-        return _Trace(self._make, self._args, auto, eager_sharding=False)
+        return self._traced(auto, eager_sharding=False)
     return None
 
   def _place_short_names(self, rules: _axes.Rules) -> None:
@@ -118,7 +143,7 @@ class Init:
     auto = _shardings.with_axis_type(self._mesh, AxisType.Auto)
     first = tuple(dict(reversed(rules)).items())  # Flax takes a name's last.
     with contextlib.suppress(Exception), nn.logical_axis_rules(first):  # type: ignore[arg-type]
-      jaxpr = _Trace(self._make, self._args, auto, eager_sharding=True).jaxpr
+      jaxpr = self._traced(auto, eager_sharding=True).jaxpr
       found = _placements.of_results(jaxpr, jax.tree.leaves(self._args))
       for i, leaf in enumerate(jax.tree.leaves(self.shapes)):
         if id(leaf) in short:
@@ -141,15 +166,21 @@ class Init:
 
   def run(self, shardings: PyTree) -> PyTree:
     """The result, of which each device makes only its part."""
-    trace, flat = self._trace, jax.tree.leaves(shardings)
-    types = trace.jaxpr.out_avals
-    if trace.mesh.explicit_axes and any(
-      _shardings.split_of(x) is None and not sharding.is_fully_replicated
-      for x, sharding in zip(types, flat)
+    made = self.run_some(dict(enumerate(jax.tree.leaves(shardings))))
+    return self._trace.unflatten([made[i] for i in range(len(made))])
+
+  def run_some(self, shardings: Mapping[int, Any]) -> dict[int, jax.Array]:
+    """Computes the leaves with these indices, into these shardings."""
+    trace, types = self._trace, self._trace.jaxpr.out_avals
+    mesh: Any = trace.mesh
+    if mesh.explicit_axes and any(
+      _shardings.split_of(types[i]) is None and not sharding.is_fully_replicated
+      for i, sharding in shardings.items()
     ):
-      # Every device would compute the entire array, as its type demands.
+      # On Explicit axes every device would compute the entire array, as its
+      # type demands.
       trace = self._auto_trace() or trace
-    return self._trace.unflatten(trace.run(flat))
+    return trace.run(shardings)
 
   def warn_of_overruled(self, shardings: PyTree) -> None:
     """Names the arrays that `make` placed, and that end up elsewhere."""

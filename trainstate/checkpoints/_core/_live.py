@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterable, Mapping
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -17,8 +16,6 @@ _ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 # The last few descriptions. A run saves the same form again and again, and its
 # training waits for this.
 _recent = collections.deque[tuple[object, dict[str, _leaves.Leaf]]](maxlen=4)
-
-_last_axes: list[tuple[Any, dict[str, tuple[Any, ...]]]] = []
 
 
 def optimizer_name(states: Mapping[Any, Any]) -> str | None:
@@ -46,11 +43,11 @@ def leaves(
     axes: Whether to find logical axis names, which is most of the cost.
   """
   paths = list(paths)
-  names = _cached_axes(flat) if axes else {}
-  form = paths, _form(flat), names
-  known = next((x for seen, x in tuple(_recent) if seen == form), None)
+  found = states(flat)
+  form = paths, axes, _form(flat), [*map(jax.tree.structure, found.values())]
+  known = next((x for seen, x in tuple(_recent) if _equal(seen, form)), None)
   if known is None:
-    known = _described(flat, paths, names)
+    known = _described(flat, paths, _logical_axes(found) if axes else {})
     _recent.append((form, known))
   result = dict(known)
   for path, leaf in known.items():
@@ -59,8 +56,15 @@ def leaves(
   return result
 
 
+def _equal(a: object, b: object) -> bool:
+  try:
+    return a == b
+  except (TypeError, ValueError):  # A state's static field holds an array.
+    return False
+
+
 def _form(flat: _serialization.FlatTree) -> list[object]:
-  """All that a description depends on, but for axes and Python's values."""
+  """Lists the type of each node and leaf, and each array's shape and dtype."""
   form: list[object] = [type(node) for node in flat.nodes.values()]
   for keys, _, x, _ in flat.entries.values():
     if isinstance(x, _ARRAY_TYPES):
@@ -92,22 +96,6 @@ def _described(
     )
     for path, leaf in plain.items()
   }
-
-
-def _cached_axes(flat: _serialization.FlatTree) -> dict[str, tuple[Any, ...]]:
-  """A run saves one form of state again and again, while its loop waits."""
-  found = states(flat)
-  form = (
-    [(keys, jax.tree.structure(state)) for keys, state in found.items()],
-    [(k, getattr(x.value, 'shape', None)) for k, x in flat.entries.items()],
-  )
-  for known, axes in _last_axes[:]:
-    with contextlib.suppress(TypeError, ValueError):  # A static field is odd.
-      if known == form:
-        return axes
-  axes = _logical_axes(found)
-  _last_axes[:] = [(form, axes)]
-  return axes
 
 
 def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:

@@ -1,7 +1,8 @@
 """Looks through a folder for anything like weights, of any framework.
 
 A run may start from scratch only where this finds nothing. So a file that could
-be either weights or something else counts, unless its name says otherwise.
+be either weights or something else counts, unless its name or the names of the
+arrays in it say otherwise.
 """
 
 import re
@@ -66,8 +67,20 @@ _OTHER_START = re.compile(
   rb'....\0\0\0\0\{|\x80[\x02-\x05]|PK\x03\x04|\x93NUMPY|\x89HDF|GGUF',
   re.DOTALL,
 )
-# The files without a suffix that are opened in each folder.
+# Words for a parameter or a point in a run, in the name of a file or an array.
+_NAMES_PARAMETER = re.compile(
+  r'kernel|bias|weight|param|layer|dense|linear|conv|best|final|last|epoch|step'
+  r'|(?<![a-z])[wb]_?[0-9]*\.npy|(^|/)[0-9]+\.npy',
+  _FLAGS,
+)
+_NAMES_DATA = re.compile(
+  r'image|label|feature|input|target|train|test|token|preprocessing'
+  r'|(?<![a-z])([xy]|mean|data)\.npy',
+  _FLAGS,
+)
+# How many files of each kind are opened in a folder, and how much is read.
 _MAX_OPENED = 16
+_SAMPLE_BYTES = 64 << 10
 
 
 def first_bytes(file: epath.Path, entry: _base.Entry) -> bytes:
@@ -141,6 +154,8 @@ def _look_at(
     return [folder / step_folder.PINNED]
   above = folder.relative_to(root).parts
   found = [name for name in files if _has_the_name((*above, name))]
+  if len(found) <= _MAX_OPENED:
+    found = [x for x in found if not _holds_data(root, folder / x, files[x])]
   # Flax, for one, gives its files no suffix.
   bare = [
     name
@@ -163,6 +178,30 @@ def _has_the_name(parts: tuple[str, ...]) -> bool:
   if name in ZARR or (_ARRAYS.fullmatch(name) and not _SPLIT.fullmatch(name)):
     return _may_be_weights(parts[-1:] if '.msgpack' in name else parts)
   return _WEIGHTS.fullmatch(name) is not None
+
+
+def _holds_data(root: epath.Path, file: epath.Path, entry: _base.Entry) -> bool:
+  """Whether a NumPy file or a pickle shows that it holds data, and no model.
+
+  It is searched as text for the names of its arrays, and is never unpickled.
+  """
+  name = file.relative_to(root).as_posix()
+  says_weights = _SAYS_WEIGHTS.search(name) or _NAMES_PARAMETER.search(name)
+  if says_weights or not _ARRAYS.fullmatch(name):
+    return False
+  size = min(entry.size, _SAMPLE_BYTES)
+  head, tail = np.empty((2, size), np.uint8)  # A zip's list is at its end.
+  _files.read_spans(file, [(0, head)])
+  _files.read_spans(file, [(entry.size - size, tail)])
+  text = (head.tobytes() + tail.tobytes()).decode('latin-1')
+  if text.startswith('\x93NUMPY'):
+    return True  # A single array, whose name is not that of a parameter.
+  if not re.match('PK\x03\x04|\x80[\x02-\x05]', text):
+    return False
+  if _NAMES_PARAMETER.search(text):
+    return False
+  has_arrays = entry.size > size or re.search('npy|numpy|jax|torch', text)
+  return not has_arrays or _NAMES_DATA.search(text) is not None
 
 
 def _has_the_content(file: epath.Path, entry: _base.Entry) -> bool:

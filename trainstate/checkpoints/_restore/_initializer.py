@@ -1,6 +1,6 @@
 """A state that stays abstract until some of it is asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import contextlib
 import functools
 from typing import Any
@@ -15,16 +15,21 @@ from trainstate._tree import _shardings
 from trainstate._tree._types import PyTree
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._restore import _targets
+from trainstate.partitioning import _init
 from trainstate.partitioning import _placements
 
 _PLAIN = (jax.Array, np.ndarray, np.generic, *_leaves.PYTHON_TYPES)
+# Computes the leaves with the given indices, into the given shardings.
+_RunSome = Callable[[Mapping[int, Any]], dict[int, jax.Array]]
 
 
 class Initializer:
   """`make_state(*args)`, of which a restore needs the form and a few leaves.
 
-  The form comes from a trace wherever that shows where each array would lie.
-  Elsewhere the state is made, and lets go of each array that is to be read.
+  It is traced once. The trace gives the abstract state, and later computes the
+  leaves that the checkpoint does not fill. Where a trace cannot show how the
+  arrays would be sharded, the real state is made instead, and each array that
+  is to be read is dropped from it first.
   """
 
   def __init__(
@@ -33,90 +38,128 @@ class Initializer:
     args: Sequence[Any],
     partitioner: partitioning.BasePartitioner | None,
   ):
-    self._make_state, self._args = make_state, args
+    self._make: Callable[..., PyTree] = functools.partial(make_state, *args)
+    self._arrays: list[Any] = []
+    if partitioner is not None:
+      self._make, self._arrays = _with_only_arrays(make_state, args)
     self._partitioner = partitioner
     self._made: list[PyTree] = []  # The real state, until it is handed on.
-    self._traced = True
+    self._run_some: _RunSome | None = None
 
   @functools.cached_property
   def target(self) -> PyTree:
-    """The state with abstract arrays, which lie where the real ones would."""
-    if (target := self._trace()) is not None:
-      return target
-    self._traced = False
-    self._made.append(self.everything())
-    return _abstracted(self._made[0], lambda _: True)
+    """The state with abstract arrays, sharded as the real ones would be."""
+    if self._partitioner is None:
+      traced = _trace_unpartitioned(self._make)
+    else:
+      traced = self._trace_partitioned(self._partitioner)
+    if traced is None:
+      self._made.append(self.everything())
+      return _abstracted(self._made[0], lambda _: True)
+    target, self._run_some = traced
+    return target
 
   def everything(self) -> PyTree:
     """The real state."""
     if self._made:
       return self._made.pop()
     if self._partitioner is None:
-      return self._make_state(*self._args)
-    return self._partitioner.init(self._make_state, *self._args)
+      return self._make()
+    if self._run_some is not None:
+      return self.all_but(set())
+    return self._partitioner.init(self._make, *self._arrays)
 
   def all_but(self, paths: set[str]) -> PyTree:
     """The target with every leaf real, except those at `paths`."""
-    target = self.target
-    entries = _serialization.FlatTree(target).entries
+    entries = _serialization.FlatTree(self.target).entries
     skipped = {id(entries[path].value) for path in paths}
-    leaves, unflatten = _nnx.flatten(target)
+    leaves, unflatten = _nnx.flatten(self.target)
     shardings = {
       i: x.sharding
       for i, x in enumerate(leaves)
       if isinstance(x, jax.ShapeDtypeStruct) and id(x) not in skipped
     }
-    if not self._traced:
+    if self._run_some is None:
       return _abstracted(self.everything(), lambda i: i not in shardings)
-    if not shardings:
-      return target
-
-    def some(*args: Any) -> dict[int, Any]:
-      made = _nnx.flatten(self._make_state(*args))[0]
-      return {i: made[i] for i in shardings}
-
-    # XLA drops the work for the leaves that are not returned.
-    if self._partitioner is None:
-      real = jax.jit(lambda: some(*self._args))()
-    else:
-      real = self._partitioner._init_into(shardings, some, *self._args)
+    real = self._run_some(shardings) if shardings else {}
     return unflatten([real.get(i, x) for i, x in enumerate(leaves)])
-
-  def _trace(self) -> PyTree | None:
-    """The abstract state, or `None` if only the real one tells its form."""
-    if self._partitioner is not None:
-      return self._trace_partitioned(self._partitioner)
-    mesh = _shardings.mesh_in_force()
-    if mesh is not None and not mesh.are_all_axes_explicit:
-      return None
-    found = []
-
-    def trace() -> None:
-      state = self._make_state(*self._args)
-      if all(map(_is_plain, jax.tree.leaves(state))):
-        leaves, unflatten = _nnx.flatten(state)
-        found.append(([_outlive_trace(x, mesh) for x in leaves], unflatten))
-
-    # What cannot be traced may still run, and if not, running it says why.
-    with contextlib.suppress(Exception):
-      closed = jax.make_jaxpr(trace)()
-      if found and _stays_on(mesh, closed):
-        leaves, unflatten = found[0]
-        return unflatten(leaves)
-    return None
 
   def _trace_partitioned(
     self, partitioner: partitioning.BasePartitioner
-  ) -> PyTree | None:
+  ) -> tuple[PyTree, _RunSome] | None:
     refs: list[bool] = []
 
-    def make_state(*args: Any) -> PyTree:
-      state = self._make_state(*args)
+    def make(*arrays: Any) -> PyTree:
+      state = self._make(*arrays)
       refs.extend(map(_nnx.is_ref, jax.tree.leaves(state)))
       return state
 
-    target = partitioner.abstract_init(make_state, *self._args)
-    return None if any(refs) else target  # A ref has no abstract form.
+    init, shardings = partitioner._traced_init(make, *self._arrays)
+    if any(refs):  # A ref has no abstract form.
+      return None
+    return init.abstract(shardings), init.run_some
+
+
+def _with_only_arrays(
+  make_state: Callable[..., PyTree], args: Sequence[Any]
+) -> tuple[Callable[..., PyTree], list[Any]]:
+  """Returns `make_state` as a function of the arrays in `args`, and those.
+
+  A partitioner traces only these. Widths, names and configs stay as they are.
+  """
+  flat = [jax.tree.flatten(arg) for arg in args]
+
+  def make(*arrays: Any) -> PyTree:
+    given = iter(arrays)
+    return make_state(
+      *[
+        form.unflatten([next(given) if _is_array(x) else x for x in leaves])
+        if any(map(_is_array, leaves))
+        else arg
+        for arg, (leaves, form) in zip(args, flat)
+      ]
+    )
+
+  return make, [x for leaves, _ in flat for x in leaves if _is_array(x)]
+
+
+def _is_array(x: Any) -> bool:
+  return isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+
+
+def _trace_unpartitioned(
+  make_state: Callable[[], PyTree],
+) -> tuple[PyTree, _RunSome] | None:
+  """Traces a function, unless only running it shows where its arrays are."""
+  mesh = _shardings.mesh_in_force()
+  if mesh is not None and not mesh.are_all_axes_explicit:
+    return None
+  target: list[tuple[Callable[..., PyTree], list[Any]]] = []
+  positions: dict[int, int] = {}
+
+  # NumPy arrays and Python values must not become results of the trace, which
+  # would turn them into JAX arrays.
+  def tracers() -> list[Any]:
+    state = make_state()
+    if not all(map(_is_plain, jax.tree.leaves(state))):
+      return []
+    leaves, unflatten = _nnx.flatten(state)
+    target[:] = [(unflatten, [_outlive_trace(x, mesh) for x in leaves])]
+    traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
+    positions.update({i: n for n, i in enumerate(traced)})
+    return [leaves[i] for i in traced]
+
+  def run_some(shardings: Mapping[int, Any]) -> dict[int, jax.Array]:
+    made = trace.run({positions[i]: None for i in shardings})
+    return {i: made[positions[i]] for i in shardings}
+
+  # What cannot be traced may still run, and if not, running it says why.
+  with contextlib.suppress(Exception):
+    trace = _init.Trace(tracers, (), mesh)
+    if target and _stays_on(mesh, trace.jaxpr):
+      unflatten, leaves = target[0]
+      return unflatten(leaves), run_some
+  return None
 
 
 def _is_plain(x: Any) -> bool:

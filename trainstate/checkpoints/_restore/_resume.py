@@ -1,6 +1,7 @@
 """Restores what a checkpoint has, and initialises only the rest."""
 
 from collections.abc import Callable
+import functools
 from typing import Any, TypeVar
 import warnings
 
@@ -15,6 +16,7 @@ from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _initializer
+from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
@@ -34,19 +36,20 @@ def restore_or_init(
 ) -> _restore.Restored[T]:
   """Restores the latest step, or runs `make_state(*args)` if there is none.
 
-  The result's `restored` says which. Either way each array lies where
+  The result's `restored` says which. Either way each array is placed where
   `make_state`, or the partitioner, would put it. A run whose steps are all
   damaged raises.
 
   On a restore `make_state` is traced, and only the leaves that keep their own
   values are initialised. With no partitioner, a trace does not show shardings
-  along Auto axes, nor those on a mesh that is not in force. Then `make_state`
-  runs, and its arrays are released before the stored ones are read.
+  along Auto axes, nor those on another mesh than the current one. Then
+  `make_state` runs, and its arrays are freed before the stored ones are read.
 
   Args:
     path: A run folder, a step folder or a file. It need not exist.
     make_state: Builds the state, or any other tree.
-    *args: Its arguments.
+    *args: Its arguments. A partitioner traces the arrays among them, and all
+      others, such as widths and names, are passed as they are.
     partitioner: Shards the state, whether it is read or initialised.
     required: Raise if there is no checkpoint, as a warm start should.
     step: As for `restore`. Naming a step makes it required.
@@ -72,37 +75,45 @@ def restore_or_init(
     (False, 7)
   """
   initializer = _initializer.Initializer(make_state, args, partitioner)
+  mesh = _shardings.mesh_in_force() if partitioner is None else partitioner.mesh
   try:
-    restorer = _restorer(initializer, options, iterator)
+    rules = _rules.Rules(**options)
+    iterators.named(iterator)
+    # Only the state's shardings tell whether the hosts restore it together.
+    joint = jax.process_count() > 1 and _restore.spans_hosts(initializer.target)
   except BaseException as error:
-    mesh = (
-      _shardings.mesh_in_force() if partitioner is None else partitioner.mesh
-    )
     if isinstance(mesh, jax.sharding.Mesh) and mesh.is_multi_process:
       _hosts.Group('a restore').abandon(error)  # The others wait for us.
     raise
+  group = _hosts.Group('a restore', joint=joint)
+
+  @functools.cache  # Nothing is traced until a checkpoint has been found.
+  def restorer() -> _restore.Restorer:
+    try:
+      target = initializer.target
+    except _errors.CheckpointError as error:
+      # `make_state` read another checkpoint, whose damage or absence must not
+      # be taken for that of this one.
+      raise _errors.CheckpointError(str(error)) from error
+    try:
+      return _restore.Restorer(
+        target, rules, iterator, initializer.all_but, group
+      )
+    except _errors.CheckpointError:  # A serialization handler may need values.
+      target = initializer.everything()
+      return _restore.Restorer(target, rules, iterator, group=group)
+
   try:
-    return restorer.from_path(path, step)
+    return _read.with_checkpoint(
+      path, step, lambda source: restorer().from_source(source), group
+    )
   except _errors.NothingThereError as error:
     if required or step is not None:
       raise
     if _steps.find(_files.absolute(path)).numbered:
       warnings.warn(f'Starting from scratch: {error}', stacklevel=2)
-  values = [
-    p for p, x in restorer.flat.entries.items() if hasattr(x.value, 'shape')
-  ]
-  report = _report.Report(kept=values)
-  return _restore.Restored(initializer.everything(), {}, None, report, None)
-
-
-def _restorer(
-  initializer: _initializer.Initializer,
-  options: dict[str, Any],
-  iterator: iterators.Iterators | None,
-) -> _restore.Restorer:
-  rules = _rules.Rules(**options)
-  target = initializer.target
-  try:
-    return _restore.Restorer(target, rules, iterator, initializer.all_but)
-  except _errors.CheckpointError:  # A serialization handler may need values.
-    return _restore.Restorer(initializer.everything(), rules, iterator)
+  state = initializer.everything()
+  # This also refuses a state that no checkpoint could hold, before it trains.
+  entries = _restore.Restorer(state, rules, group=group).flat.entries
+  values = [path for path, x in entries.items() if hasattr(x.value, 'shape')]
+  return _restore.Restored(state, {}, None, _report.Report(kept=values), None)
