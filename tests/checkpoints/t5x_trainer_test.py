@@ -27,7 +27,7 @@ from trainstate import testing
 from trainstate import utils
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._restore import _read
-from trainstate.checkpoints._run import _manager
+from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._storage import _local
 
 Error = checkpoints.CheckpointError
@@ -477,12 +477,9 @@ class FindingTest(Case):
   @parameterized.parameters((1e-8, 10), (2, 2 * 10**9), (None, None), (0, None))
   def test_concurrent_gb(self, concurrent_gb, max_host_bytes):
     saver = checkpointer(initializer('body', 'head'), self.run_dir)
-    spy = mock.patch.object(
-      _manager, 'CheckpointManager', wraps=_manager.CheckpointManager
-    )
-    with spy as made:
+    with mock.patch.object(_saver, 'Saver', wraps=_saver.Saver) as made:
       saver.save(pretrained(), concurrent_gb=concurrent_gb)
-    self.assertEqual(made.call_args.kwargs['max_host_bytes'], max_host_bytes)
+    self.assertEqual(made.call_args.args[1], max_host_bytes)
     testing.assert_states_equal(saver.restore(), pretrained())
     with self.assertSays('`concurrent_gb` is -1'):
       saver.save(pretrained(), concurrent_gb=-1)

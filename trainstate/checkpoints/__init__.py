@@ -1,6 +1,9 @@
 """Checkpoints that are verified on every read, and restore onto any mesh."""
 
+import jax
+
 from trainstate._compat import _left_out
+from trainstate._tree import _types
 from trainstate.checkpoints._core._errors import CheckpointError
 from trainstate.checkpoints._core._source import CheckpointInfo
 from trainstate.checkpoints._mapping._report import Report
@@ -17,8 +20,10 @@ from trainstate.checkpoints._restore._resume import restore_or_init
 from trainstate.checkpoints._run._follow import follow
 from trainstate.checkpoints._run._manager import CheckpointManager
 from trainstate.checkpoints._save._write import save
+from trainstate.checkpoints._t5x import _configs
 from trainstate.checkpoints._t5x._checkpointers import Checkpointer
 from trainstate.checkpoints._t5x._checkpointers import SaveBestCheckpointer
+from trainstate.checkpoints._t5x._events import populate_metrics_for_steps
 from trainstate.checkpoints._t5x._functions import VERSION
 from trainstate.checkpoints._t5x._functions import all_steps
 from trainstate.checkpoints._t5x._functions import find_checkpoint
@@ -31,6 +36,13 @@ from trainstate.checkpoints._t5x._helpers import get_local_data
 from trainstate.checkpoints._t5x._interface import (
   OrbaxCheckpointManagerInterface,
 )
+from trainstate.checkpoints._t5x._lazy import LazyArray
+from trainstate.checkpoints._t5x._low_level import fake_param_info
+from trainstate.checkpoints._t5x._low_level import (
+  register_ts_spec_for_serialization,
+)
+from trainstate.checkpoints._t5x._positions import DatasetArgs
+from trainstate.checkpoints._t5x._positions import DatasetCheckpointHandler
 from trainstate.checkpoints._t5x._transformations import (
   RestoreStateTransformationFn,
 )
@@ -51,6 +63,9 @@ __all__ = [
   'CheckpointInfo',
   'CheckpointManager',
   'Checkpointer',
+  'DatasetArgs',
+  'DatasetCheckpointHandler',
+  'LazyArray',
   'OrbaxCheckpointManagerInterface',
   'PyTreeDef',
   'PytreeLog',
@@ -67,6 +82,7 @@ __all__ = [
   'convert',
   'diff',
   'export',
+  'fake_param_info',
   'find_checkpoint',
   'follow',
   'get_checkpoint_dir',
@@ -76,6 +92,8 @@ __all__ = [
   'latest_step',
   'load',
   'load_t5x_checkpoint',
+  'populate_metrics_for_steps',
+  'register_ts_spec_for_serialization',
   'resize',
   'restore',
   'restore_or_init',
@@ -84,5 +102,12 @@ __all__ = [
   'unstack',
   'verify',
 ]
+
+# The names of types that T5X has here.
+CheckpointerConstructor = _configs.CheckpointerFactory
+CheckpointManagerConstructor = _configs.ManagerFactory
+LazyAwaitableArray = LazyThreadPoolArray = LazyArray
+PartitionSpec = jax.sharding.PartitionSpec
+PyTree = _types.PyTree
 
 _left_out.explain(__name__)

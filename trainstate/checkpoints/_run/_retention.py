@@ -26,7 +26,6 @@ class Policy:
   keep_best: int | None
   best_metric: str | None
   best_mode: str
-  keep_unrated: bool = False
 
   def __post_init__(self) -> None:
     for name in ('keep', 'keep_every', 'keep_best'):
@@ -64,6 +63,4 @@ class Policy:
     kept = self.counted(steps)
     if self.keep_every:
       kept.update(n for n in steps if n % self.keep_every == 0)
-    if self.keep_unrated:
-      kept.update(n for n, m in steps.items() if self.best_metric not in m)
     return sorted(steps.keys() - kept)

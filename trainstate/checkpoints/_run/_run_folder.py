@@ -41,12 +41,10 @@ class RunFolder:
 
   Attributes:
     path: The folder.
-    rate: May add to the metrics by which steps are ranked.
   """
 
   def __init__(self, path: epath.Path):
     self.path = path
-    self.rate: Callable[[Ratings], Ratings] = lambda ratings: ratings
     self._claim: _claim.Claim | None = None
     self._swept = False
     self._damaged: set[epath.Path] = set()
@@ -193,7 +191,7 @@ class RunFolder:
     unknown = [path for path in folders.values() if path not in self._summaries]
     self._map(lambda path: self._summary(step_folder.StepFolder(path)), unknown)
     known = {n: self._summaries.get(path) for n, path in folders.items()}
-    return self.rate({n: x.metrics for n, x in known.items() if x is not None})
+    return {n: x.metrics for n, x in known.items() if x is not None}
 
   def _without_hollow(
     self,

@@ -1,10 +1,9 @@
-"""T5X's blocking checkpointers, and what they share with its manager."""
+"""T5X's blocking checkpointers."""
 
 from collections.abc import Mapping
-import dataclasses
 import math
 import threading
-from typing import Any, NoReturn
+from typing import Any
 
 from etils import epath
 import jax
@@ -13,83 +12,19 @@ from trainstate import partitioning
 from trainstate import train_state as state_lib
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats.native import iterators
-from trainstate.checkpoints._run import _manager
-from trainstate.checkpoints._storage import _hosts
-from trainstate.checkpoints._t5x import _advice
-from trainstate.checkpoints._t5x import _keeping
-from trainstate.checkpoints._t5x import _template
+from trainstate.checkpoints._run import _run_folder
+from trainstate.checkpoints._run import _saver
+from trainstate.checkpoints._storage import _files
+from trainstate.checkpoints._t5x import _base
+from trainstate.checkpoints._t5x import _positions
 from trainstate.checkpoints._t5x import _transformations
 
 
-class Base:
-  """A run's folder, and the form of its state."""
-
-  def __init__(
-    self,
-    directory: epath.PathLike,
-    keeping: _keeping.Keeping,
-    train_state: state_lib.TrainState,
-    partitioner: partitioning.BasePartitioner | None,
-    iterator: iterators.Iterators | None,
-    save_dtype: jax.typing.DTypeLike | None,
-    restore_dtype: jax.typing.DTypeLike | None,
-  ):
-    iterators.named(iterator)
-    self._template = _template.Template(train_state, partitioner, restore_dtype)
-    self._saved_iterator = self._restored_iterator = iterator
-    self._save_dtype, self._keeping = save_dtype, keeping
-    self._manager = keeping.manager(directory)
-
-  def all_steps(self) -> list[int]:
-    """Returns the finished steps, in order."""
-    return self._manager.all_steps()
-
-  def latest_step(self) -> int | None:
-    """Returns the last of `all_steps`, or `None`."""
-    return self._manager.latest_step()
-
-  def _save(
-    self,
-    manager: _manager.CheckpointManager,
-    state: state_lib.TrainState,
-    functions: _transformations.SaveFns,
-    metrics: Mapping[str, float] | None,
-  ) -> None:
-    self._keeping.check_metrics(metrics)
-    with _hosts.Group('the transformations of a save'):
-      step = int(state.step)
-      tree = _transformations.to_save(state, self._save_dtype, functions)
-    with _advice.for_checkpointer():
-      manager.save(step, tree, metrics=metrics, iterator=self._saved_iterator)
-
-  def _restore(
-    self,
-    step: int | None,
-    path: epath.PathLike | None,
-    functions: _transformations.RestoreFns,
-    fallback_state: Mapping[str, Any] | None,
-    lazy_parameters: bool,
-    options: Mapping[str, Any],
-  ) -> state_lib.TrainState:
-    if step is not None and path is not None:
-      raise _errors.CheckpointError(
-        'At most one of `step` or `path` may be provided.'
-      )
-    self._manager._saver.settle()
-    with _advice.for_checkpointer():
-      return self._template.restore(
-        self._manager.directory if path is None else path,
-        step,
-        functions,
-        fallback_state,
-        lazy_parameters,
-        self._restored_iterator,
-        options,
-      )
-
-
-class Checkpointer(Base):
+class Checkpointer(_base.Base):
   """Saves the steps of a run, blocking, and restores them onto the mesh.
+
+  `keep`, `checkpoints_dir` and `restore_dtype` are attributes too, which may be
+  set between calls.
 
   Examples:
     >>> import jax.numpy as jnp
@@ -123,26 +58,41 @@ class Checkpointer(Base):
       train_state: A state, which may be abstract.
       partitioner: Shards what is restored, unless `params_on_devices` is off.
       checkpoints_dir: The run's folder, on a disk or in a bucket.
-      dataset_iterator: A data iterator with `get_state` and `set_state`.
+      dataset_iterator: A data iterator of Grain's kind or of CLU's.
       keep: How many of the highest steps to keep; by default all.
       save_dtype: The float type to save parameters in; by default their own.
       restore_dtype: The float type to restore them in; by default as stored.
-      keep_dataset_checkpoints: Unused: a data position is part of its step.
+      keep_dataset_checkpoints: Only warns: a data position is part of its step.
 
     Raises:
-      CheckpointError: `keep` is negative, or the iterator has no `get_state`.
+      CheckpointError: `keep` is negative, or the iterator cannot be saved.
     """
     super().__init__(
-      checkpoints_dir or '.',
-      _keeping.Keeping(keep),
       train_state,
       partitioner,
+      checkpoints_dir or '.',
       dataset_iterator,
+      keep,
       save_dtype,
       restore_dtype,
+      keep_dataset_checkpoints,
     )
-    self.checkpoints_dir, self.keep = checkpoints_dir, keep
-    self._saving = threading.Lock()
+    self._checkpoints_dir, self._saving = checkpoints_dir, threading.Lock()
+
+  @property
+  def checkpoints_dir(self) -> epath.PathLike:
+    """The run's folder, as it was given."""
+    return self._checkpoints_dir
+
+  @checkpoints_dir.setter
+  def checkpoints_dir(self, path: epath.PathLike) -> None:
+    self._folder, self._checkpoints_dir = _files.absolute(path or '.'), path
+
+  def all_dataset_checkpoint_steps(self) -> list[int]:
+    """Returns those of `all_steps` that have a data position."""
+    with _errors.translated('list', self._folder):
+      folders = self._step_folders().items()
+      return [step for step, path in folders if _positions.has_position(path)]
 
   def save(
     self,
@@ -151,8 +101,11 @@ class Checkpointer(Base):
     *,
     concurrent_gb: float | None = 128,
     metrics: Mapping[str, float] | None = None,
+    metadata: Mapping[str, Any] | None = None,
   ) -> None:
     """Saves at the state's step, and prunes the run. All hosts call it.
+
+    If the step holds this state already, it does nothing.
 
     Args:
       train_state: The state.
@@ -160,17 +113,22 @@ class Checkpointer(Base):
       concurrent_gb: Bounds the copy of the state in each host's memory, in
         units of 10^9 bytes. `None` and 0 set no bound.
       metrics: Numbers by which `SaveBestCheckpointer` ranks the step.
+      metadata: JSON to keep with the step.
 
     Raises:
-      CheckpointError: This step or a later one exists, another job writes to
-        the folder, or the storage failed.
+      CheckpointError: The step holds another state, a later step exists,
+        another job writes to the folder, or the storage failed.
     """
-    bound = _max_host_bytes(concurrent_gb)
-    with (
-      self._saving,
-      self._keeping.manager(self._manager.directory, bound) as manager,
-    ):
-      self._save(manager, train_state, state_transformation_fns, metrics)
+    run = _run_folder.RunFolder(self._folder)
+    saver = _saver.Saver(run, _max_host_bytes(concurrent_gb), False)
+    with self._saving, _base.blocking(saver):
+      self._save(
+        saver,
+        train_state,
+        state_transformation_fns,
+        metrics=metrics,
+        metadata=metadata,
+      )
 
   def restore(
     self,
@@ -210,26 +168,15 @@ class Checkpointer(Base):
       options,
     )
 
-  def restore_from_tf_checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
-    """Refuses, since TensorFlow checkpoints are not read.
-
-    Args:
-      *args: T5X's arguments.
-      **kwargs: T5X's arguments.
-
-    Raises:
-      CheckpointError: Always.
-    """
-    raise _errors.CheckpointError(
-      'trainstate does not read TensorFlow checkpoints. Convert it with T5X '
-      'first, or use a T5X or safetensors release of the model.'
-    )
-
-  convert_from_tf_checkpoint = restore_from_tf_checkpoint
+  convert_from_tf_checkpoint = _base.Base.restore_from_tf_checkpoint
 
 
 class SaveBestCheckpointer(Checkpointer):
   """A `Checkpointer` that keeps the best steps, and the latest.
+
+  It keeps the latest step, the multiples of `force_keep_period`, and the `keep`
+  best of the others. A step without a metric is kept too or, if
+  `keep_checkpoints_without_metrics` is false, ranks last.
 
   A step's metric is the one passed to `save`, or else the one in the
   TensorBoard files under `checkpoints_dir`, where `train/accuracy` is the tag
@@ -266,7 +213,7 @@ class SaveBestCheckpointer(Checkpointer):
       metric_mode: Whether the `max` or the `min` is best.
       keep_checkpoints_without_metrics: Keep the steps that lack the metric.
       force_keep_period: Keep the steps that are multiples of this.
-      keep_dataset_checkpoints: Unused: a data position is part of its step.
+      keep_dataset_checkpoints: As for `Checkpointer`.
 
     Raises:
       CheckpointError: An argument is out of its range.
@@ -279,14 +226,13 @@ class SaveBestCheckpointer(Checkpointer):
       keep=keep,
       save_dtype=save_dtype,
       restore_dtype=restore_dtype,
+      keep_dataset_checkpoints=keep_dataset_checkpoints,
     )
-    self._keeping = dataclasses.replace(
-      self._keeping,
-      force_keep_period=force_keep_period,
-      metric_name_to_monitor=metric_name_to_monitor,
-      metric_mode=metric_mode,
-      keep_checkpoints_without_metrics=keep_checkpoints_without_metrics,
-    )
+    self._force_keep_period = force_keep_period
+    self._metric_name_to_monitor = metric_name_to_monitor
+    self._metric_mode = metric_mode
+    self._keep_checkpoints_without_metrics = keep_checkpoints_without_metrics
+    self._check_keeping()
 
 
 def _max_host_bytes(concurrent_gb: float | None) -> int | None:

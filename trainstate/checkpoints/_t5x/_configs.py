@@ -30,7 +30,7 @@ class SaveCheckpointConfig:
     period: A save is due on the multiples of this.
     checkpoint_steps: A save is due on these steps too.
     keep: How many steps to keep; by default all.
-    keep_dataset_checkpoints: Unused: a data position is part of its step.
+    keep_dataset_checkpoints: Only warns: a data position is part of its step.
     save_dataset: Also save the position of the data iterator.
     checkpointer_cls: `Checkpointer`, `SaveBestCheckpointer` or a subclass, with
       any settings that gin or `functools.partial` has bound.

@@ -1,6 +1,6 @@
 """Reads one scalar's history out of TensorBoard's event files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 import struct
 from typing import Any
 
@@ -15,6 +15,28 @@ from trainstate.checkpoints._storage import _files
 _HEADER = struct.Struct('<QI')
 _FOOTER_BYTES = 4
 _DOUBLE = 2
+
+
+def populate_metrics_for_steps(
+  checkpoints_dir: epath.PathLike, metric_name: str, steps: Iterable[int]
+) -> dict[int, float]:
+  """Looks up a metric in the TensorBoard files of a run.
+
+  Args:
+    checkpoints_dir: The run's folder.
+    metric_name: Such as `train/accuracy`, for the tag `accuracy` in the
+      subfolder `train`.
+    steps: The steps to look up.
+
+  Returns:
+    The value for each of the steps that has one.
+
+  Raises:
+    CheckpointError: The files cannot be read.
+  """
+  with _errors.translated('read the metrics in', checkpoints_dir):
+    logged = scalars(_files.absolute(checkpoints_dir), metric_name)
+  return {step: logged[step] for step in steps if step in logged}
 
 
 def scalars(folder: epath.Path, name: str) -> dict[int, float]:

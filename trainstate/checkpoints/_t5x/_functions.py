@@ -13,10 +13,12 @@ from trainstate._tree import _types
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _steps
+from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import msgpack
 from trainstate.checkpoints._formats import unsupported
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._formats.orbax import tree as orbax_tree
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._t5x import _lazy
@@ -282,10 +284,37 @@ def _is_tensorflow(path: epath.Path) -> bool:
   return unsupported.is_tensorflow(path) and not _steps.finished(path)
 
 
+def _type_of(path: epath.Path) -> CheckpointTypes:
+  if _is_tensorflow(path):
+    return CheckpointTypes.T5X_TF
+  if path.name == 'checkpoint' and _files.stat(path) is None:
+    path = path.parent  # Programs name this file, which newer formats lack.
+  path = [path, *_steps.finished(path).values()][-1]
+  try:
+    kind = _read.inspect(path).format
+  except _errors.DamagedError:
+    if not _has_orbax_index(path):
+      raise
+    kind = 'orbax'  # Only this format needs its arrays in order to be opened.
+  is_orbax = kind in ('orbax', 'trainstate')
+  return CheckpointTypes.ORBAX if is_orbax else CheckpointTypes.T5X
+
+
+def _has_orbax_index(path: epath.Path) -> bool:
+  for place in (path, path / 'state', path / 'default'):
+    index = place if _files.is_file(place) else place / 'checkpoint'
+    if _files.is_file(index.parent / orbax_tree.FILE):
+      return True
+    if entry := _files.stat(index):
+      source = msgpack.MsgpackSource(flat_file.File.open(index, entry))
+      return bool(source.placeholders)
+  return False
+
+
 def detect_checkpoint_type(
   checkpoint_path: epath.PathLike, expected: CheckpointTypes | None = None
 ) -> CheckpointTypes:
-  """Tells the kind of a checkpoint.
+  """Tells the kind of a checkpoint from its index. The arrays may be missing.
 
   Args:
     checkpoint_path: A run folder, a step folder or a file.
@@ -299,13 +328,7 @@ def detect_checkpoint_type(
   """
   path = _files.absolute(checkpoint_path)
   with _errors.translated('read', path):
-    is_tensorflow = _is_tensorflow(path)
-  if is_tensorflow:
-    found = CheckpointTypes.T5X_TF
-  elif _read.inspect(path).format in ('orbax', 'trainstate'):
-    found = CheckpointTypes.ORBAX
-  else:
-    found = CheckpointTypes.T5X
+    found = _type_of(path)
   if expected not in (None, found):
     warnings.warn(f'{path} is of type {found}, not {expected}.', stacklevel=2)
   return found

@@ -24,7 +24,7 @@ class TrainStateInitializer:
 
   Attributes:
     global_train_state_shape: The state, abstract.
-    train_state_axes: Its mesh axes.
+    train_state_axes: Its mesh axes. `from_scratch` follows any that you set.
 
   Examples:
     >>> import jax
@@ -72,7 +72,7 @@ class TrainStateInitializer:
     self._make_state, self._partitioner = make_state, partitioner
     shape = partitioner.abstract_init(make_state, jax.random.PRNGKey(0))
     self.global_train_state_shape = shape
-    self.train_state_axes = partitioner.get_mesh_axes(shape)
+    self.train_state_axes = self._axes = partitioner.get_mesh_axes(shape)
 
   def from_scratch(self, init_rng: jax.Array) -> train_state.TrainState:
     """Initialises a state, each device its own part.
@@ -83,7 +83,10 @@ class TrainStateInitializer:
     Returns:
       The state at step 0.
     """
-    return self._partitioner.init(self._make_state, init_rng)
+    if self.train_state_axes is self._axes:
+      return self._partitioner.init(self._make_state, init_rng)
+    axes = self.train_state_axes
+    return self._partitioner.partition(self._make_state, None, axes)(init_rng)
 
   def from_checkpoints(
     self,

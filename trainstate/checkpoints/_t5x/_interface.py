@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 import contextlib
+import threading
 from typing import Any
 import weakref
 
-from absl import logging
 from etils import epath
 import jax
 import numpy as np
@@ -15,22 +15,21 @@ from trainstate import train_state as state_lib
 from trainstate._compat import _gin
 from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._run import _run_folder
+from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
+from trainstate.checkpoints._t5x import _base
 from trainstate.checkpoints._t5x import _checkpointers
-from trainstate.checkpoints._t5x import _keeping
 from trainstate.checkpoints._t5x import _transformations
 
 
 @_gin.configurable('trainstate.checkpoints')
-class OrbaxCheckpointManagerInterface(_checkpointers.Base):
+class OrbaxCheckpointManagerInterface(_base.Base):
   """Saves a run in the background, every `period` steps or at given ones.
 
   From its first save until `close`, it is the folder's only writer. In a job
   with several processes, all of them make the same calls.
-
-  Attributes:
-    directory: The run's folder.
   """
 
   def __init__(
@@ -63,7 +62,7 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
         best; by default all.
       period: A save is due on the multiples of this.
       checkpoint_steps: A save is due on these steps too.
-      keep_dataset_checkpoints: Unused: a data position is part of its step.
+      keep_dataset_checkpoints: As for `Checkpointer`.
       force_keep_period: As for `SaveBestCheckpointer`.
       metric_name_to_monitor: As for `SaveBestCheckpointer`.
       metric_mode: As for `SaveBestCheckpointer`.
@@ -72,30 +71,37 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
     Raises:
       CheckpointError: An argument is out of its range.
     """
-    keeping = _keeping.Keeping(
-      keep,
-      force_keep_period,
-      metric_name_to_monitor,
-      metric_mode,
-      keep_checkpoints_without_metrics,
-    )
+    self._force_keep_period = force_keep_period
+    self._metric_name_to_monitor = metric_name_to_monitor
+    self._metric_mode = metric_mode
+    self._keep_checkpoints_without_metrics = keep_checkpoints_without_metrics
     super().__init__(
-      directory,
-      keeping,
       train_state,
       partitioner,
+      directory,
       dataset_iterator,
+      keep,
       save_dtype,
       restore_dtype,
+      keep_dataset_checkpoints,
     )
-    self.directory = self._manager.directory
+    self._run = _run_folder.RunFolder(self._folder)
+    self._saver = _saver.Saver(self._run, None, False)
     self._period, self._steps = period, set(checkpoint_steps or ())
     self._last_step: int | None = None  # Until the run is listed.
     self._resumed: list[Callable[[], object]] = []
     # For `use_orbax=False`: saves block, and use a config's own classes.
     self._blocks = False
-    self._saver: _checkpointers.Checkpointer | None = None
+    self._writer: _checkpointers.Checkpointer | None = None
     self._reader: _checkpointers.Checkpointer | None = None
+
+  @property
+  def directory(self) -> epath.Path:
+    """The run's folder."""
+    return self._folder
+
+  def _settle(self) -> None:
+    self._saver.settle()
 
   def should_save(self, step: int) -> bool:
     """Says whether a save is due.
@@ -121,8 +127,8 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
     return step > self._last_step
 
   def _last_intact_step(self) -> int:
-    steps = reversed(self._manager.all_steps())
-    return next(filter(self._manager._run.holds, steps), -1)
+    steps = reversed(self.all_steps())
+    return next(filter(self._run.holds, steps), -1)
 
   @contextlib.contextmanager
   def _forgetting_on_failure(self) -> Iterator[None]:
@@ -149,30 +155,41 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
       metrics: Numbers by which `metric_name_to_monitor` ranks the step.
 
     Returns:
-      Whether it saves. The very state that `restore` has just read from this
-      run is not saved again.
+      Whether it saves. A step that holds this state already is left as it is.
 
     Raises:
-      CheckpointError: The last save failed, this step or a later one exists,
-        or another job writes to the folder.
+      CheckpointError: The last save failed, the step holds another state, a
+        later step exists, or another job writes to the folder.
     """
-    if self._is_resumed(train_state):
-      logging.info('%s has this state already.', self.directory)
+    step, functions = int(train_state.step), state_transformation_fns
+    if self._is_resumed(train_state) or not (force or self.should_save(step)):
       return False
-    if not (force or self.should_save(int(train_state.step))):
-      return False
-    functions = state_transformation_fns
+    # Once the program is ending, nothing may wait for the save later.
+    blocks = self._blocks or not threading.main_thread().is_alive()
     with self._forgetting_on_failure():
-      if self._saver is not None:
+      if self._writer is not None:
+        # A subclass's `save` does not say whether it wrote anything.
+        with _hosts.Group(f'the save of step {step}') as group:
+          saved = not group.lead(lambda: self._run.holds(step))
         options: Any = {} if metrics is None else {'metrics': metrics}
-        self._saver.save(train_state, functions, **options)
+        self._writer.save(train_state, functions, **options)
       else:
-        with self._manager if self._blocks else contextlib.nullcontext():
-          self._save(self._manager, train_state, functions, metrics)
-    self._last_step, self._resumed = int(train_state.step), []
-    return True
+        with (
+          _base.blocking(self._saver) if blocks else contextlib.nullcontext()
+        ):
+          saved = self._save(
+            self._saver, train_state, functions, metrics=metrics
+          )
+    if saved:
+      self._last_step, self._resumed = step, []
+    return saved
 
   def _is_resumed(self, state: state_lib.TrainState) -> bool:
+    """Returns whether these are the arrays that `restore` read from this run.
+
+    A trainer saves them before its first step. Comparing the content would not
+    do, since `restore_dtype` and `save_dtype` may have changed with the resume.
+    """
     leaves = jax.tree.leaves(state) if self._resumed else []
     return 0 < len(leaves) == len(self._resumed) and all(
       leaf is known() for leaf, known in zip(leaves, self._resumed)
@@ -218,9 +235,8 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
         fallback_state=fallback_state,
         **options,
       )
-    if path is None:
-      is_own = not (options or _transformations.effective(functions or ()))
-    else:
+    is_own = not (options or _transformations.effective(functions or ()))
+    if is_own and path is not None:
       folder = _files.absolute(path)
       is_own = folder.parent == self.directory and (
         _detect.step_number(folder.name) == int(state.step)
@@ -236,7 +252,7 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
       CheckpointError: It failed.
     """
     with self._forgetting_on_failure():
-      self._manager.wait()
+      self._saver.wait()
 
   def close(self) -> None:
     """Waits for the last save, and lets another writer have the folder.
@@ -245,7 +261,9 @@ class OrbaxCheckpointManagerInterface(_checkpointers.Base):
       CheckpointError: The last save failed.
     """
     self._last_step, self._resumed = None, []
-    self._manager.close()
+    with self._saver.lock:
+      self._saver.release()
+      self._saver.wait()
 
 
 def _reference(leaf: object) -> Callable[[], object]:

@@ -1,82 +1,88 @@
-"""T5X's settings for which steps to keep, as a `CheckpointManager`."""
+"""T5X's rules for which steps to keep."""
 
 from collections.abc import Mapping
 import dataclasses
 import functools
-import warnings
+import math
 
 from etils import epath
 
 from trainstate.checkpoints._core import _errors
-from trainstate.checkpoints._run import _manager
 from trainstate.checkpoints._run import _retention
-from trainstate.checkpoints._run import _run_folder
 from trainstate.checkpoints._t5x import _events
 
+_Steps = Mapping[int, _retention.Metrics]
 
-@dataclasses.dataclass(frozen=True)
-class Keeping:
-  """The arguments of `SaveBestCheckpointer` that have the same names."""
 
-  keep: int | None
-  force_keep_period: int | None = None
-  metric_name_to_monitor: str | None = None
-  metric_mode: str = 'max'
-  keep_checkpoints_without_metrics: bool = True
-
-  def __post_init__(self) -> None:
-    _retention.check_count('keep', self.keep or None)
-    if self.keep:
-      _retention.check_count('force_keep_period', self.force_keep_period)
-    ranks = self.metric_name_to_monitor is not None
-    if ranks and self.metric_mode not in ('min', 'max'):
-      raise _errors.CheckpointError(
-        f"`metric_mode` is {self.metric_mode!r}. Give 'min' or 'max'."
-      )
-
-  def check_metrics(self, metrics: Mapping[str, float] | None) -> None:
-    """Warns if a save has metrics, but not the one that ranks it."""
-    name = self.metric_name_to_monitor
-    if metrics and name is not None and name not in metrics:
-      warnings.warn(
-        f'`metric_name_to_monitor` is {name!r}, but this step has only '
-        f"{list(metrics)}. Unless TensorBoard's files have it, the step is "
-        'never among the best.',
-        stacklevel=4,
-      )
-
-  def manager(
-    self, directory: epath.PathLike, max_host_bytes: int | None = None
-  ) -> _manager.CheckpointManager:
-    """A manager that keeps these steps. Making one touches no storage."""
-    keep, metric = self.keep or None, self.metric_name_to_monitor
-    manager = _manager.CheckpointManager(
-      directory,
-      keep=keep if metric is None else None,
-      keep_every=self.force_keep_period if keep else None,
-      max_host_bytes=max_host_bytes,
+def policy(
+  directory: epath.Path,
+  keep: int | None,
+  force_keep_period: int | None,
+  metric_name_to_monitor: str | None,
+  metric_mode: str,
+  keep_checkpoints_without_metrics: bool,
+) -> _retention.Policy:
+  """Checks the arguments of `SaveBestCheckpointer`, and returns their rule."""
+  keep, period = keep or None, (keep and force_keep_period) or None
+  _retention.check_count('keep', keep)
+  _retention.check_count('force_keep_period', period)
+  if metric_name_to_monitor is None:
+    return _retention.Policy(keep, period, None, None, 'max')
+  if metric_mode not in ('min', 'max'):
+    raise _errors.CheckpointError(
+      f"`metric_mode` is {metric_mode!r}. Give 'min' or 'max'."
     )
-    if metric is not None:
-      manager._policy = dataclasses.replace(
-        manager._policy,
-        keep_best=keep,
-        best_metric=metric,
-        best_mode=self.metric_mode,
-        keep_unrated=self.keep_checkpoints_without_metrics,
-      )
-      manager._run.rate = functools.partial(
-        _with_logged, manager.directory, metric
-      )
-      manager._rated = True  # `check_metrics` warns, in the words of T5X.
-    return manager
+  return _Best(
+    keep=None,
+    keep_every=period,
+    keep_best=keep,
+    best_metric=metric_name_to_monitor,
+    best_mode=metric_mode,
+    directory=directory,
+    keep_unrated=keep_checkpoints_without_metrics,
+  )
 
 
-def _with_logged(
-  directory: epath.Path, metric: str, ratings: _run_folder.Ratings
-) -> _run_folder.Ratings:
-  """Adds the metric from TensorBoard's files to the steps that lack it."""
-  logged = _events.scalars(directory, metric)
-  return {
-    step: {metric: logged[step], **own} if step in logged else own
-    for step, own in ratings.items()
-  }
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Best(_retention.Policy):
+  """Keeps the best steps on top of those that another rule keeps.
+
+  The latest step and the multiples of `keep_every` take none of the `keep_best`
+  places, and neither do the steps without a metric if `keep_unrated` is set.
+  Otherwise those rank last. Of equals, the later step ranks first.
+  """
+
+  directory: epath.Path
+  keep_unrated: bool
+
+  @functools.cached_property
+  def _logged(self) -> dict[int, float]:
+    """The metric in TensorBoard's files. Each save has a policy of its own."""
+    return _events.scalars(self.directory, self.best_metric or '')
+
+  def _score(self, steps: _Steps, step: int) -> float | None:
+    own = steps[step].get(self.best_metric or '')
+    return self._logged.get(step) if own is None else own
+
+  def _contenders(self, steps: _Steps) -> list[int]:
+    """Returns the steps that stay only if they are good enough, best first."""
+    scores = {
+      step: self._score(steps, step)
+      for step in sorted(steps)[:-1]
+      if not self.keep_every or step % self.keep_every
+    }
+
+    def rank(step: int) -> tuple[float, int]:
+      score = scores[step]
+      if score is None or math.isnan(score):
+        return math.inf, -step
+      return score if self.best_mode == 'min' else -score, -step
+
+    exempt = {n for n in scores if self.keep_unrated and scores[n] is None}
+    return sorted(scores.keys() - exempt, key=rank)
+
+  def counted(self, steps: _Steps) -> set[int]:
+    return {*sorted(steps)[-1:], *self._contenders(steps)[: self.keep_best]}
+
+  def surplus(self, steps: _Steps) -> list[int]:
+    return sorted(self._contenders(steps)[self.keep_best :])

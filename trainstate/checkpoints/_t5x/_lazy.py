@@ -1,7 +1,9 @@
 """Arrays that are read when they are asked for: `lazy_parameters=True`."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
 import functools
+import inspect
 from typing import Any
 
 from etils import epath
@@ -22,26 +24,59 @@ from trainstate.checkpoints._storage import _hosts
 
 
 class LazyArray:
-  """A stored array of which only the shape and the dtype have been read."""
+  """An array of which only the shape and the dtype have been read.
+
+  The leaves that `lazy_parameters=True` gives are of this class, which also has
+  T5X's names `LazyAwaitableArray` and `LazyThreadPoolArray`.
+
+  Args:
+    shape: The array's shape.
+    dtype: Its dtype.
+    get_fn: Returns the array, or an awaitable for it.
+
+  Examples:
+    >>> import numpy as np
+    >>> from trainstate import checkpoints
+    >>> lazy = checkpoints.LazyArray((2,), np.float64, lambda: np.ones(2))
+    >>> lazy.astype('int32').get()
+    array([1, 1], dtype=int32)
+  """
 
   def __init__(
-    self, shape: tuple[int, ...], dtype: Any, get: Callable[[], Any]
+    self, shape: Sequence[int], dtype: Any, get_fn: Callable[[], Any]
   ):
-    self.shape, self.dtype, self._get = shape, dtype, get
+    if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+      dtype = np.dtype(dtype)
+    self.shape, self.dtype, self._get = tuple(shape), dtype, get_fn
 
   @property
   def ndim(self) -> int:
+    """The number of dimensions."""
     return len(self.shape)
 
   def get(self) -> Any:
     """Reads all of the array onto this host, each time that it is called."""
-    return self._get()
+
+    async def awaited(pending: Any) -> Any:
+      return await pending
+
+    value = self._get()
+    return asyncio.run(awaited(value)) if inspect.isawaitable(value) else value
+
+  async def get_async(self) -> Any:
+    """Reads the array as `get` does, on another thread."""
+    return await asyncio.to_thread(self.get)
 
   def astype(self, dtype: jax.typing.DTypeLike) -> 'LazyArray':
-    """A lazy array that is cast once it is read."""
-    return LazyArray(
-      self.shape, np.dtype(dtype), lambda: np.asarray(self).astype(dtype)
-    )
+    """Casts the array, once it is read.
+
+    Args:
+      dtype: The new type.
+
+    Returns:
+      Another lazy array.
+    """
+    return LazyArray(self.shape, dtype, lambda: np.asarray(self).astype(dtype))
 
   def __array__(self, dtype: Any = None, copy: object = None) -> np.ndarray:
     return np.asarray(self.get(), dtype)

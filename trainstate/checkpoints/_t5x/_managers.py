@@ -42,10 +42,14 @@ class Recipe:
         keep_dataset_checkpoints=save.keep_dataset_checkpoints,
       )
     if isinstance(saver, _checkpointers.Checkpointer):
-      keeping = dataclasses.asdict(saver._keeping)
+      keeping = saver._keeping()
       if not isinstance(saver, _checkpointers.SaveBestCheckpointer):
         keeping = {'keep': keeping['keep']}
-      settings |= _given(save_dtype=saver._save_dtype, **keeping)
+      settings |= _given(
+        save_dtype=saver._save_dtype,
+        keep_dataset_checkpoints=saver.keep_dataset_checkpoints,
+        **keeping,
+      )
     manager = self._manager_class()(
       directory=self._directory(),
       train_state=self.state,
@@ -59,7 +63,7 @@ class Recipe:
       if save is not None and not save.save_dataset:
         manager._saved_iterator = None
       if not use_orbax:
-        manager._blocks, manager._saver, manager._reader = True, saver, reader
+        manager._blocks, manager._writer, manager._reader = True, saver, reader
     return manager
 
   @property

@@ -18,23 +18,28 @@ from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._t5x import _lazy
+from trainstate.checkpoints._t5x import _positions
 from trainstate.checkpoints._t5x import _transformations
 
 
+def abstract(state: Any) -> Any:
+  """Returns a state with the shapes and dtypes of this one, and no data."""
+  flat = _serialization.FlatTree(state)
+  return flat.rebuild(
+    {
+      path: jax.ShapeDtypeStruct(
+        x.shape, x.dtype, weak_type=getattr(x, 'weak_type', False)
+      )
+      for path, (_, _, x, _) in flat.entries.items()
+      if _trees.is_array(x)
+    }
+  )
+
+
 class Template:
-  """The form of a state, without its data."""
+  """Restores checkpoints into the form of an abstract state."""
 
   def __init__(self, state: Any, partitioner: Any, dtype: Any):
-    flat = _serialization.FlatTree(state)
-    state = flat.rebuild(
-      {
-        path: jax.ShapeDtypeStruct(
-          x.shape, x.dtype, weak_type=getattr(x, 'weak_type', False)
-        )
-        for path, (_, _, x, _) in flat.entries.items()
-        if _trees.is_array(x)
-      }
-    )
     params = _transformations.cast_floats(state.params, dtype)
     self._state = state.replace_params(params)
     self._partitioner, self._dtype = partitioner, dtype
@@ -119,6 +124,10 @@ class Template:
     restorer = self._restorer(options, fallback_state, iterator, lazy)
 
     def use(source: _source.Source) -> _restore.Restored:
+      if iterator is not None and source.format != 'trainstate':
+        restorer.group.each(
+          lambda: _positions.attach_t5x_files(source, self._partitioner)
+        )
       if functions:
         load = _lazy.state_dict if lazy else _read.state_dict
         tree = restorer.group.each(lambda: load(source))
@@ -126,6 +135,7 @@ class Template:
           tree = function(tree, self._state.state_dict())
         stored, source = source, _lazy.TreeSource(source.path, tree)
         source.iterators = stored.iterators
+        source.iterator_folder = stored.iterator_folder
       return restorer.from_source(source)
 
     result = _read.with_checkpoint(path, step, use, restorer.group)

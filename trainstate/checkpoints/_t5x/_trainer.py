@@ -14,7 +14,7 @@ from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
-from trainstate.checkpoints._t5x import _checkpointers
+from trainstate.checkpoints._t5x import _base
 from trainstate.checkpoints._t5x import _configs
 from trainstate.checkpoints._t5x import _initializer
 from trainstate.checkpoints._t5x import _interface
@@ -132,7 +132,7 @@ def restore(
       raise
 
   joint = (
-    not isinstance(checkpoint_manager, _checkpointers.Base)
+    not isinstance(checkpoint_manager, _base.Base)
     or checkpoint_manager._template.is_on_devices
   )
   states = [one(path) for path in _configs.as_list(paths)]

@@ -154,9 +154,14 @@ def cast_floats(params: _types.PyTree, dtype: Any) -> _types.PyTree:
 
 
 @dataclasses.dataclass(frozen=True)
-class _ParameterInfo:
+class ParameterInfo:
+  """What T5X's functions are told about one leaf."""
+
   name: str
   shape: tuple[int, ...]
+  ts_spec: Any = None
+  local_chunk_info: Any = None
+  axes: Any = None
 
 
 def to_save(state: Any, dtype: Any, functions: SaveFns) -> _types.PyTree:
@@ -167,7 +172,7 @@ def to_save(state: Any, dtype: Any, functions: SaveFns) -> _types.PyTree:
     return state
   tree = state.state_dict()
   infos = _trees.map_with_names(
-    lambda names, x: _ParameterInfo('/'.join(names), _trees.shape_of(x)), tree
+    lambda names, x: ParameterInfo('/'.join(names), _trees.shape_of(x)), tree
   )
   for function in functions:
     tree, infos = function(tree, infos)

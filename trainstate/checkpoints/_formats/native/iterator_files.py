@@ -22,14 +22,14 @@ from trainstate.checkpoints._storage import _files
 
 Record = dict[str, Any]
 
-# Stored names start with this, so it can never change.
-_FILENAME = 'train_ds'
+#: Stored names start with this, so it can never change.
+FILENAME = 'train_ds'
 
 
 def capture(iterator: Any) -> dict[str, bytes]:
   """Has an iterator save itself, and returns its files' contents by name."""
   with tempfile.TemporaryDirectory() as name:
-    iterator.save(epath.Path(name) / _FILENAME)
+    iterator.save(epath.Path(name) / FILENAME)
     folder = pathlib.Path(name)
     files = sorted(path for path in folder.rglob('*') if path.is_file())
     return {x.relative_to(folder).as_posix(): x.read_bytes() for x in files}
@@ -42,7 +42,7 @@ def replay(iterator: Any, contents: dict[str, np.ndarray]) -> None:
       file = pathlib.Path(folder, name)
       file.parent.mkdir(parents=True, exist_ok=True)
       file.write_bytes(content.data)
-    iterator.restore(epath.Path(folder) / _FILENAME)
+    iterator.restore(epath.Path(folder) / FILENAME)
 
 
 def record(name: str, file: str, content: bytes) -> Record:
