@@ -8,6 +8,7 @@ NAMES = (
   'nnx',
   'adafactor',
   'precision',
+  'muon',
   'checkpoints',
   'cold',
   'scale',

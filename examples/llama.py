@@ -51,11 +51,22 @@ LLAMA = checkpoints.WeightMap(
 )
 
 
-def param(rngs, shape, axes, scale=0.02, kind=nnx.Param):
+# The mesh axis that shards each named axis. `optimizers.muon` reads the names.
+RULES = {
+  **dict.fromkeys(['vocab', 'heads', 'mlp'], 'tensor'),
+  **dict.fromkeys(['layers', 'group', 'kv', 'pair', 'rank', 'scale']),
+  'embed': 'fsdp',
+}
+
+
+def param(rngs, axes, scale=0.02, kind=nnx.Param):
+  """A random parameter, given the size of each axis by its name."""
+  shape, spec = tuple(axes.values()), jax.P(*map(RULES.get, axes))
   value = scale * jax.random.normal(
-    rngs(), shape, jnp.bfloat16, out_sharding=jax.P(*axes)
+    rngs(), shape, jnp.bfloat16, out_sharding=spec
   )
-  return kind(value, out_sharding=axes)
+  rules = tuple(RULES.items())
+  return kind(value, out_sharding=tuple(axes), sharding_rules=rules)
 
 
 def einsum(spec, x, weight, *axes):
@@ -95,20 +106,18 @@ class Layers(nnx.Module):
       config['rms_norm_eps'],
     )
 
-    def stacked(shape, axes, **options):
+    def stacked(axes, **options):
       count = config['num_hidden_layers']
-      return param(rngs, (count, *shape), (None, *axes), **options)
+      return param(rngs, dict(layers=count, **axes), **options)
 
-    self.norm, self.mlp_norm = stacked([d], [None]), stacked([d], [None])
-    self.q = stacked([d, k, g, h], ['fsdp', 'tensor', None, None])
-    self.kv = stacked([d, 2, k, h], ['fsdp', None, 'tensor', None])
-    self.o = stacked([k, g, h, d], ['tensor', None, None, 'fsdp'])
-    self.up = stacked([d, 2, f], ['fsdp', None, 'tensor'])
-    self.down = stacked([f, d], ['tensor', 'fsdp'])
-    self.lora_a = stacked([f, RANK], ['tensor', None], kind=nnx.LoRAParam)
-    self.lora_b = stacked(
-      [RANK, d], [None, 'fsdp'], kind=nnx.LoRAParam, scale=0
-    )
+    self.norm, self.mlp_norm = stacked(dict(scale=d)), stacked(dict(scale=d))
+    self.q = stacked(dict(embed=d, heads=k, group=g, kv=h))
+    self.kv = stacked(dict(embed=d, pair=2, heads=k, kv=h))
+    self.o = stacked(dict(heads=k, group=g, kv=h, embed=d))
+    self.up = stacked(dict(embed=d, pair=2, mlp=f))
+    self.down = stacked(dict(mlp=f, embed=d))
+    self.lora_a = stacked(dict(mlp=f, rank=RANK), kind=nnx.LoRAParam)
+    self.lora_b = stacked(dict(rank=RANK, embed=d), kind=nnx.LoRAParam, scale=0)
 
   def __call__(self, x):
     y = rms_norm(x, self.norm[...], self.epsilon)
@@ -142,12 +151,12 @@ class Layers(nnx.Module):
 
 class Llama(nnx.Module):
   def __init__(self, config, rngs):
-    shape = config['vocab_size'], config['hidden_size']
-    self.embed = param(rngs, shape, ('tensor', 'fsdp'))
+    axes = dict(vocab=config['vocab_size'], embed=config['hidden_size'])
+    self.embed = param(rngs, axes)
     self.layers = Layers(config, rngs)
-    self.norm = param(rngs, shape[1:], (None,))
+    self.norm = param(rngs, dict(scale=axes['embed']))
     if not config.get('tie_word_embeddings'):
-      self.head = param(rngs, shape, ('tensor', 'fsdp'))
+      self.head = param(rngs, axes)
 
   def __call__(self, tokens):
     x = self.embed[...].at[tokens].get(out_sharding=jax.P('fsdp'))

@@ -8,6 +8,7 @@ from trainstate.optimizers._base import OptimizerDef
 from trainstate.optimizers._base import OptimizerState
 from trainstate.optimizers._low_precision import low_precision
 from trainstate.optimizers._multi import MultiOptimizer
+from trainstate.optimizers._muon import muon
 from trainstate.optimizers._optax import OptaxWrapper
 from trainstate.optimizers._optax_axes import OptaxStatePartitionRules
 from trainstate.optimizers._optax_factories import chain
@@ -34,6 +35,7 @@ __all__ = [
   'lars',
   'lion',
   'low_precision',
+  'muon',
   'noisy_sgd',
   'radam',
   'rmsprop',
