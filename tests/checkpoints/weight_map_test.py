@@ -20,7 +20,7 @@ from trainstate import optimizers
 from trainstate import testing
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._mapping import _loader
+from trainstate.checkpoints._mapping import _mapper
 from trainstate.checkpoints._mapping import _weight_map
 from trainstate.checkpoints._restore import _read
 
@@ -229,7 +229,7 @@ class PropertyTest(Case):
       x = Example.make(rng)
       table = WeightMap([x.rule])
       stored, ours = Recording(x.stored), Recording(support.nested(x.ours))
-      loader = _loader.Loader(table, stored.entries, ours.entries, False)
+      loader = _mapper.Mapper(table.rules, stored.entries, ours.entries, ())
       path, name = rng.choice(list(x.ours)), rng.choice(list(x.stored))
       for source, feed, expected in (
         (stored, loader.load(path, None).feed, x.ours[path]),
@@ -254,9 +254,9 @@ class PropertyTest(Case):
     stored = Recording({f'w{n}': numbers(8, 8) for n in range(4)})
     wanted = Recording({'w': zeros(*shape)}).entries
     table = WeightMap([('w{l}', 'w', pattern)])
-    feed = _loader.Loader(table, stored.entries, wanted, False).load('w', None)[
-      0
-    ]
+    feed = _mapper.Mapper(table.rules, stored.entries, wanted, ()).load(
+      'w', None
+    )[0]
     region = list(_regions.entire(shape))
     region[axis] = slice(0, shape[axis] // 2)
     needed = sum(_regions.size(part) for _, part in feed.needs(tuple(region)))
@@ -414,13 +414,13 @@ class LoadTest(Case):
   def test_tied_tensors(self):
     rules = ('head', 'w'), ('embed', 'w')
     stored = {'embed': numbers(2), 'head': numbers(2, start=5)}
-    with self.assertSays('fills it too', error=Error):
+    with self.assertSays('fills `w` too', error=Error):
       self.load(stored, {'w': zeros(2)}, *rules)
     state = self.load(stored, {'w': zeros(2)}, *rules, ignore='head').state
     assert_same_bits(
       self.export(state, *rules), dict.fromkeys(stored, numbers(2))
     )
-    with self.assertSays('`x`, which is made from', error=Error):
+    with self.assertSays('fills `x` too', '`allow_unused`', error=Error):
       self.export(stored, ('x', 'embed'), ('x', 'head'))
 
   def test_names_are_literal_and_no_name_loads_without_a_rule(self):

@@ -12,12 +12,14 @@ Patterns = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 
 def compile_one(pattern: Any, argument: str) -> re.Pattern[str]:
   try:
-    return re.compile(pattern)
-  except (re.error, TypeError) as error:
+    regex = re.compile(pattern)
+    regex.match('')  # A regex of bytes compiles, and fails on every path.
+  except (re.error, *_errors.MALFORMED) as error:
     raise _errors.CheckpointError(
-      f'{pattern!r} in `{argument}` is not a regular expression ({error}). For '
-      "'anything', write '.*'."
+      f'{pattern!r:.200} in `{argument}` is not a regular expression '
+      f"({error}). For 'anything', write '.*'."
     ) from None
+  return regex
 
 
 def compile_all(patterns: Any, argument: str) -> list[re.Pattern[str]]:

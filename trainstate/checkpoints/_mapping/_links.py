@@ -1,84 +1,99 @@
-"""Applies one rule of a weight map, in either direction, to actual shapes."""
+"""Applies one rule of a weight map, in either direction, to actual leaves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import contextlib
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _axes
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _names
 from trainstate.checkpoints._mapping import _rearranged
-from trainstate.checkpoints._mapping import _table
-from trainstate.checkpoints._mapping import _transforms
+from trainstate.checkpoints._mapping import _rule
+from trainstate.checkpoints._mapping import _scales
+from trainstate.checkpoints._mapping import _shapes
 
 Leaves = Mapping[str, _leaves.Leaf]
 
-TRANSPOSED = (
-  ' The shape is transposed: give the rule a pattern with its axes in the '
-  "stored order on the left, as 'out in -> in out' has."
-)
-
-
-class Goal(NamedTuple):
-  """The shape that a result should have, and what may be resized to it."""
-
-  shape: _axes.Shape
-  resize: _transforms.Resize | None = None
-
-  def accepts(self, shape: _axes.Shape) -> bool:
-    resizes = self.resize is not None and self.resize.allows(shape, self.shape)
-    return shape == self.shape or resizes
+MAX_RESULTS = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Solution:
-  """How sources make results: the pattern for their rank, and every size."""
-
-  pattern: _axes.Pattern
-  sizes: _axes.Sizes
-
-  @property
-  def shape(self) -> _axes.Shape:
-    return _axes.shape_of(self.pattern.result, self.sizes)
-
-
-class Link:
-  """A rule, with the leaves that it applies to.
+class Sides:
+  """What the rules of a weight map are applied to.
 
   "Source" is the side that is read, and "result" the side that is made: the
   stored tensors and our leaves on loading, and the other way round on export.
+
+  Attributes:
+    sources: The leaves that can be read.
+    wanted: The leaves of the target. An export or a conversion has none.
+    exporting: Whether the rules are read from right to left.
+    cast: Whether floats are going to be cast, so that their types may differ.
+    spared: Tells whether a source may go unread.
+    hint: Gives a sentence on the names most like that of a missing source.
+  """
+
+  sources: Leaves
+  wanted: Leaves
+  exporting: bool
+  cast: bool
+  spared: Callable[[str], bool]
+  hint: Callable[[str], str]
+
+
+class Made(NamedTuple):
+  """A result's feed, and which share of its sources that is.
+
+  Attributes:
+    feed: The feed.
+    note: What was done to the sources, if anything.
+    counts: Into how many results each source is split, along each placeholder.
+    position: Which of them this is.
+  """
+
+  feed: _feeds.Feed
+  note: str
+  counts: tuple[int, ...]
+  position: tuple[int, ...]
+
+
+class Link:
+  """A rule, with the sources that it applies to.
 
   Attributes:
     rule: The rule.
     source: The name of the sources.
     result: The name of the results.
     joined: The placeholder that `concat` is for, if any.
-    gathered: The placeholders that count the sources of one result.
     split: The placeholders that count the results of one source.
   """
 
-  def __init__(
-    self, rule: _table.Rule, leaves: Leaves, *, exporting: bool, cast: bool
-  ):
-    self.rule, self.joined = rule, rule._joined
-    self._leaves, self._cast = leaves, cast
-    self.source, self.result = rule._names[:: -1 if exporting else 1]
-    self._pattern = rule._axes.reversed() if exporting else rule._axes
-    self._function = rule.save if exporting else rule.load
+  def __init__(self, rule: _rule.Rule, sides: Sides):
+    self.rule, self.joined, self._sides = rule, rule._joined, sides
+    self.source, self.result = rule._names[:: -1 if sides.exporting else 1]
+    self._function = rule.save if sides.exporting else rule.load
     ins, outs = self.source.words, self.result.words
-    self.gathered = [n for n in ins if n not in outs and n != self.joined]
     self.split = [n for n in outs if n not in ins and n != self.joined]
+    self._gathered = [n for n in ins if n not in outs and n != self.joined]
     self._shared = [name for name in ins if name in outs]
+    words = {n: (ins | outs)[n] for n in self.split + self._gathered}
+    self._solver = _shapes.Solver(
+      rule._axes.reversed() if sides.exporting else rule._axes,
+      {n: int(x) for n, x in (rule.sizes or {}).items() if n != self.joined},  # type: ignore[arg-type]
+      {name: len(each) for name, each in words.items() if each},
+    )
     self._groups: dict[tuple[int, ...], dict[str, _names.Values]] = {}
-    for path, leaf in leaves.items():
-      values = self.source.match(path) if leaf.is_value else None
-      if values is not None and self.result.holds(values):
-        self._groups.setdefault(self._key(values), {})[path] = values
+
+  def add(self, path: str, values: _names.Values) -> None:
+    """Records a source, with what the placeholders in its name stand for."""
+    self._groups.setdefault(self._key(values), {})[path] = values
 
   def _key(self, values: _names.Values) -> tuple[int, ...]:
     return tuple(values[name] for name in self._shared)
@@ -91,176 +106,219 @@ class Link:
     """The sources for these values of the shared placeholders."""
     return list(self._groups.get(self._key(values), ()))
 
-  def counts(self, values: _names.Values) -> _axes.Sizes:
+  def results(self, values: _names.Values) -> Iterator[_names.Values]:
+    """The placeholders of each result that one group of sources can make."""
+    parts = self._parts(values)
+    for part in parts[:1] if self._sides.exporting else parts:
+      _, solution = self._arrange(part, None)
+      sizes = [solution.sizes[name] for name in self.split]
+      if max([math.prod(sizes), *sizes]) > MAX_RESULTS:
+        raise _feeds.Misfit(f'It would make over {MAX_RESULTS:,} tensors.')
+      for at in np.ndindex(*sizes):
+        yield part | dict(zip(self.split, at))
+
+  def make(
+    self,
+    values: _names.Values,
+    goal: _shapes.Goal | None = None,
+    dtype: np.dtype | None = None,
+  ) -> Made:
+    """Describes one result.
+
+    Args:
+      values: What the placeholders in its name stand for.
+      goal: The shape that is wanted, if that is known.
+      dtype: The type that is wanted, if that is known.
+    """
+    if not (self._sides.exporting and self.joined):
+      return self._make_part(values, goal, dtype)
+    sizes = [self._arrange(x, None)[1].sizes for x in self._parts(values)]
+    if any(x[name] != sizes[0][name] for x in sizes for name in self.split):
+      raise _feeds.Misfit('Its parts differ in their number of layers.')
+    made = [self._make_part(x, None, None) for x in self._parts(values)]
+    parts = self._in_one_type([each.feed for each in made])
+    axis = self._concat_axis(len(parts[0].leaf.shape))
+    kinds = {
+      (part.leaf.dtype, _feeds.replaced(part.leaf.shape, axis, 0))
+      for part in parts
+    }
+    if len(kinds) > 1:
+      found = ', '.join(f'{x.leaf.dtype}{list(x.leaf.shape)}' for x in parts)
+      raise _feeds.Misfit(f'{found} cannot be joined along axis {axis}.')
+    return made[0]._replace(feed=_feeds.Joined(parts, axis))
+
+  def _make_part(
+    self,
+    values: _names.Values,
+    goal: _shapes.Goal | None,
+    dtype: np.dtype | None,
+  ) -> Made:
+    grid, (pattern, sizes) = self._arrange(values, goal)
+    if any(values[name] >= sizes[name] for name in self.split):
+      raise _feeds.Absent(self.result.format(values))
+    first = next(iter(grid.values()))
+    if function := self._function:
+      made = _type_made(function, first.leaf, dtype)
+      grid = {at: _feeds.Mapped(x, function, made) for at, x in grid.items()}
+    if pattern.source == pattern.result:
+      feed = grid[()]
+    else:
+      _rearranged.check_alike([first])
+      fixed = {name: values[name] for name in self.split}
+      feed = _rearranged.Rearranged(grid, self._gathered, pattern, sizes, fixed)
+    counts = {name: sizes[name] for name in self.split}
+    if self.joined:
+      counts[self.joined] = len(self._parts(values))
+    notes = [
+      self.rule.pattern,
+      len(grid) > 1 and f'from {len(grid)} tensors',
+      counts and 'one part',
+      self.rule.scales and 'scaled',
+      self.rule.load and 'load',
+    ]
+    note = ', '.join(x for x in notes if isinstance(x, str))
+    position = tuple(values[name] for name in counts)
+    return Made(feed, note, tuple(counts.values()), position)
+
+  def _arrange(
+    self, values: _names.Values, goal: _shapes.Goal | None
+  ) -> tuple[_rearranged.Grid, _shapes.Solution]:
+    """The sources of a result, and the sizes of all axes."""
+    if self._sides.exporting and self.rule.scales:
+      raise _feeds.Misfit(
+        'It has `scales`, and an export does not quantise. Export with a rule '
+        'that has none.'
+      )
+    if self._sides.exporting and self.rule.load and not self.rule.save:
+      raise _feeds.Misfit('It has `load` and no `save`. Give it the inverse.')
+    counts, span = self._counts(values), None
+    if self._sides.exporting:  # Each part of `concat` has a shape of its own.
+      shape = self._source(self.source.format(self._first(values))).leaf.shape
+    else:
+      shape = self._sides.sources[self.paths(values)[0]].shape
+    if self.joined and not self._sides.exporting:
+      axis, index = self._concat_axis(len(shape)), values[self.joined]
+      lengths = self._lengths(values, shape, counts, axis)
+      span = slice(sum(lengths[:index]), sum(lengths[: index + 1]))
+      shape = _feeds.replaced(shape, axis, lengths[index])
+    solution = self._solver.fit(shape, counts, goal)
+    grid = self._grid(values, solution.sizes)
+    if span is not None:
+      grid = {at: _feeds.Part(x, axis, span) for at, x in grid.items()}
+    return grid, solution
+
+  def _first(self, values: _names.Values) -> _names.Values:
+    return values | dict.fromkeys(self._gathered, 0)
+
+  def _parts(self, values: _names.Values) -> list[_names.Values]:
+    """The placeholders of each part of `concat`; without it, of the whole."""
+    if self.joined is None:
+      return [values]
+    count = len(self.rule._names[1].words[self.joined] or ())
+    return [values | {self.joined: index} for index in range(count)]
+
+  def _counts(self, values: _names.Values) -> _axes.Sizes:
     """How many sources there are along each gathered axis, counted from 0."""
     group = self._groups[self._key(values)].values()
+
+    def spared(name: str, index: int) -> bool:
+      return self._sides.spared(self.source.format(values | {name: index}))
+
     counts = {}
-    for name in self.gathered:
+    for name in self._gathered:
+      if words := self.source.words[name]:
+        counts[name] = len(words)
+        continue
       seen = {found[name] for found in group}
-      unbroken = next(n for n in itertools.count(1) if n not in seen)
-      counts[name] = len(self.source.words[name] or ()) or unbroken
+      counts[name] = next(n for n in itertools.count(1) if n not in seen)
+      # With no target to tell their number, spared last layers are left out.
+      if not self._sides.wanted and not spared(name, 0):
+        while spared(name, counts[name] - 1):
+          counts[name] -= 1
     return counts
 
-  def grid(
-    self, values: _names.Values, counts: _axes.Sizes
+  def _source(self, path: str) -> _feeds.Feed:
+    leaf = self._sides.sources.get(path)
+    if leaf is None or not leaf.is_value:
+      hint = self._sides.hint(path)
+      raise _feeds.Misfit(f'It needs `{path}` too, which is missing.{hint}')
+    return _feeds.Feed(leaf, path)
+
+  def _grid(
+    self, values: _names.Values, sizes: _axes.Sizes
   ) -> _rearranged.Grid:
     """The sources of one result, all of which have to exist and be alike."""
     grid = {}
-    for at in np.ndindex(*[counts[name] for name in self.gathered]):
-      path = self.source.format({**values, **dict(zip(self.gathered, at))})
-      leaf = self._leaves.get(path)
-      if leaf is None or not leaf.is_value:
-        others = [p for p in self._leaves if self.source.match(p) is None]
-        close = ', '.join(f'`{p}`' for p in _names.nearest(path, others))
-        hint = f' The nearest other names are {close}.' if close else ''
-        raise _feeds.Misfit(f'It needs `{path}` too, which is missing.{hint}')
-      grid[at] = _feeds.Feed(leaf, path)
+    for at in np.ndindex(*[sizes[name] for name in self._gathered]):
+      own = values | dict(zip(self._gathered, at))
+      grid[at] = self._source(self.source.format(own))
+      if self.rule._scales:
+        scales = self._source(self.rule._scales.format(own))
+        grid[at] = _scales.Scaled(grid[at], scales, self.rule.block)
+    if not grid:
+      raise _feeds.Misfit('It would be made from no tensor at all.')
     if len(grid) > 1:
-      grid = dict(zip(grid, self.in_one_type(list(grid.values()))))
+      grid = dict(zip(grid, self._in_one_type(list(grid.values()))))
       _rearranged.check_alike(grid.values())
     return grid
 
-  def in_one_type(self, feeds: list[_feeds.Feed]) -> list[_feeds.Feed]:
-    """Widens floats of several types, if they are to be cast anyway."""
+  def _in_one_type(self, feeds: list[_feeds.Feed]) -> list[_feeds.Feed]:
+    """Gives floats of several types a common one, if they are cast anyway."""
     dtypes = {feed.leaf.dtype for feed in feeds}
     if len(dtypes) == 1 or not (
-      self._cast and all(map(_leaves.is_float, dtypes))
+      self._sides.cast and all(map(_leaves.is_float, dtypes))
     ):
       return feeds
     wide = np.dtype(f'f{max(4, *[dtype.itemsize for dtype in dtypes])}')
     return [feed.astype(wide) for feed in feeds]
 
-  def solve(
-    self,
-    shape: _axes.Shape,
-    counts: _axes.Sizes,
-    goal: Goal | None = None,
-    unknown_axis: int | None = None,
-  ) -> Solution:
-    """Finds the size of every axis.
-
-    Args:
-      shape: The shape of each source.
-      counts: The sizes of gathered axes, as far as they are settled.
-      goal: What the result should be like, if that is known.
-      unknown_axis: An axis of `shape` whose size is not known.
-    """
-    pattern = self._pattern.for_rank(len(shape))
-    given = dict(counts)
-    for name in self.split + self.gathered:
-      words = self.result.words.get(name) or self.source.words.get(name)
-      given.update({name: len(words)} if words else {})
-    equations: list[_axes.Equation] = [
-      ((name,), int(size))  # type: ignore[arg-type]
-      for name, size in (self.rule.sizes or {}).items()
-      if name != self.joined
-    ]
-    equations += [
-      equation
-      for axis, equation in enumerate(zip(pattern.source, shape))
-      if axis != unknown_axis
-    ]
-    sizes = _axes.propagate(equations, given)
-    if goal is not None:
-      if len(goal.shape) != len(pattern.result):
-        raise _feeds.Misfit(f'That gives {len(pattern.result)} dimensions.')
-      # An axis that the sources settle may differ, and so may be resized.
-      resized = goal.resize.axis if goal.resize else None
-      equations += [
-        (group, size)
-        for axis, (group, size) in enumerate(zip(pattern.result, goal.shape))
-        if not sizes.keys() >= set(group)
-        and resized not in (axis, axis - len(goal.shape))
-      ]
-    return Solution(pattern, pattern.solve(equations, sizes))
-
-  def fit(
-    self, shape: _axes.Shape, counts: _axes.Sizes, goal: Goal
-  ) -> Solution:
-    """Like `solve`, for a result that has to meet its goal."""
-    try:
-      solution = self.solve(shape, counts, goal)
-      if goal.accepts(solution.shape):
-        return solution
-      reason = f'That gives the shape {solution.shape}.'
-      swapped = sorted(solution.shape) == sorted(goal.shape)
-    except _feeds.Misfit as misfit:
-      reason, swapped = str(misfit), False
-    # The target may have another number of layers than are stored.
-    for trial in [shape, shape[::-1]]:
-      with contextlib.suppress(_feeds.Misfit):
-        solution = self.solve(trial, {} if trial is shape else counts, goal)
-        if goal.accepts(solution.shape) and trial is not shape:
-          swapped = True
-        elif goal.accepts(solution.shape) and not swapped:
-          return solution
-    raise _feeds.Misfit(reason + TRANSPOSED * swapped)
-
-  def concat_axis(self, rank: int) -> int:
+  def _concat_axis(self, rank: int) -> int:
     """The axis that `concat` names, counted from the first."""
     axis = int(self.rule.concat or 0)
     if not -rank <= axis < rank:
       raise _feeds.Misfit(f'The stored tensor has no axis {axis} for `concat`.')
     return axis % rank
 
-  def parts(self) -> Sequence[str]:
-    """The words of the placeholder that `concat` is for."""
-    return self.rule._names[1].words.get(self.joined or '') or ()
-
-  def check_lengths(
-    self, lengths: Sequence[int], shape: _axes.Shape, axis: int
-  ) -> None:
-    """Raises a `Misfit` unless parts of these lengths make up the axis."""
-    if sum(lengths) != shape[axis]:
-      raise _feeds.Misfit(
-        f'Its parts {", ".join(self.parts())} have the lengths {list(lengths)} '
-        f'along axis {axis}, which do not add up to {shape[axis]}.'
-      )
-
-  def cut(
-    self, grid: _rearranged.Grid, lengths: Sequence[int], index: int
-  ) -> _rearranged.Grid:
-    """One of the parts that each stored tensor joins."""
-    shape = next(iter(grid.values())).leaf.shape
-    axis = self.concat_axis(len(shape))
-    self.check_lengths(lengths, shape, axis)
-    span = slice(sum(lengths[:index]), sum(lengths[: index + 1]))
-    return {at: _feeds.Part(feed, axis, span) for at, feed in grid.items()}
-
-  def given_lengths(self) -> list[int] | None:
-    """The lengths of the parts, if the rule's `sizes` has them."""
-    lengths = (self.rule.sizes or {}).get(self.joined or '')
-    return [int(n) for n in lengths] if isinstance(lengths, Sequence) else None
-
-  def feed(
+  def _lengths(
     self,
-    grid: _rearranged.Grid,
-    solution: Solution,
     values: _names.Values,
-    dtype: np.dtype | None = None,
-  ) -> _feeds.Feed:
-    """The result for these values of its placeholders.
+    shape: _axes.Shape,
+    counts: _axes.Sizes,
+    axis: int,
+  ) -> list[int]:
+    """The lengths of a stored tensor's parts, from `sizes` or the target."""
+    given = (self.rule.sizes or {}).get(self.joined or '')
+    if isinstance(given, Sequence):
+      return _checked(list(map(int, given)), shape, axis)
+    paths = [self.result.format(part) for part in self._parts(values)]
+    leaves = map(self._sides.wanted.get, paths)
+    goals = [
+      _shapes.Goal(x.shape) if x and x.is_value else None for x in leaves
+    ]
+    if goals.count(None) > 1:
+      raise _feeds.Misfit(
+        f'Without a target that has `{paths[goals.index(None)]}`, the lengths '
+        'of the parts are not known. Give the rule '
+        f"sizes={{'{self.joined}': [...]}}."
+      )
+    try:
+      lengths = self._solver.lengths(shape, counts, axis, goals)
+      return _checked(lengths, shape, axis)
+    except _feeds.Misfit as misfit:
+      hint, mirrored = '', len(shape) - 1 - axis
+      with contextlib.suppress(_feeds.Misfit):
+        lengths = self._solver.lengths(shape[::-1], counts, mirrored, goals)
+        hint = _shapes.TRANSPOSED if sum(lengths) == shape[axis] else ''
+      raise _feeds.Misfit(f'{misfit}{hint}') from None
 
-    Args:
-      grid: Its sources.
-      solution: Their axes.
-      values: The placeholders of the result's name.
-      dtype: The type that is wanted, if that is known.
-    """
-    first = next(iter(grid.values()))
-    if self._function is not None:
-      made = _type_made(self._function, first.leaf, dtype)
-      grid = {
-        at: _feeds.Mapped(feed, self._function, made)
-        for at, feed in grid.items()
-      }
-    if solution.pattern.source == solution.pattern.result:
-      return grid[()]
-    _rearranged.check_alike([first])
-    fixed = {name: values[name] for name in self.split}
-    return _rearranged.Rearranged(
-      grid, self.gathered, solution.pattern, solution.sizes, fixed
+
+def _checked(lengths: list[int], shape: _axes.Shape, axis: int) -> list[int]:
+  if sum(lengths) != shape[axis]:
+    raise _feeds.Misfit(
+      f'Its parts have the lengths {lengths} along axis {axis}, which do not '
+      f'add up to {shape[axis]}.'
     )
+  return lengths
 
 
 def _type_made(
@@ -270,8 +328,14 @@ def _type_made(
   if leaf.kind == 'key' or not _leaves.is_number(leaf.dtype):
     raise _feeds.Misfit(f'A function cannot apply to a {leaf.type_name}.')
   sample = np.ones((1,) * len(leaf.shape), leaf.dtype)
-  with np.errstate(all='ignore'):
-    dtype = np.asarray(function(sample)).dtype
+  try:
+    with np.errstate(all='ignore'):
+      dtype = np.asarray(function(sample)).dtype
+  except Exception as error:
+    reason = _errors.reason(error)
+    raise _feeds.Misfit(f'Its function fails on an array: {reason}') from error
+  if not _leaves.is_number(dtype):
+    raise _feeds.Misfit('Its function has to return an array of numbers.')
   # NumPy widens bfloat16 in much arithmetic, which is not the rule's intent.
   floats = _leaves.is_float(dtype) and _leaves.is_float(leaf.dtype)
   intended = wanted is not None and dtype == wanted

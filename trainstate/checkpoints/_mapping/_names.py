@@ -1,14 +1,21 @@
 """Names with placeholders, such as `layers.{l}.{c:k,v}_proj.weight`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+import dataclasses
 import difflib
 import re
+from typing import Generic, TypeVar
+
+T = TypeVar('T')
 
 # The number that each placeholder stands for.
 Values = dict[str, int]
+# The words that may stand at one place of a name, or `None` for any number.
+Words = tuple[str, ...] | None
 
 _PLACEHOLDER = re.compile(r'\{([^{}]*)\}')
 _NUMBER = '0|[1-9][0-9]{0,8}'
+_DIGITS = re.compile('[0-9]{0,9}')
 _MAX_LENGTH = 4096
 _MAX_PLACEHOLDERS = 8
 
@@ -21,10 +28,15 @@ class Name:
     words: Each placeholder's words, in order, or `None` if it is a number.
   """
 
-  def __init__(self, text: str):
-    """Parses `text`, or raises a `ValueError`."""
-    self.text = text
-    self.words: dict[str, tuple[str, ...] | None] = {}
+  def __init__(self, text: str, known: Mapping[str, Words] | None = None):
+    """Parses `text`, or raises a `ValueError`.
+
+    Args:
+      text: The name.
+      known: The words of placeholders for which `text` lists none.
+    """
+    self.text, self._known = text, known or {}
+    self.words: dict[str, Words] = {}
     parts = _PLACEHOLDER.split(text)
     if len(text) > _MAX_LENGTH or len(parts) // 2 > _MAX_PLACEHOLDERS:
       raise ValueError(
@@ -54,10 +66,18 @@ class Name:
     words = tuple(w.strip() for w in listed.split(',')) if colon else None
     if words and (not listed or len(set(words)) < len(words)):
       raise ValueError(f'{{{inside}}} needs words that differ')
+    words = words or self._known.get(name)
     # A later `{c}` in the same name repeats the first.
     if self.words.setdefault(name, words) != words and colon:
       raise ValueError(f'{{{name}}} has two meanings in {self.text!r}')
     return name
+
+  def steps(self) -> list[Words]:
+    """What may stand at each place of a matching path, from left to right."""
+    steps: list[Words] = [(self._literals[0],)]
+    for name, literal in zip(self._places, self._literals[1:]):
+      steps += [self.words[name], (literal,)]
+    return steps
 
   def match(self, path: str) -> Values | None:
     """What the placeholders stand for in `path`; `None` if it is another."""
@@ -86,6 +106,59 @@ class Name:
       words, value = self.words[name], values.get(name, 0)
       text += (words[value] if words else str(value)) + literal
     return text
+
+
+@dataclasses.dataclass(eq=False)
+class _Node:
+  """The place in an `Index` after the first steps of some names.
+
+  Attributes:
+    children: The node after each next step.
+    by_word: Those nodes, by the length of a word and then by the word.
+    ends: The positions in the index of the names that end here.
+  """
+
+  children: dict[Words, '_Node'] = dataclasses.field(default_factory=dict)
+  by_word: dict[int, dict[str, list['_Node']]] = dataclasses.field(
+    default_factory=dict
+  )
+  ends: list[int] = dataclasses.field(default_factory=list)
+
+
+class Index(Generic[T]):
+  """A trie that finds the names that match a path, without trying each one."""
+
+  def __init__(self, items: Iterable[tuple[Name, T]]):
+    self._items, self._root = list(items), _Node()
+    for position, (name, _) in enumerate(self._items):
+      node = self._root
+      for step in name.steps():
+        if step not in node.children:
+          node.children[step] = child = _Node()
+          for word in step or ():
+            words = node.by_word.setdefault(len(word), {})
+            words.setdefault(word, []).append(child)
+        node = node.children[step]
+      node.ends.append(position)
+
+  def find(self, path: str) -> list[tuple[T, Values]]:
+    """The items whose names match, in order, each with its placeholders."""
+    positions: list[int] = []
+    level = {(self._root, 0)}
+    while level:
+      following = set()
+      for node, at in level:
+        positions += node.ends if at == len(path) else []
+        for length, words in node.by_word.items():
+          children = words.get(path[at : at + length], ())
+          following.update([(child, at + length) for child in children])
+        if None in node.children and (digits := _DIGITS.match(path, at)):
+          ends = range(at + 1, digits.end() + 1)
+          following.update([(node.children[None], end) for end in ends])
+      level = following
+    items = [self._items[position] for position in sorted(positions)]
+    matches = [(item, name.match(path)) for name, item in items]
+    return [(item, values) for item, values in matches if values is not None]
 
 
 def family(path: str) -> str:

@@ -11,8 +11,8 @@ from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _feeds
-from trainstate.checkpoints._mapping import _loader
 from trainstate.checkpoints._mapping import _locate
+from trainstate.checkpoints._mapping import _mapper
 from trainstate.checkpoints._mapping import _rearranged
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _rules
@@ -82,8 +82,9 @@ class Router:
     self.stored_roles = _roles.Roles(stored)
     self.wanted_roles = _roles.Roles(wanted)
     self.locator = _locate.Locator(stored, wanted, rules, foreign)
-    self.loader = rules.weight_map and _loader.Loader(
-      rules.weight_map, stored, wanted, rules.cast
+    table = rules.weight_map
+    self.loader = table and _mapper.Mapper(
+      table.rules, stored, wanted, table.ignore, cast=rules.cast
     )
     self._factor_rules = factor_rules
     self._moves = [*[(t.pattern, t) for t in rules.restacks], *rules.renames]
@@ -125,7 +126,7 @@ class Router:
       raise _feeds.Absent(source)
     return _feeds.Feed(self._stored[found], found)
 
-  def _mapped(self, path: str, loader: _loader.Loader) -> _feeds.Feed:
+  def _mapped(self, path: str, loader: _mapper.Mapper) -> _feeds.Feed:
     feed, note, counts, position = loader.load(path, self._resize_rule(path))
     for source in feed.paths if counts else ():
       self.shares.setdefault((source, counts), set()).add(position)
@@ -262,8 +263,10 @@ class Router:
   ) -> _feeds.Feed:
     want = self._wanted[path]
     old, new = feed.leaf.shape, want.shape
-    if old == new or {feed.leaf.kind, want.kind} & {'python', 'key'}:
+    if old == new or 'python' in (feed.leaf.kind, want.kind):
       return feed
+    if 'key' in (feed.leaf.kind, want.kind):
+      return self._resize_keys(path, feed)
     is_slot = self.wanted_roles.role(path) == _leaves.SLOT
     if owner is not None and (is_slot or owner in self._resized):
       param = self._resized.get(owner, _Resized((), (), None))
@@ -280,6 +283,26 @@ class Router:
     if result.grows and fill is not None:
       _check_fill(fill, want, feed)
     self.notes[path].append(f'resized from {old} to {new}')
+    return result
+
+  def _resize_keys(self, path: str, feed: _feeds.Feed) -> _feeds.Feed:
+    """Resizes PRNG keys, which either side may hold as their integers."""
+    have, want, rule = feed.leaf, self._wanted[path], self._resize_rule(path)
+    rank = len(have.shape if have.kind == 'key' else want.shape)
+    old, new = have.data_shape, want.data_shape
+    if old == new or old[rank:] != new[rank:] or rule is None:
+      return feed
+    if not rule.allows(old[:rank], new[:rank]):
+      return feed
+    result = _feeds.Resized(feed, new[: len(have.shape)], None)
+    if result.grows and rule.fill is not None:
+      misfit = _feeds.Misfit(
+        'It holds PRNG keys, and a `fill` would make all new ones the same. '
+        "Leave out `fill`, so that they keep the target's values."
+      )
+      misfit.paths = feed.paths
+      raise misfit
+    self.notes[path].append(f'resized from {old[:rank]} to {new[:rank]}')
     return result
 
 
