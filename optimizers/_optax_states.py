@@ -15,11 +15,6 @@ from trainstate.optimizers import _explicit
 
 Flag = bool | jax.Array
 
-#: The fields of optax's states that start as a copy of the parameters.
-WEIGHT_COPIES = frozenset(
-  ('cache', 'init_params', 'init_particles', 'params0', 'x0', 'z')
-)
-
 # The transformations that hold some steps back, and how their states before and
 # after a step show that it was let through.
 _GATES: dict[type, Callable[[Any, Any], Flag]] = {
@@ -85,8 +80,14 @@ def evaluation_params(params: PyTree, slots: PyTree) -> PyTree:
           f'`{"/".join(("z", *names))}` matches no parameter. Put '
           '`schedule_free` outside the transformation that rearranges them.'
         )
-      wide = jnp.promote_types(jnp.result_type(y), jnp.float32)
-      b1 = jnp.asarray(state.b1, wide)
-      z = _explicit.placed_like(z, y)
-      leaves[names] = ((y - (1 - b1) * z) / b1).astype(jnp.result_type(y))
+      y, b1 = jnp.asarray(y), jnp.asarray(state.b1)
+      leaves[names] = evaluation_point(y, _explicit.placed_like(z, y), b1)
   return _trees.map_with_names(lambda names, _: leaves[names], params)
+
+
+def evaluation_point(y: Any, z: Any, b1: Any) -> Any:
+  """Solves y = b1 x + (1 - b1) z for x, in NumPy and JAX arrays alike."""
+  wide = jnp.promote_types(y.dtype, jnp.float32)
+  # In a batch of states, `b1` has the leading axes of the parameters.
+  b1 = b1.astype(wide).reshape(b1.shape + (1,) * (y.ndim - b1.ndim))
+  return ((y.astype(wide) - (1 - b1) * z.astype(wide)) / b1).astype(y.dtype)

@@ -69,7 +69,8 @@ def _is_a(node: object, module: str, *names: str) -> bool:
   )
 
 
-def _is_flax_state(node: object) -> bool:
+def is_flax_state(node: object) -> bool:
+  """Whether `node` is the `TrainState` of Linen or of NNX."""
   return _is_a(node, 'flax.training.train_state', 'TrainState') or _is_a(
     node, 'flax.nnx', 'TrainState'
   )
@@ -83,7 +84,7 @@ def _is_optax_state(node: object) -> bool:
 def _declares(node: object) -> bool:
   return type(node) is not dict and (
     _serialization.is_state(node)
-    or _is_flax_state(node)
+    or is_flax_state(node)
     or _is_optax_state(node)
     or _is_a(node, 'flax.nnx', 'State', 'Pytree', 'Variable')
   )
@@ -108,7 +109,7 @@ def _params_key(
   node: object, paths: list[str], flat: _serialization.FlatTree, depth: int
 ) -> str | None:
   """Where a state has its parameters, if its layout is T5X's or Flax's."""
-  if _is_flax_state(node):
+  if is_flax_state(node):
     key = 'params'
   elif _serialization.is_state(node):
     key = 'target'

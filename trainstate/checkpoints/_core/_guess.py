@@ -17,6 +17,17 @@ from trainstate.checkpoints._core import _state_keys
 _KEY_NAME = re.compile(r'rng|(^|[/_])keys?(/value)?$', re.IGNORECASE)
 _COUNT_NAME = re.compile(r'rng.*/count(/value)?$', re.IGNORECASE)
 
+# The fields of optax's states that start as a copy of the parameters.
+_WEIGHT_COPIES = (
+  'cache',
+  'init_params',
+  'init_particles',
+  'params0',
+  'x0',
+  'z',
+)
+_SCHEDULE_FREE = ('b1', 'max_lr', 'step_count', 'weight_sum')
+
 
 class Guess:
   """Recognises T5X's states and Flax's, also inside other trees.
@@ -146,3 +157,23 @@ def is_random(path: str, leaf: _leaves.Leaf) -> bool:
   # Packed weights are such integers too, and attention has its `key`.
   is_key = leaf.shape[-1:] in ((2,), (4,)) and _KEY_NAME.search(path)
   return bool(is_key or _COUNT_NAME.search(path))
+
+
+def is_weight_copy(slot_name: _trees.Names) -> bool:
+  """Whether a slot copies the weights, if its optimizer is not at hand."""
+  return bool(slot_name) and slot_name[-1] in _WEIGHT_COPIES
+
+
+def counted_with(path: str) -> list[str] | None:
+  """The counts that go up with such a slot, or `None` if it is no count."""
+  if path.rpartition('/')[2] != 'count':
+    return None
+  # Inside `optax.MultiSteps`, a count sees only the real updates.
+  outside, inside, _ = path.rpartition('inner_opt_state/')
+  return [f'{outside}gradient_step'] if inside else []
+
+
+def schedule_free_states(leaves: Mapping[str, _leaves.Leaf]) -> list[str]:
+  """The paths at which a checkpoint holds optax's `ScheduleFreeState`."""
+  nodes = [path.removesuffix('/b1') for path in leaves if path.endswith('/b1')]
+  return [x for x in nodes if all(f'{x}/{k}' in leaves for k in _SCHEDULE_FREE)]

@@ -6,12 +6,14 @@ initial parameters, or a schedule that is back at its first step.
 
 from collections.abc import Mapping
 
+from trainstate.checkpoints._core import _guess
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _precision
 from trainstate.checkpoints._mapping import _roles
-from trainstate.optimizers import _optax_states
+from trainstate.checkpoints._mapping import _target_slots
+from trainstate.optimizers import _slots
 
 Leaves = Mapping[str, _leaves.Leaf]
 
@@ -34,10 +36,11 @@ class Followers:
     leaves: Leaves,
     roles: _roles.Roles,
     averages: tuple[str, ...],
+    slots: _target_slots.TargetSlots,
     feeds: Mapping[str, _feeds.Feed],
   ):
-    """Takes the target's leaves, roles and averages, and the plan's feeds."""
-    self._leaves, self._roles = leaves, roles
+    """Takes the description of the target, and then the plan's feeds."""
+    self._leaves, self._roles, self._slots = leaves, roles, slots
     self._averages, self._feeds = averages, feeds
     self.uncast: dict[str, _feeds.Feed] = {}
 
@@ -46,17 +49,29 @@ class Followers:
 
     Those are averages, master weights, and slots such as schedule-free's `z`.
     """
-    owner = self._roles.owner(path)
-    if owner is None or owner not in self._feeds:
+    param = self._copied(path)
+    if param is None or param not in self._feeds:
       return None
     if _precision.is_master(path, self._roles):
-      return self._as(self.uncast[owner], path)
-    is_copy = path.startswith(self._averages) or (
-      self._roles.role(path) == _leaves.SLOT
-      and self._leaves[owner].shape == self._leaves[path].shape
-      and _optax_states.WEIGHT_COPIES & {*self._roles.slot_name(path)[-1:]}
-    )
-    return self._as(self._feeds[owner], path) if is_copy else None
+      return self._as(self.uncast[param], path)
+    return self._as(self._feeds[param], path)
+
+  def _copied(self, path: str) -> str | None:
+    """The parameter that a leaf starts as a copy of, if there is one."""
+    owner = self._roles.owner(path)
+    if self._roles.role(path) != _leaves.SLOT:
+      return owner if path.startswith(self._averages) else None
+    if found := self._slots.find(path):
+      state, names = found
+      copied = state.starts[names].copy_of
+      owner = None if copied is None else state.param_paths.get(copied)
+    elif owner is None or not (
+      _precision.is_master(path, self._roles)
+      or _guess.is_weight_copy(self._roles.slot_name(path))
+    ):
+      return None
+    fits = owner and self._leaves[owner].shape == self._leaves[path].shape
+    return owner if fits else None
 
   def is_integer_average(self, path: str) -> bool:
     """Whether a leaf always equals its parameter, whatever is stored for it."""
@@ -67,28 +82,45 @@ class Followers:
     )
 
   def count(self, path: str) -> _feeds.Feed | None:
-    """The number of updates so far, for an optax counter.
+    """The number of updates so far, for a slot that counts them.
 
-    A counter beside slots that start afresh, as a new Adam's, starts with them.
+    A count beside slots that start afresh, as a new Adam's, starts with them.
     """
-    parent, _, name = path.rpartition('/')
-    if name != 'count' or self._leaves[path].shape:
-      return None
     if self._roles.role(path) != _leaves.SLOT or self._roles.owner(path):
       return None
+    if self._leaves[path].shape or (peers := self._counted_with(path)) is None:
+      return None
+    parent = path.rpartition('/')[0]
     for other, leaf in self._leaves.items():
       beside = other != path and other.startswith(f'{parent}/')
       if beside and leaf.is_value and other not in self._feeds:
         return None
-    roots = [f'{above}/' for above in _patterns.ancestors(path)]
-    for root in (*sorted(roots, key=len, reverse=True), ''):
-      # Inside `optax.MultiSteps`, a counter sees only the real updates.
-      updates, step = f'{root}gradient_step', f'{root}step'
-      if path.startswith(f'{root}inner_opt_state/') and updates in self._feeds:
-        return self._as(self._feeds[updates], path)
-      if step in self._feeds and self._roles.role(step) == _leaves.STEP:
-        return self._as(self._feeds[step], path)
-    return None
+    roots = sorted(_patterns.ancestors(path), key=len, reverse=True)
+    steps = [f'{root}/step' for root in roots] + ['step']
+    steps = [x for x in steps if x in self._feeds]
+    steps = [x for x in steps if self._roles.role(x) == _leaves.STEP]
+    source = next((x for x in (*peers, *steps) if x in self._feeds), None)
+    return None if source is None else self._as(self._feeds[source], path)
+
+  def _counted_with(self, path: str) -> list[str] | None:
+    """The counts that go up with this one, or `None` if it is no count.
+
+    A count that goes up at every step has none, and follows the state's step.
+    """
+    if (found := self._slots.find(path)) is None:
+      return _guess.counted_with(path)
+    state, names = found
+    clocks = {
+      other: slot.clock
+      for other, slot in state.declared.items()
+      if slot.kind == _slots.Kind.COUNT and state.starts[other].is_zero
+    }
+    if names not in clocks:
+      return None
+    peers = [
+      n for n, clock in clocks.items() if clock and clock == clocks[names]
+    ]
+    return [state.paths[n] for n in sorted(peers, key=len) if n in state.paths]
 
   def _as(self, feed: _feeds.Feed, path: str) -> _feeds.Feed:
     want = self._leaves[path]

@@ -19,6 +19,7 @@ from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _routes
 from trainstate.checkpoints._mapping import _rules
+from trainstate.checkpoints._mapping import _target_slots
 
 Leaves = Mapping[str, _leaves.Leaf]
 
@@ -38,12 +39,14 @@ class Target:
     inference: The path of each `InferenceState` in it, with a final `/`.
     averages: The path of each `Ema`'s parameters, with a final `/`.
     factor_rules: Adafactor's rule for each parameter.
+    slots: What its optimizers declare about their slots.
   """
 
   leaves: Leaves
   inference: tuple[str, ...]
   averages: tuple[str, ...]
   factor_rules: Mapping[str, object]
+  slots: _target_slots.TargetSlots = _target_slots.NONE
 
 
 class Plan:
@@ -93,7 +96,7 @@ class Plan:
     self._used: set[str] = set()
     self._passed_over: set[str | None] = set()
     self._followers = _followers.Followers(
-      self._wanted, self._ours, target.averages, self.feeds
+      self._wanted, self._ours, target.averages, target.slots, self.feeds
     )
     self._allowed_missing: list[str] = []
     self._missing: list[str] = []
@@ -242,6 +245,17 @@ class Plan:
     if floats and (self._rules.cast or self._forms.crosses_limit(feed, path)):
       self.report.cast[path] = f'{old} to {new}'
       return feed.astype(want.dtype)
+    if (
+      role == _leaves.SLOT
+      and self._ours.owner(path) not in self.report.mismatched
+    ):
+      slots, recodes = self._target.slots, self._forms.recodes(feed, path)
+      if not recodes and slots.keeps_stored_dtype(path, have.dtype, want):
+        return feed
+      widens = floats and (recodes or have.dtype.itemsize < want.dtype.itemsize)
+      if widens and slots.is_kept_exact(path):
+        self.report.cast[path] = f'{old} to {new}'
+        return feed.astype(want.dtype)
     self._mismatch(
       path,
       f'Dtype of `{path}` in checkpoint ({old}) does not match '

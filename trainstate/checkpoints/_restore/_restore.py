@@ -25,9 +25,11 @@ from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._mapping import _table
+from trainstate.checkpoints._mapping import _target_slots
 from trainstate.checkpoints._mapping import _transforms
 from trainstate.checkpoints._restore import _place
 from trainstate.checkpoints._restore import _read
+from trainstate.checkpoints._restore import _slot_checks
 from trainstate.checkpoints._restore import _targets
 from trainstate.checkpoints._storage import _hosts
 from trainstate.optimizers import _adafactor_slots
@@ -79,7 +81,9 @@ def restore(
 
   Any difference between the two is an error, unless an argument allows it.
   Patterns are regexes for a whole `/` path, and what one says of a parameter
-  holds for its slots and for the extras that mirror it too.
+  holds for its slots and for the extras that mirror it too. A slot whose dtype
+  the optimizer changes as it trains, as optax does for gradients that are wider
+  than their parameters, keeps its stored dtype unless `cast` is set.
 
   Args:
     path: A run folder, a step folder or a file, in any format that we read.
@@ -190,10 +194,11 @@ class Restorer:
     _check_real(source, flat, plan.report.kept, grown)
     with _errors.translated('restore', source.path):
       values = self._read(source, plan, flat)
+      values |= _slot_checks.initialized_again(plan, self._target, flat, values)
       state = flat.rebuild(values)
       _check_result(source, state, plan)
       set_iterators()
-    self._warn(source, plan)
+    self._warn(source, plan, values)
     read = {path for feed in plan.feeds.values() for path in feed.paths}
     read.update(*plan.adopted.values())
     logging.info(
@@ -244,22 +249,21 @@ class Restorer:
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-  def _warn(self, source: _source.Source, plan: _plan.Plan) -> None:
+  def _warn(
+    self, source: _source.Source, plan: _plan.Plan, values: dict[str, Any]
+  ) -> None:
     if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:
       warnings.warn(
         f'{source.path} holds None, or nothing, where the target has '
         f"{_few(unfilled)}. The target's own values are kept.",
         stacklevel=6,
       )
-    states = _live.states(self.flat)
-    old, new = source.optimizer, _live.optimizer_name(states)
-    if plan.loads_slots and old and new and old != new:
-      warnings.warn(
-        f'The slots in {source.path} were made by {old}, and are being loaded '
-        f'into {new}. To start a new optimizer, restore only the parameters, '
-        'as params_only=True does.',
-        stacklevel=6,
-      )
+    for message in (
+      *_slot_checks.other_optimizers(source, plan, self.flat),
+      *_slot_checks.old_counts(source, plan, self._target, values),
+      *_slot_checks.training_weights(source, plan, self._target),
+    ):
+      warnings.warn(message, stacklevel=6)
 
 
 def _describe(flat: _serialization.FlatTree) -> _plan.Target:
@@ -277,7 +281,10 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
         path = _serialization.path_of((*keys, 'target', *name.split('/')))
         factor_rules[path] = rule
   leaves = _live.leaves(flat, flat.entries, axes=False)
-  return _plan.Target(leaves, tuple(inference), tuple(averages), factor_rules)
+  slots = _target_slots.TargetSlots(flat)
+  return _plan.Target(
+    leaves, tuple(inference), tuple(averages), factor_rules, slots
+  )
 
 
 def _refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
