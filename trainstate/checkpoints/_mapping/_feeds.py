@@ -77,17 +77,17 @@ class Cast(Feed):
       inner.leaf, kind='array', dtype=dtype, weak=False
     )
     super().__init__(leaf, *inner.paths)
-    self._inner = inner
+    self.inner = inner
     self.needs_initial = inner.needs_initial
 
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
-    data = self._inner.read(source, region, initial)
+    data = self.inner.read(source, region, initial)
     return _leaves.cast(self.paths[0], data, self.leaf.dtype)
 
   def needs(self, region: _regions.Region) -> Needs:
-    return self._inner.needs(region)
+    return self.inner.needs(region)
 
 
 class Mapped(Feed):
@@ -98,14 +98,14 @@ class Mapped(Feed):
       inner.leaf, kind='array', dtype=dtype, weak=False
     )
     super().__init__(leaf, *inner.paths)
-    self._inner, self._function = inner, function
+    self.inner, self.function = inner, function
 
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
-    data = self._inner.read(source, region, initial)
+    data = self.inner.read(source, region, initial)
     # A copy, since the function may work in place and the data may be shared.
-    result = np.asarray(self._function(np.array(data)))
+    result = np.asarray(self.function(np.array(data)))
     if result.shape != data.shape:
       raise ValueError(
         f'the function of the rule for `{self.paths[0]}` is not elementwise: '
@@ -114,14 +114,14 @@ class Mapped(Feed):
     return _leaves.cast(self.paths[0], result, self.leaf.dtype)
 
   def needs(self, region: _regions.Region) -> Needs:
-    return self._inner.needs(region)
+    return self.inner.needs(region)
 
   def astype(self, dtype: np.dtype) -> Feed:
     # In bfloat16, adding one would round away what float32 can keep.
-    inner, own = self._inner, self._inner.leaf.dtype
+    inner, own = self.inner, self.inner.leaf.dtype
     if _leaves.is_float(own) and own.itemsize < dtype.itemsize:
       inner = inner.astype(dtype)
-    return Mapped(inner, self._function, dtype)
+    return Mapped(inner, self.function, dtype)
 
 
 class Resized(Feed):
@@ -129,7 +129,7 @@ class Resized(Feed):
 
   def __init__(self, inner: Feed, shape: tuple[int, ...], fill: float | None):
     super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
-    self._inner, self._fill = inner, fill
+    self.inner, self._fill = inner, fill
     self.old_shape = inner.leaf.shape
     self.grows = any(new > old for old, new in zip(inner.leaf.shape, shape))
     self.needs_initial = self.grows and fill is None
@@ -137,23 +137,23 @@ class Resized(Feed):
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
-    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
+    old = _regions.overlap(region, _regions.entire(self.inner.leaf.data_shape))
     if old == region:
-      return self._inner.read(source, region, initial)
+      return self.inner.read(source, region, initial)
     new = initial(region) if self._fill is None else self._fill
-    result = np.empty(_regions.extent(region), self.leaf.dtype)
-    result[...] = _leaves.cast(self.paths[0], np.asarray(new), self.leaf.dtype)
+    result = np.empty(_regions.extent(region), self.leaf.data_dtype)
+    result[...] = _leaves.cast(self.paths[0], np.asarray(new), result.dtype)
     if 0 not in _regions.extent(old):
-      data = self._inner.read(source, old, initial)
+      data = self.inner.read(source, old, initial)
       result[_regions.within(old, region)] = data
     return result
 
   def needs(self, region: _regions.Region) -> Needs:
-    old = _regions.overlap(region, _regions.entire(self._inner.leaf.data_shape))
-    return [] if 0 in _regions.extent(old) else self._inner.needs(old)
+    old = _regions.overlap(region, _regions.entire(self.inner.leaf.data_shape))
+    return [] if 0 in _regions.extent(old) else self.inner.needs(old)
 
   def astype(self, dtype: np.dtype) -> Feed:
-    return Resized(self._inner.astype(dtype), self.leaf.shape, self._fill)
+    return Resized(self.inner.astype(dtype), self.leaf.shape, self._fill)
 
 
 class Part(Feed):
@@ -162,18 +162,18 @@ class Part(Feed):
   def __init__(self, inner: Feed, axis: int, span: slice):
     shape = replaced(inner.leaf.shape, axis, span.stop - span.start)
     super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
-    self._inner, self._axis, self._start = inner, axis, span.start
+    self.inner, self.axis, self.start = inner, axis, span.start
 
   def _outer(self, region: _regions.Region) -> _regions.Region:
-    return _shifted(region, self._axis, self._start)
+    return _shifted(region, self.axis, self.start)
 
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
-    return self._inner.read(source, self._outer(region), initial)
+    return self.inner.read(source, self._outer(region), initial)
 
   def needs(self, region: _regions.Region) -> Needs:
-    return self._inner.needs(self._outer(region))
+    return self.inner.needs(self._outer(region))
 
 
 class Joined(Feed):
@@ -184,7 +184,7 @@ class Joined(Feed):
     shape = replaced(parts[0].leaf.shape, axis, sum(lengths))
     paths = [path for part in parts for path in part.paths]
     super().__init__(dataclasses.replace(parts[0].leaf, shape=shape), *paths)
-    self._parts, self._axis = parts, axis
+    self.parts, self.axis = parts, axis
     self._starts = [0, *itertools.accumulate(lengths)]
 
   def _shares(
@@ -192,9 +192,9 @@ class Joined(Feed):
   ) -> list[tuple[Feed, int, _regions.Region]]:
     """Each part that a region touches, its start, and the region within it."""
     shares = []
-    for part, start in zip(self._parts, self._starts):
+    for part, start in zip(self.parts, self._starts):
       own = _regions.overlap(
-        _shifted(region, self._axis, -start),
+        _shifted(region, self.axis, -start),
         _regions.entire(part.leaf.data_shape),
       )
       if 0 not in _regions.extent(own):
@@ -206,7 +206,7 @@ class Joined(Feed):
   ) -> np.ndarray:
     result = np.empty(_regions.extent(region), self.leaf.data_dtype)
     for part, start, own in self._shares(region):
-      where = _regions.within(_shifted(own, self._axis, start), region)
+      where = _regions.within(_shifted(own, self.axis, start), region)
       result[where] = part.read(source, own, initial)
     return result
 
@@ -214,7 +214,7 @@ class Joined(Feed):
     return [n for part, _, own in self._shares(region) for n in part.needs(own)]
 
   def astype(self, dtype: np.dtype) -> Feed:
-    return Joined([part.astype(dtype) for part in self._parts], self._axis)
+    return Joined([part.astype(dtype) for part in self.parts], self.axis)
 
 
 def replaced(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:

@@ -26,10 +26,7 @@ from trainstate.checkpoints._storage import _hosts
 from trainstate.checkpoints._tools import _gather
 from trainstate.checkpoints._tools import _progress
 
-_SINGLE = 'model.safetensors'
-_INDEX = 'model.safetensors.index.json'
-_CONFIG = 'config.json'
-_WEIGHTS = re.compile(r'model(-\d+-of-\d+)?\.safetensors(\.index\.json)?')
+_SUFFIX = '.safetensors'
 
 
 def export(
@@ -44,6 +41,8 @@ def export(
   step: int | None = None,
   overwrite: bool = False,
   progress: _progress.Progress | None = None,
+  filename: str = 'model.safetensors',
+  config_filename: str = 'config.json',
 ) -> None:
   """Writes a model's weights as `model.safetensors`, or as indexed shards.
 
@@ -59,10 +58,14 @@ def export(
     max_shard_bytes: The most bytes of tensors in a file, unless it has only
       one. `None` always gives one file.
     allow_unused: Regexes for parameters and mutables that need no rule.
-    config: JSON to write as `config.json`.
+    config: JSON to write beside the weights.
     step: The step, if `state` is the path of a run; by default the latest.
     overwrite: Replace the model that the folder holds.
     progress: Is called with the bytes done and the bytes in all.
+    filename: The name of the file of weights, after which shards and their
+      index are named too. PEFT wants `adapter_model.safetensors`.
+    config_filename: The name of the file for `config`. PEFT wants
+      `adapter_config.json`.
 
   Raises:
     CheckpointError: A parameter has no rule, a rule does not fit or has `load`
@@ -78,7 +81,10 @@ def export(
     {'h.0.w': (4, 3), 'h.1.w': (4, 3)}
   """
   with _hosts.Group('an export') as group:
-    writer = _Writer(folder, max_shard_bytes, config, overwrite, progress)
+    names = _Names(filename, config_filename)
+    writer = _Writer(
+      folder, names, max_shard_bytes, config, overwrite, progress
+    )
     floats = _leaves.float_type(dtype)
 
     def write(source: _source.Source) -> None:
@@ -115,18 +121,47 @@ class _Shard(_weight_map.View):
     return data
 
 
+class _Names:
+  """The names of a model's files, after Hugging Face's conventions."""
+
+  def __init__(self, single: str, config: str):
+    for argument, name, suffix in (
+      ('filename', single, _SUFFIX),
+      ('config_filename', config, '.json'),
+    ):
+      pattern = rf'[^./\\\0][^/\\\0]*(?<!\.index){re.escape(suffix)}'
+      if not (isinstance(name, str) and re.fullmatch(pattern, name)):
+        raise _errors.CheckpointError(
+          f'`{argument}` is {name!r:.200}. Give a plain name that ends in '
+          f'{suffix}, without a folder.'
+        )
+    self.single, self.config = single, config
+    self._stem = single.removesuffix(_SUFFIX)
+    self.index = self._stem + safetensors.INDEX_SUFFIX
+
+  def shard(self, number: int, count: int) -> str:
+    numbered = f'{self._stem}-{number:05}-of-{count:05}{_SUFFIX}'
+    return numbered if count > 1 else self.single
+
+  def holds_weights(self, name: str) -> bool:
+    """Whether a file is one that an export under these names could write."""
+    unnumbered = re.sub(r'-\d+-of-\d+(?=\.safetensors$)', '', name)
+    return name in (self.single, self.index) or unnumbered == self.single
+
+
 class _Writer:
   """Puts the files of one model into a folder."""
 
   def __init__(
     self,
     folder: epath.PathLike,
+    names: _Names,
     max_shard_bytes: int | None,
     config: Mapping[str, object] | None,
     overwrite: bool,
     progress: _progress.Progress | None,
   ):
-    self.folder = _files.absolute(folder)
+    self.folder, self._names = _files.absolute(folder), names
     self._storage = _storage.of(self.folder)
     self._limit = float('inf') if max_shard_bytes is None else max_shard_bytes
     if not isinstance(self._limit, int | float | np.number) or self._limit <= 0:
@@ -140,7 +175,7 @@ class _Writer:
 
   def write(self, source: _source.Source, feeds: _weight_map.Feeds) -> None:
     """Writes the shards, and then the file that makes them a model."""
-    old = self._old_files(source)
+    old, index = self._old_files(source), self._names.index
     shards = self._shards(source, feeds)
     checks_first = len(shards) > 1 and not old.isdisjoint(shards)
     self._meter.expect(
@@ -152,7 +187,7 @@ class _Writer:
       for shard in shards.values():
         for name in shard.entries:
           shard.check(name)
-      self._storage.delete(self.folder / _INDEX)
+      self._storage.delete(self.folder / index)
     written = []
     try:
       for name, shard in shards.items():
@@ -164,11 +199,11 @@ class _Writer:
           self._storage.delete(self.folder / name)
       raise
     if len(shards) > 1:
-      self._storage.write(self.folder / _INDEX, [_index(shards)])
-      written.append(_INDEX)
+      self._storage.write(self.folder / index, [_index(shards)])
+      written.append(index)
     if self._config is not None:
-      self._storage.write(self.folder / _CONFIG, [self._config])
-    for name in sorted(old - set(written), key=lambda name: name != _INDEX):
+      self._storage.write(self.folder / self._names.config, [self._config])
+    for name in sorted(old - set(written), key=lambda name: name != index):
       self._storage.delete(self.folder / name)
     # If the source turns out to have changed, it is exported again.
     self._overwrite = True
@@ -176,12 +211,13 @@ class _Writer:
   def _old_files(self, source: _source.Source) -> set[str]:
     """The weights that the folder holds, if they may be replaced."""
     entry = _files.stat(self.folder)
-    if (entry and not entry.is_folder) or self.folder.suffix == '.safetensors':
+    if (entry and not entry.is_folder) or self.folder.suffix == _SUFFIX:
       raise _errors.CheckpointError(
-        f'{self.folder} names a file. Give a folder, for {_SINGLE} to go in.'
+        f'{self.folder} names a file. Give a folder, and the name of the file '
+        'in it as `filename`.'
       )
     names = _files.children(self.folder)
-    old = set(filter(_WEIGHTS.fullmatch, names))
+    old = set(filter(self._names.holds_weights, names))
     if source.path.name in old and (
       _storage.of(source.path).resolve(source.path.parent)
       == self._storage.resolve(self.folder)
@@ -189,7 +225,7 @@ class _Writer:
       raise _errors.CheckpointError(
         f'{self.folder} holds the source of the export. Write elsewhere.'
       )
-    taken = old or (self._config is not None and _CONFIG in names)
+    taken = old or (self._config is not None and self._names.config in names)
     if taken and not self._overwrite:
       raise _errors.CheckpointError(
         f'{self.folder} holds a model. Choose another folder, or pass '
@@ -211,10 +247,8 @@ class _Writer:
       size += feed.leaf.nbytes
     shards: dict[str, _source.Source] = {}
     for number, group in enumerate(groups, 1):
-      name = f'model-{number:05}-of-{len(groups):05}.safetensors'
-      shards[name if len(groups) > 1 else _SINGLE] = _Shard(
-        source, group, self._meter
-      )
+      name = self._names.shard(number, len(groups))
+      shards[name] = _Shard(source, group, self._meter)
     return shards
 
 
