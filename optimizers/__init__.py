@@ -1,5 +1,7 @@
 """Optimizers that a training state can hold, shard and checkpoint."""
 
+from flax import core
+import jax
 import optax
 
 from trainstate._compat import _left_out
@@ -47,6 +49,9 @@ __all__ = [
 OptimizerDefType = OptimizerDef
 OptimizerStateType = OptimizerState
 OptimizerType = Optimizer
+# The names that T5X has here for what other libraries define.
+Dtype = jax.typing.DTypeLike
+freeze, unfreeze = core.freeze, core.unfreeze
 
 adabelief = wrap_optax_optimizer(optax.adabelief)
 adagrad = wrap_optax_optimizer(optax.adagrad)

@@ -19,12 +19,29 @@ METHODS = (
 )
 
 
+class _Attribute:
+  """Shows an attribute of all states on `TrainState`, as T5X's protocol does.
+
+  Subclasses do not see it, since it would be the default of a dataclass field.
+  """
+
+  def __set_name__(self, owner: type, name: str) -> None:
+    self._name = name
+
+  def __get__(self, state: Any, owner: Any) -> Any:
+    is_root = owner.__name__ == 'TrainState' and Interface in owner.__bases__
+    if state is None and is_root:
+      return self
+    return getattr(
+      super(Interface, owner if state is None else state), self._name
+    )
+
+
 class Interface:
   """The members of `TrainState`."""
 
   if typing.TYPE_CHECKING:
-    # Declared for type checkers only: a real property here would become the
-    # default of a subclass's dataclass field.
+
     @property
     def step(self) -> jax.Array: ...
     @property
@@ -33,6 +50,10 @@ class Interface:
     def param_states(self) -> PyTree: ...
     @property
     def flax_mutables(self) -> PyTree: ...
+
+  else:
+    step, params = _Attribute(), _Attribute()
+    param_states, flax_mutables = _Attribute(), _Attribute()
 
   def state_dict(self) -> dict[str, Any]:
     """Returns plain nested dicts that hold the state's own arrays."""

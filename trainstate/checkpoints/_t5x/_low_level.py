@@ -35,7 +35,7 @@ def fake_param_info(maybe_tspec: Any) -> Any:
   if not isinstance(maybe_tspec, ts.Spec):
     return _transformations.ParameterInfo('', ())
   whole = partitioning.LocalChunkInfo((slice(None),), 0)
-  shape = tuple(maybe_tspec.shape or ())
+  shape = tuple(maybe_tspec.to_json()['metadata']['shape'])
   return _transformations.ParameterInfo('', shape, maybe_tspec, whole)
 
 
@@ -59,7 +59,7 @@ def get_restore_parameters(
   shared = dict(
     parent_dir=folder,
     is_ocdbt_checkpoint=type_handlers.is_ocdbt_checkpoint(folder),
-    ts_context=ts.Context(),
+    ts_context=type_handlers.get_ts_context(),
   )
 
   def info(names: _trees.Names, _: Any) -> Any:
