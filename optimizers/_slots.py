@@ -162,30 +162,34 @@ def dtypes(
   return found
 
 
+def accumulates(optimizer: _base.Optimizer) -> bool:
+  """Whether an optimizer is known to accumulate gradients over some steps."""
+  with contextlib.suppress(Exception):  # A user's `init` may refuse tracers.
+    slots = declare(optimizer.optimizer_def, optimizer.target).values()
+    return any(slot.kind == Kind.ACCUMULATOR for slot in slots)
+  return False
+
+
 def accumulated_gradients(
   optimizer: _base.Optimizer, grads: PyTree, options: Mapping[str, Any]
-) -> PyTree | None:
+) -> PyTree:
   """Returns `grads` combined with those that the optimizer has accumulated.
 
-  That is the mean or the sum which the optimizer applies, if the step on
-  `grads` ends an accumulation. It is `None` if nothing is accumulated.
+  If the step on `grads` ends an accumulation, that is the mean or the sum which
+  the optimizer applies. `options` are the other arguments of that step.
   """
   rule, params = optimizer.optimizer_def, optimizer.target
-  if all(x.kind != Kind.ACCUMULATOR for x in declare(rule, params).values()):
-    return None
-  found = []
+  grads, found = _trees.conform(grads, _base.differentiated(params)), set()
 
   def combine(params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
     step = _Step.trace(rule, params, state, grads, options)
-    totals = step.totals() if step else {}
-    found.extend(totals)
-    values = step.graph.compute(totals.values()) if step else {}
-    given = _trees.flatten(grads) | {n: values[x] for n, x in totals.items()}
-    return _trees.map_with_names(given.get, params), state
+    totals = step.accumulated() if step else {}
+    found.update(totals)
+    return _trees.map_with_names(totals.get, params), state
 
-  grads = _trees.conform(grads, _base.differentiated(params))
   result, _ = _explicit.update(combine, params, optimizer.state, grads, {})
-  return result if found else None
+  totals = {n: x for n, x in _trees.flatten(result).items() if n in found}
+  return _trees.map_with_names(totals.get, grads)
 
 
 def _made_up_options(grads: PyTree, dtype: Any) -> Iterable[dict[str, Any]]:
@@ -260,8 +264,8 @@ class _Step:
         slots[names] = Slot(kind, parameter, is_applied, corrected_by)
     return slots
 
-  def totals(self) -> dict[Names, Value]:
-    """For each parameter that accumulates, the gradient that it is to apply."""
+  def accumulated(self) -> dict[Names, jax.Array]:
+    """Computes the gradient to apply, for each parameter that accumulates."""
     slots, found = self.slots(), {}
     moments = [self._old[n] for n, x in slots.items() if x.kind == Kind.MOMENT]
     of_moments = _dataflow.sources(moments)
@@ -288,7 +292,9 @@ class _Step:
       if is_held_back and not of_updates and total.shape == grad.shape:
         last = max(total, found.get(parameter, total), key=order.get)
         found[parameter] = last
-    return {names: means.get(total, total) for names, total in found.items()}
+    found = {names: means.get(total, total) for names, total in found.items()}
+    values = self.graph.compute(found.values())
+    return {names: values[total] for names, total in found.items()}
 
   def _path(self, names: Names) -> set[Value]:
     """The values through which a slot's old value flows into its new one."""

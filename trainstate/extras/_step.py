@@ -20,6 +20,7 @@ from trainstate.extras import _parts
 from trainstate.extras import _statistics
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
+from trainstate.optimizers import _slots
 
 State = TypeVar('State', bound=train_state.FlaxOptimTrainState)
 
@@ -82,9 +83,10 @@ def apply_gradient(
 
   Each `Ema` and `Statistics` follows the optimizer's real updates, and so stays
   as it is on a step that is held back, as by `optax.MultiSteps` while it
-  accumulates. If a `Guard` skips the step, the step count advances and all else
-  stays as it is in `state`. These may be at any depth of `state.extras`, or in
-  a subclass's fields. Another state inside this one is left alone.
+  accumulates. `Statistics` describes the accumulated gradient. If a `Guard`
+  skips the step, the step count advances and all else stays as it is in
+  `state`. These may be at any depth of `state.extras`, or in a subclass's
+  fields. Another state inside this one is left alone.
 
   Args:
     state: The state.
@@ -107,7 +109,7 @@ def apply_gradient(
 
   def step() -> State:
     new = state.apply_gradient(grads, *args, **kwargs)
-    return _parts.replace(new, _updated_followers(state, new, grads))
+    return _parts.replace(new, _updated_followers(state, new, grads, kwargs))
 
   applied, guards = _judged(state, grads, value, finite)
   if guards and isinstance(applied, jax.core.Tracer):
@@ -192,7 +194,7 @@ def _is_nested(names: _trees.Names) -> bool:
 
 
 def _updated_followers(
-  old: State, new: State, grads: PyTree
+  old: State, new: State, grads: PyTree, options: dict[str, Any]
 ) -> dict[_trees.Names, Any]:
   """Returns each `Ema` and `Statistics` after the step from `old` to `new`."""
   followers = _parts.find(old, *_FOLLOWERS)
@@ -212,7 +214,8 @@ def _updated_followers(
     if isinstance(follower, _ema.Ema):
       moved = follower.update(new.params)
     else:
-      moved = follower.update(old.params, new.params, grads)
+      used = _applied_gradients(old, grads, options)
+      moved = follower.update(old.params, new.params, used)
     updated[names] = _select(applied, moved, follower)
   return updated
 
@@ -231,10 +234,27 @@ def _follows(
 
 
 def _update_applied(old: State, new: State) -> bool | jax.Array:
+  """Returns False if the optimizer held back the step from `old` to `new`."""
   rule = _rule(old)
   if not isinstance(rule, optimizers.OptimizerDef):
     return True
-  return rule._update_applied(old._optimizer.state, new._optimizer.state)
+  applied = rule._update_applied(old._optimizer.state, new._optimizer.state)
+  if applied is True and _slots.accumulates(old._optimizer):
+    # A user's own accumulation has no flag that we could read.
+    pairs = zip(jax.tree.leaves(old.params), jax.tree.leaves(new.params))
+    return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b]))
+  return applied
+
+
+def _applied_gradients(
+  state: State, grads: PyTree, options: dict[str, Any]
+) -> PyTree:
+  """Returns `grads` together with the microbatches that came before them."""
+  if _rule(state) is None or not _slots.accumulates(state._optimizer):
+    return grads
+  options = {k: x for k, x in options.items() if k != 'flax_mutables'}
+  grads, _ = state._plain_gradients(grads)
+  return _slots.accumulated_gradients(state._optimizer, grads, options)
 
 
 def _select(flag: bool | jax.Array, new: PyTree, old: PyTree) -> PyTree:
