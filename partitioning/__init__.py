@@ -61,8 +61,11 @@ JaxDevice = jax.Device
 OtherMesh = tuple[int, int]
 TpuMesh = tuple[int, int, int, int]
 
+if typing.TYPE_CHECKING:
+  TrainState: typing.TypeAlias = typing.Any
+else:
 
-def __getattr__(name: str) -> typing.Any:
-  if name == 'TrainState':  # The states import this module, so not before now.
-    return sys.modules['trainstate'].TrainState
-  raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+  def __getattr__(name: str) -> type:
+    if name == 'TrainState':  # The states are a layer above this package.
+      return sys.modules['trainstate'].TrainState
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

@@ -168,8 +168,8 @@ class PjittedFnWithContext:
     self._pjitted_fn: Any = None
     if mesh is None:
       self._pjitted_fn = pjitted_fn or fn
-      self._mesh = in_specs if partition_mesh is None else partition_mesh
-      self._logical_axis_rules = out_specs or logical_axis_rules
+      self._mesh: Any = in_specs if partition_mesh is None else partition_mesh
+      self._logical_axis_rules: Any = out_specs or logical_axis_rules
       if self._pjitted_fn is None or not hasattr(self._mesh, 'axis_names'):
         raise TypeError(
           'PjittedFnWithContext needs a jitted function and a mesh: '

@@ -168,6 +168,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     blocks = self._blocks or not threading.main_thread().is_alive()
     with self._forgetting_on_failure():
       if self._writer is not None:
+        self._warn_of_idle_settings(None)
         # A subclass's `save` does not say whether it wrote anything.
         with _hosts.Group(f'the save of step {step}') as group:
           saved = not group.lead(lambda: self._run.holds(step))
