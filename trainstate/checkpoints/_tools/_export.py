@@ -18,6 +18,7 @@ from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import safetensors
+from trainstate.checkpoints._mapping import _evaluation
 from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _weight_map
 from trainstate.checkpoints._restore import _read
@@ -47,7 +48,8 @@ def export(
   """Writes a model's weights as `model.safetensors`, or as indexed shards.
 
   It holds one tensor at a time. On several hosts all call it, and the first
-  writes.
+  writes. With a schedule-free optimizer, the weights are those that
+  `for_inference()` gives.
 
   Args:
     state: A state or another tree, or the path of a checkpoint.
@@ -93,12 +95,18 @@ def export(
         writer.write(source, feeds)
 
     if isinstance(state, str | os.PathLike):
-      group.lead(lambda: _read.with_checkpoint(state, step, write))
+      group.lead(
+        lambda: _read.with_checkpoint(
+          state, step, lambda source: write(_evaluation.of_source(source))
+        )
+      )
     elif step is not None:
       raise _errors.CheckpointError(
         '`step` picks a checkpoint of a run. Leave it out, or pass the path.'
       )
     else:
+      with _errors.translated('read', 'the state'):
+        state = _evaluation.of_tree(state)
       _gather.on_first_host(state, write, group)
 
 
