@@ -330,7 +330,9 @@ def _type_made(
   sample = np.ones((1,) * len(leaf.shape), leaf.dtype)
   try:
     with np.errstate(all='ignore'):
-      dtype = np.asarray(function(sample)).dtype
+      result = function(sample)
+    # Under `jax.jit`, a function that calls JAX returns a tracer.
+    dtype = (result if hasattr(result, 'dtype') else np.asarray(result)).dtype
   except Exception as error:
     reason = _errors.reason(error)
     raise _feeds.Misfit(f'Its function fails on an array: {reason}') from error

@@ -19,6 +19,7 @@ from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _routes
 from trainstate.checkpoints._mapping import _rules
+from trainstate.checkpoints._mapping import _scales
 from trainstate.checkpoints._mapping import _target_slots
 
 Leaves = Mapping[str, _leaves.Leaf]
@@ -126,6 +127,7 @@ class Plan:
     self.loads_slots = any(roles[path] == _leaves.SLOT for path in self.feeds)
     self._continue_counters()
     self._check_shares()
+    self._check_scales()
     self._list_differences()
     self._check_something_loads(roles)
 
@@ -363,6 +365,21 @@ class Plan:
       self._advise(
         'allow_unused', f'To leave {what} unread, pass them in `allow_unused`.'
       )
+
+  def _check_scales(self) -> None:
+    """Refuses quantised codes that would be loaded as if they were weights."""
+    reads = [
+      (
+        x.paths,
+        (self.feeds[p].leaf if p in self.feeds else self._wanted[p]).dtype,
+      )
+      for p, x in self._followers.uncast.items()
+    ]
+    adopted = itertools.chain(*self.adopted.values())
+    reads += [((path,), self._stored[path].dtype) for path in adopted]
+    computed = self._router.loader.computed if self._router.loader else ()
+    if problem := _scales.check(self._stored, reads, computed):
+      self.problems.append(problem)
 
   def _list_differences(self) -> None:
     sides = (

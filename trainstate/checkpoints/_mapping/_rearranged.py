@@ -24,7 +24,16 @@ _MAX_RUNS = 256
 
 
 class Rearranged(_feeds.Feed):
-  """What a pattern makes of arrays that are alike in shape and dtype."""
+  """What a pattern makes of arrays that are alike in shape and dtype.
+
+  Attributes:
+    grid: The arrays, by their position along the `gathered` axes.
+    gathered: The axes that only the result has.
+    fixed: The range, of length 1, along each axis that only the arrays have.
+    sizes: The size of every axis.
+    source_axes: The named axes in each dimension of an array's data.
+    result_axes: The same for the result's data.
+  """
 
   def __init__(
     self,
@@ -47,29 +56,31 @@ class Rearranged(_feeds.Feed):
     shape = _axes.shape_of(pattern.result, sizes)
     paths = [path for feed in grid.values() for path in feed.paths]
     super().__init__(dataclasses.replace(first, shape=shape), *paths)
-    self._grid, self._gathered = grid, gathered
+    self.grid, self.gathered = grid, gathered
     self._arguments = gathered, pattern, sizes, fixed
-    self._fixed = {name: slice(n, n + 1) for name, n in fixed.items()}
+    self.fixed = {name: slice(n, n + 1) for name, n in fixed.items()}
     # The integers of a PRNG key lie along further axes, which stay last.
     more = first.data_shape[len(first.shape) :]
     last = {f'key {n}': size for n, size in enumerate(more)}
-    self._sizes = {**sizes, **last}
-    self._source = (*pattern.source, *[(name,) for name in last])
-    self._result = (*pattern.result, *[(name,) for name in last])
+    self.sizes = {**sizes, **last}
+    self.source_axes = (*pattern.source, *[(name,) for name in last])
+    self.result_axes = (*pattern.result, *[(name,) for name in last])
     # Data keeps its stored order in memory, so that gathering is a plain copy.
     # The transposition is then a view, which the transfer to a device carries
     # out much faster than NumPy does.
-    self._order = [*gathered, *_axes.names(self._source)]
+    self._order = [*gathered, *_axes.names(self.source_axes)]
     self._to_result = self._einops_pattern()
 
   def _einops_pattern(self) -> str:
     alias = {name: f'a{n}' for n, name in enumerate(self._order)}
-    left = ['()' if n in self._fixed else alias[n] for n in self._order]
-    right = [f'({" ".join(map(alias.__getitem__, g))})' for g in self._result]
+    left = ['()' if n in self.fixed else alias[n] for n in self._order]
+    right = [
+      f'({" ".join(map(alias.__getitem__, g))})' for g in self.result_axes
+    ]
     return f'{" ".join(left)} -> {" ".join(right)}'
 
   def astype(self, dtype: np.dtype) -> _feeds.Feed:
-    grid = {at: feed.astype(dtype) for at, feed in self._grid.items()}
+    grid = {at: feed.astype(dtype) for at, feed in self.grid.items()}
     return Rearranged(grid, *self._arguments)
 
   def needs(self, region: _regions.Region) -> _feeds.Needs:
@@ -119,29 +130,29 @@ class Rearranged(_feeds.Feed):
     return tuple([block[name] for name in self._order])
 
   def _feed(self, piece: Block) -> _feeds.Feed:
-    return self._grid[tuple([piece[name].start for name in self._gathered])]
+    return self.grid[tuple([piece[name].start for name in self.gathered])]
 
   def _blocks(
     self, region: _regions.Region
   ) -> Iterator[tuple[_regions.Region, Block]]:
     """Splits a region of the result into ranges of the named axes."""
     options = [
-      list(_split(span.start, span.stop, [self._sizes[name] for name in group]))
-      for span, group in zip(region, self._result)
+      list(_split(span.start, span.stop, [self.sizes[name] for name in group]))
+      for span, group in zip(region, self.result_axes)
     ]
     for choice in itertools.product(*options):
-      block = dict(self._fixed)
-      for group, (_, spans) in zip(self._result, choice):
+      block = dict(self.fixed)
+      for group, (_, spans) in zip(self.result_axes, choice):
         block.update(zip(group, spans))
       yield tuple([span for span, _ in choice]), block
 
   def _pieces(self, block: Block) -> Iterator[Block]:
     """Splits a block into those that take one read each."""
-    stepped = list(self._gathered)
+    stepped = list(self.gathered)
     # Only the first long axis separates bytes that lie far apart in storage.
-    for group in self._source:
+    for group in self.source_axes:
       if any(_length(block[name]) > 1 for name in group):
-        partial = [_length(block[name]) < self._sizes[name] for name in group]
+        partial = [_length(block[name]) < self.sizes[name] for name in group]
         last = max((n for n, cut in enumerate(partial) if cut), default=0)
         if math.prod(_length(block[n]) for n in group[:last]) <= _MAX_RUNS:
           stepped += group[:last]
@@ -153,20 +164,20 @@ class Rearranged(_feeds.Feed):
   def _cover(self, piece: Block) -> Block:
     """The least block around a piece that is one region of a stored array."""
     cover = dict(piece)
-    for group in self._source:
+    for group in self.source_axes:
       inside = False
       for name in group:
         if inside:
-          cover[name] = slice(0, self._sizes[name])
+          cover[name] = slice(0, self.sizes[name])
         inside = inside or _length(piece[name]) > 1
     return cover
 
   def _stored(self, cover: Block) -> _regions.Region:
     region = []
-    for group in self._source:
+    for group in self.source_axes:
       start, length = 0, 1
       for name in group:
-        start = start * self._sizes[name] + cover[name].start
+        start = start * self.sizes[name] + cover[name].start
         length *= _length(cover[name])
       region.append(slice(start, start + length))
     return tuple(region)

@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 import json
 import os
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
+
+from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping._rule import Rule
+
+T = TypeVar('T')
 
 _MAX_FILE_BYTES = 16 << 20
 _JSON_KEYS = ('stored', 'ours', 'pattern', 'sizes', 'concat', 'scales', 'block')
@@ -17,8 +22,9 @@ class WeightMap:
   """How a foreign layout of weights relates to ours.
 
   It is read left to right by `restore` and `restore_or_init`, and right to left
-  by `export`. A rule that applies to nothing is no error, so one table can
-  serve a family of models.
+  by `export`. `from_stored` and `to_stored` do the same on the devices. A rule
+  that applies to nothing is no error, so one table can serve a family of
+  models.
 
   Attributes:
     rules: The rules.
@@ -59,6 +65,97 @@ class WeightMap:
   def __repr__(self) -> str:
     lines = ''.join(f'  {rule!r},\n' for rule in self.rules)
     return f'WeightMap([\n{lines}], ignore={[r.pattern for r in self.ignore]})'
+
+  def to_stored(
+    self,
+    state: _types.PyTree,
+    *,
+    dtype: jax.typing.DTypeLike | None = None,
+    allow_unused: _patterns.Patterns = (),
+  ) -> dict[str, jax.Array]:
+    """Computes on the devices the tensors that `export` would write.
+
+    It copies nothing to the host. Call it under `jax.jit` to choose the
+    results' shardings with `out_shardings`; otherwise they follow the state's.
+
+    A rule's functions may use operators, NumPy's elementwise functions and
+    `jax.numpy`. Arithmetic rounds as in an export. Functions such as `exp` are
+    the device's own, and may differ in the last bits, and a device may flush
+    subnormal numbers to zero. A value that overflows `dtype` is not an error
+    here: it becomes infinite, or NaN in a type that has no infinity.
+
+    Args:
+      state: A state or another tree.
+      dtype: The type for all floats; by default each keeps its own.
+      allow_unused: Regexes for parameters and mutables that need no rule.
+
+    Returns:
+      The tensors by their stored names.
+
+    Raises:
+      CheckpointError: A parameter has no rule, or a rule does not fit, has
+        `scales`, or has `load` without `save`.
+
+    Examples:
+      >>> import jax
+      >>> from trainstate import checkpoints
+      >>> table = checkpoints.WeightMap([('h.{l}.w', 'w', 'o i -> l i o')])
+      >>> tensors = jax.jit(table.to_stored)({'w': jax.numpy.ones((2, 3, 4))})
+      >>> {name: x.shape for name, x in tensors.items()}
+      {'h.0.w': (4, 3), 'h.1.w': (4, 3)}
+    """
+    from trainstate.checkpoints._tools import _handover  # It imports this.
+
+    return _handover.to_stored(self, state, dtype, allow_unused)
+
+  def from_stored(
+    self,
+    tensors: Mapping[str, Any],
+    state: T,
+    *,
+    allow_missing: _patterns.Patterns = (),
+    allow_unused: _patterns.Patterns = (),
+    cast: bool = False,
+  ) -> T:
+    """Computes on the devices the state that `restore` would give.
+
+    It copies nothing to the host, and the notes on `to_stored` hold here too.
+    The result has the shardings of `state`. Under `jax.jit` only Explicit mesh
+    axes show those, so pass `out_shardings` if the mesh has Auto axes.
+
+    Args:
+      tensors: Arrays by their stored names.
+      state: A state or another tree. Leaves that get filled may be abstract.
+      allow_missing: Paths that keep their value if no tensor fills them.
+      allow_unused: Regexes for tensors that the state need not have.
+      cast: Convert between float types.
+
+    Returns:
+      `state` with the new parameters and mutables. Averages and master weights
+      start again from those, and other slots keep their values.
+
+    Raises:
+      CheckpointError: The tensors differ from the state in a way that no
+        argument allows.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from trainstate import checkpoints
+      >>> table = checkpoints.WeightMap([('h.{l}.b', 'b')])
+      >>> tensors = {'h.0.b': jnp.zeros(1), 'h.1.b': jnp.ones(1)}
+      >>> table.from_stored(tensors, {'b': jnp.empty((2, 1))})['b'].tolist()
+      [[0.0], [1.0]]
+    """
+    from trainstate.checkpoints._tools import _handover  # It imports this.
+
+    return _handover.from_stored(
+      self,
+      tensors,
+      state,
+      allow_missing=allow_missing,
+      allow_unused=allow_unused,
+      cast=cast,
+    )
 
   @classmethod
   def from_json(cls, path: str | os.PathLike[str]) -> 'WeightMap':

@@ -167,7 +167,7 @@ class Restorer:
     self._materialize = materialize
     with _errors.translated('restore into', 'this target'):
       self.flat = _serialization.FlatTree(target)
-      self._target = _describe(self.flat)
+      self._target = describe(self.flat)
       self._shardings = {
         _targets.sharding_of(entry.value)
         for entry in self.flat.entries.values()
@@ -184,7 +184,7 @@ class Restorer:
       source.entries, self._target, self._rules, foreign=foreign
     )
     if plan.problems:
-      raise _refusal(source, plan)
+      raise refusal(source, plan)
     set_iterators = iterators.prepare(source, self._iterator, self.group)
     flat = self.flat
     if self._materialize is not None:
@@ -266,7 +266,7 @@ class Restorer:
       warnings.warn(message, stacklevel=6)
 
 
-def _describe(flat: _serialization.FlatTree) -> _plan.Target:
+def describe(flat: _serialization.FlatTree) -> _plan.Target:
   inference, averages, factor_rules = [], [], {}
   for keys, node in flat.nodes.items():
     if type(node) is dict:
@@ -287,7 +287,7 @@ def _describe(flat: _serialization.FlatTree) -> _plan.Target:
   )
 
 
-def _refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
+def refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
   count = max(len(plan.report.mismatched), len(plan.problems))
   error = _errors.CheckpointError(
     '\n'.join(

@@ -1,0 +1,199 @@
+"""Computes feeds from arrays on the devices, instead of reading them."""
+
+from collections.abc import Callable, Hashable, Mapping
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainstate._tree import _shardings
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._mapping import _axes
+from trainstate.checkpoints._mapping import _feeds
+from trainstate.checkpoints._mapping import _rearranged
+from trainstate.checkpoints._mapping import _scales
+from trainstate.checkpoints._mapping import _traced
+
+Arrays = Mapping[str, jax.Array]
+# The mesh axes of each dimension of an array.
+_Entries = list[tuple[str, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+  """What `run` computes. Equal programs share a compilation.
+
+  Attributes:
+    feeds: The results, by name.
+    shardings: The sharding that a result should have, if that is known.
+    key: Everything but the input arrays on which those two depend.
+  """
+
+  feeds: Mapping[str, _feeds.Feed] = dataclasses.field(compare=False)
+  shardings: Mapping[str, Any] = dataclasses.field(compare=False)
+  key: Hashable
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(program: Program, arrays: Arrays) -> dict[str, jax.Array]:
+  """Computes the feeds from `arrays`, which holds each stored leaf's data."""
+
+  def compute(arrays: Arrays) -> dict[str, jax.Array]:
+    computation = _Computation(arrays)
+    return {name: computation.of(x) for name, x in program.feeds.items()}
+
+  meshes = [jax.typeof(x).sharding.mesh for x in arrays.values()]
+  mesh = max([jax.sharding.get_abstract_mesh(), *meshes][::-1], key=_size)
+  if mesh.empty:
+    return compute(arrays)
+  wanted = {
+    name: sharding.spec
+    for name, sharding in program.shardings.items()
+    if sharding is not None and sharding.mesh.abstract_mesh == mesh
+  }
+
+  def explicit(name: str) -> jax.NamedSharding:
+    feed = program.feeds[name]
+    if name in wanted:
+      entries = _shardings.entries(wanted[name], 0)
+    else:
+      entries = _inherited(feed, arrays, mesh.shape)
+    kept = [tuple(a for a in x if a in mesh.explicit_axes) for x in entries]
+    return jax.NamedSharding(mesh, jax.P(*[x or None for x in kept]))
+
+  with jax.sharding.use_abstract_mesh(mesh):
+    if mesh.explicit_axes:
+      # Explicit axes refuse to slice, merge or split a sharded dimension.
+      out = {name: explicit(name) for name in program.feeds}
+      axes = mesh.explicit_axes
+      compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=out)
+    results = compute(arrays)
+    for name, spec in wanted.items() if mesh.auto_axes else ():
+      results[name] = _shardings.constrain_auto(results[name], mesh, spec)
+    return results
+
+
+def _size(mesh: jax.sharding.AbstractMesh) -> int:
+  return 0 if mesh.empty else mesh.size
+
+
+class _Computation:
+  """Traces feeds. What several of them have in common is traced only once."""
+
+  def __init__(self, arrays: Arrays):
+    self._arrays = arrays
+    self._done: dict[Hashable, tuple[jax.Array, object]] = {}
+
+  def of(self, feed: _feeds.Feed) -> jax.Array:
+    dtype = feed.leaf.data_dtype
+    match feed:
+      case _feeds.Cast():
+        return self._once(_cast, self.of(feed.inner), dtype)
+      case _feeds.Mapped():
+        x, path = self.of(feed.inner), feed.paths[0]
+        return self._once(_mapped, x, feed.function, dtype, path)
+      case _feeds.Part():
+        ends = feed.start, feed.start + feed.leaf.shape[feed.axis]
+        x = self.of(feed.inner)
+        return self._once(jax.lax.slice_in_dim, x, *ends, 1, feed.axis)
+      case _feeds.Joined():
+        return jnp.concatenate([self.of(x) for x in feed.parts], feed.axis)
+      case _scales.Scaled():
+        codes, scales = self.of(feed.codes), self.of(feed.scales)
+        return self._once(_scaled, codes, scales, feed.grid, feed.block, dtype)
+      case _rearranged.Rearranged():
+        return self._rearrange(feed)
+    if type(feed) is not _feeds.Feed:
+      raise _errors.CheckpointError(
+        f'`{feed.paths[0]}` goes to or from an int8 slot, which cannot be done '
+        'on the devices. Use `restore`.'
+      )
+    # This also drops a weak type, which a file would not record.
+    return self._once(_cast, self._arrays[feed.paths[0]], dtype)
+
+  def _once(self, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    plain = (int, str, tuple, np.dtype)
+    key = function, *[x if isinstance(x, plain) else id(x) for x in args]
+    if key not in self._done:
+      self._done[key] = function(*args), args  # Their ids must stay in use.
+    return self._done[key][0]
+
+  def _rearrange(self, feed: _rearranged.Rearranged) -> jax.Array:
+    names, order = _axes.names(feed.source_axes), _axes.names(feed.result_axes)
+    separate = tuple(feed.sizes[name] for name in names)
+    index = tuple(feed.fixed.get(name, slice(None)) for name in names)
+    moved = [names.index(n) for n in (*order, *feed.fixed) if n in names]
+    shape = [1 if n in feed.gathered else feed.sizes[n] for n in order]
+    pieces = []
+    for part in feed.grid.values():
+      x = self._once(jnp.reshape, self.of(part), separate)
+      pieces.append(x[index].transpose(moved).reshape(shape))
+    for name in reversed(feed.gathered):
+      count, axis = feed.sizes[name], order.index(name)
+      starts = range(0, len(pieces), count)
+      pieces = [jnp.concatenate(pieces[n : n + count], axis) for n in starts]
+    return pieces[0].reshape(feed.leaf.data_shape)
+
+
+def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+  return jax.lax.convert_element_type(x, dtype)
+
+
+def _mapped(
+  x: jax.Array, function: _feeds.Elementwise, dtype: np.dtype, path: str
+) -> jax.Array:
+  with _errors.translated('trace', f'the function of the rule for `{path}`'):
+    result = _traced.apply(function, x, dtype)
+    if result.shape != x.shape:
+      raise ValueError('it is not elementwise.')
+  return result
+
+
+def _scaled(
+  codes: jax.Array,
+  scales: jax.Array,
+  grid: _axes.Shape,
+  block: _axes.Shape,
+  dtype: np.dtype,
+) -> jax.Array:
+  scales = scales.astype(dtype).reshape(grid)
+  for axis, length in enumerate(codes.shape):
+    if 1 < grid[axis] < length:
+      scales = jnp.repeat(scales, block[axis], axis)
+      scales = jax.lax.slice_in_dim(scales, 0, length, axis=axis)
+  return _traced.rounded(codes.astype(dtype) * scales)
+
+
+def _inherited(
+  feed: _feeds.Feed, arrays: Arrays, mesh: Mapping[str, int]
+) -> _Entries:
+  """The sharding of a result that moves the least data from its sources."""
+  shape = feed.leaf.data_shape
+  match feed:
+    case _feeds.Cast() | _feeds.Mapped() | _feeds.Part():
+      entries = _inherited(feed.inner, arrays, mesh)
+    case _feeds.Joined():
+      entries = _inherited(feed.parts[0], arrays, mesh)
+    case _rearranged.Rearranged():
+      inner = _inherited(next(iter(feed.grid.values())), arrays, mesh)
+      on: dict[str, tuple[str, ...]] = dict.fromkeys(feed.sizes, ())
+      for group, axes in zip(feed.source_axes, inner):
+        for axis in axes:
+          # A mesh axis goes to the outermost named axis that it divides.
+          for name in group:
+            if _divides((*on[name], axis), feed.sizes[name], mesh):
+              on[name] += (axis,)
+              break
+      entries = [sum(map(on.__getitem__, x), ()) for x in feed.result_axes]
+    case _:
+      spec = jax.typeof(arrays[feed.paths[0]]).sharding.spec
+      entries = _shardings.entries(spec, len(shape))
+  return [x if _divides(x, n, mesh) else () for x, n in zip(entries, shape)]
+
+
+def _divides(axes: tuple[str, ...], size: int, mesh: Mapping[str, int]) -> bool:
+  return size % math.prod(mesh[axis] for axis in axes) == 0
