@@ -9,14 +9,15 @@ import warnings
 from flax import struct
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from trainstate._tree import _equality
 from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate._tree._types import Step
 from trainstate.optimizers import _explicit
+from trainstate.optimizers import _gradient_shapes
 from trainstate.optimizers import _leaf_kinds
 
 #: An optimizer's settings: a dataclass, or any object that it understands.
@@ -40,14 +41,17 @@ class OptimizerState(struct.PyTreeNode):
   param_states: PyTree
 
 
-class OptimizerDef:
+class OptimizerDef(_equality.ByValue):
   """An update rule with its hyperparameters.
 
   Subclasses write `init_state` and `apply_gradient`. To be partitioned they add
   `derive_logical_axes(optimizer, param_logical_axes)`. If they have
   `set_param_axes(param_logical_axes)`, a state calls it before `create`.
 
-  Defs compare by value, because jit compares them on every call.
+  Defs with the same settings are equal, and so share a compilation. A function
+  among them, such as a schedule, equals another with the same code and the same
+  captured numbers. One that reads a global variable, a mutable object or an
+  array equals only itself, and only for as long as what it reads is unchanged.
 
   Args:
     hyper_params: The settings that `apply_gradient` is given. The fields of a
@@ -149,6 +153,7 @@ class OptimizerDef:
       The parameters with their slots. On a mesh with Explicit axes, each slot
       is sharded like its parameter.
     """
+    self._remember_settings()
     return Optimizer(self, _explicit.init(self.init_state, target), target)
 
   def state_dict(self, target: PyTree, state: OptimizerState) -> dict[str, Any]:
@@ -218,18 +223,8 @@ class OptimizerDef:
       )
 
   def _identity(self) -> Any:
-    return {k: v for k, v in vars(self).items() if k != '_warned'}
-
-  def __eq__(self, other: object) -> bool:
-    return self is other or (
-      isinstance(other, OptimizerDef)
-      and type(self) is type(other)
-      and _same(self._identity(), other._identity())
-    )
-
-  def __hash__(self) -> int:
-    # `set_param_axes` changes a def, so only its type can go into the hash.
-    return hash(type(self))
+    bookkeeping = ('_warned', '_last_record')
+    return {k: v for k, v in vars(self).items() if k not in bookkeeping}
 
 
 def hyper_params_for(
@@ -253,32 +248,6 @@ def axes_method(optimizer_def: Any) -> Callable[..., 'Optimizer']:
       '`derive_logical_axes` method to be used with named axis partitioning.'
     )
   return optimizer_def.derive_logical_axes
-
-
-def _same(a: Any, b: Any) -> bool:
-  """`==` for settings that may hold arrays."""
-  leaves_a, structure_a = jax.tree.flatten(_comparable(a))
-  leaves_b, structure_b = jax.tree.flatten(_comparable(b))
-  return structure_a == structure_b and all(map(_same_leaf, leaves_a, leaves_b))
-
-
-def _comparable(x: Any) -> Any:
-  # JAX sorts a dict's keys, and those of a rule table may mix None and str.
-  if isinstance(x, Mapping):
-    return {repr(key): _comparable(value) for key, value in x.items()}
-  return x
-
-
-def _same_leaf(a: Any, b: Any) -> bool:
-  if a is b:
-    return True
-  if isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
-    return False
-  if _trees.is_key(a) and _trees.is_key(b):
-    a, b = jax.random.key_data(a), jax.random.key_data(b)
-  if isinstance(a, np.ndarray | jax.Array):
-    return isinstance(b, np.ndarray | jax.Array) and np.array_equal(a, b)
-  return not isinstance(b, np.ndarray | jax.Array) and bool(a == b)
 
 
 class Optimizer(struct.PyTreeNode):
@@ -320,10 +289,15 @@ class Optimizer(struct.PyTreeNode):
       hyper_params = hyper_params_for(rule, overrides)
       return rule.apply_gradient(hyper_params, target, state, grads)
 
-    grads = _trees.conform(grads, differentiated(self.target))
+    if isinstance(rule, OptimizerDef):
+      rule._remember_settings()
+    trained = differentiated(self.target)
+    grads = _trees.conform(grads, trained)
+    _gradient_shapes.check(trained, grads)
     target, state = _explicit.update(
       step, self.target, self.state, grads, hyper_param_overrides
     )
+    _gradient_shapes.check(trained, grads, differentiated(target))
     return self.replace(target=target, state=state)
 
   def state_dict(self) -> dict[str, Any]:

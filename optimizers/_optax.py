@@ -59,6 +59,9 @@ class OptaxWrapper(_base.OptimizerDef):
     """What summaries and checkpoints call this optimizer."""
     return 'optax' if type(self) is OptaxWrapper else super().name
 
+  def _origin(self) -> Any:
+    return self.optax_optimizer
+
   def _applied_rate(self, rate: Any, step: Any) -> Any:
     return None
 

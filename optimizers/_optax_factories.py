@@ -35,7 +35,10 @@ class _Built(_optax.OptaxWrapper):
     return getattr(self._call[0], '__name__', 'optax')
 
   def _identity(self) -> Any:
-    return self._call
+    if getattr(self._call[0], '__module__', '').startswith('optax.'):
+      return self._call
+    # A user's factory may have read a config that has changed since.
+    return self._call, self.optax_optimizer
 
   def _is_stock(self) -> bool:
     return getattr(self._call[0], '__module__', '') == optax.adam.__module__

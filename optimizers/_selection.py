@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from flax import traverse_util
 import jax
 
+from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
@@ -32,7 +33,14 @@ def select(
   if isinstance(selector, frozenset):
     return [path for path in leaves if path in selector]
   if isinstance(selector, str | re.Pattern):
-    return [path for path in leaves if re.fullmatch(selector, '/'.join(path))]
+    # A checkpoint spells a '/' inside a key as '%2F', and a regex may do so too.
+    regex = re.compile(selector)
+    escapes = '%2F' in regex.pattern or '%25' in regex.pattern
+    return [
+      path
+      for path in leaves
+      if regex.fullmatch(_serialization.path_of(path) if escapes else '/'.join(path))
+    ]
   # A traversal shows leaves but not their paths, so mark those that it visits.
   # It sees shapes alone, which are the same in every trace.
   stand_ins = {

@@ -132,7 +132,7 @@ class ModuleTest(support.TestCase):
       return jax.tree.structure(TrainState.create(None, model))
 
     self.assertEqual(structure(2), structure(2))
-    self.assertEqual(structure(np.ones(2)), structure(np.ones(2)))
+    self.assertNotEqual(structure(np.ones(2)), structure(np.ones(2)))
     self.assertNotEqual(structure(2), structure(3))
     self.assertNotEqual(structure(2), structure(2.0))
     self.assertNotEqual(structure(np.ones(2)), structure(np.zeros(2)))

@@ -16,6 +16,7 @@ from trainstate import optimizers
 from trainstate._flax import _axes
 from trainstate._flax import _module
 from trainstate._flax import _variables
+from trainstate._flax import _writes
 from trainstate._state import _base
 from trainstate._state import _gradients
 from trainstate._state import _interface
@@ -268,7 +269,10 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
 
   def _with_collections(self, given: PyTree, overwritten: PyTree) -> Self:
     """Replaces the collections that a step changed, and keeps the others."""
-    state = self if given is None else self.replace_flax_mutables(given)
+    state = self
+    if given is not None:
+      _writes.hand_out(self.params)
+      state = self.replace_flax_mutables(given)
     old = self.flax_mutables or {}
     new = {} if given is None else state.flax_mutables
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):

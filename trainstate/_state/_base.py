@@ -13,6 +13,7 @@ import jax
 from trainstate._flax import _module
 from trainstate._flax import _nnx
 from trainstate._flax import _variables
+from trainstate._flax import _writes
 from trainstate._state import _gradients
 from trainstate._state import _interface
 from trainstate._state import _logical_axes
@@ -74,6 +75,7 @@ class StateBase(_interface.Interface):
     """A new state, given its fields up to `params_axes`."""
     if _nnx.is_module(model):
       fields = {**fields, '_graph': _module.Graph(model)}
+      _writes.hand_out(read.params)
     mutables = read.mutables or EMPTY_DICT
     rest = read.params_axes, mutables, read.mutables_axes, dict(extras or {})
     return _logical_axes.placed(cls(*first, *rest, **fields))  # type: ignore[call-arg]
@@ -90,6 +92,7 @@ class StateBase(_interface.Interface):
     return dataclasses.replace(self, **changes)
 
   def replace_flax_mutables(self, flax_mutables: PyTree) -> Self:
+    _writes.warn_if_written(getattr(self, 'params', None), flax_mutables)
     state, graph = self, self._graph
     if graph is not None and _variables.is_nnx(flax_mutables):
       flax_mutables = graph.without_new_intermediates(flax_mutables)
@@ -159,7 +162,9 @@ class StateBase(_interface.Interface):
         'an `nnx.State`.'
       )
     params = None if params is None else self._plain_params(params)
-    return self._graph.build(self.variables(params))
+    variables = self.variables(params)
+    _writes.hand_out(variables['params'])
+    return self._graph.build(variables)
 
   def to_nnx(self, like: 'nnx.State', params: PyTree = None) -> 'nnx.State':
     """Gives an `nnx.State` for `nnx.merge`. See also `to_module`.
@@ -176,7 +181,9 @@ class StateBase(_interface.Interface):
       TypeError: If `like` is no `nnx.State`.
       ValueError: If the state lacks one of its variables.
     """
-    return _variables.fill_nnx(like, self.variables(params))
+    variables = self.variables(params)
+    _writes.hand_out(variables['params'])
+    return _variables.fill_nnx(like, variables)
 
   def _is_nnx_form(self, tree: PyTree) -> bool:
     """Whether `tree` is NNX's, although the state holds plain arrays."""

@@ -241,6 +241,8 @@ def _plain_key(key: Any, path: str) -> Key:
     return str.__str__(key)
   if isinstance(key, int | np.integer) and not isinstance(key, bool):
     return int(key)
+  if type(key) is tuple and all(type(part) in (str, int) for part in key):
+    return str(key)  # As `nnx.SpectralNorm` keys its statistics.
   raise ValueError(
     f'The key {key!r} in `{path or "the top level"}` is a '
     f'{type(key).__name__}. Use strings or integers as keys.'

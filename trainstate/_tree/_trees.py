@@ -141,5 +141,21 @@ def is_key(leaf: Any) -> bool:
   )
 
 
+def same_values(a: Any, b: Any) -> bool:
+  """Whether two real arrays are equal, with NaN equal to itself."""
+  a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
+  if shape_of(a) != shape_of(b):
+    return False
+  if not (isinstance(a, jax.Array) and isinstance(b, jax.Array)):
+    return np.array_equal(*jax.device_get((a, b)), equal_nan=True)
+  with jax.ensure_compile_time_eval():
+    return bool(jax.device_get(_all_equal(a, jax.device_put(b, a.sharding))))
+
+
+@jax.jit
+def _all_equal(a: jax.Array, b: jax.Array) -> jax.Array:
+  return ((a == b) | ((a != a) & (b != b))).all()
+
+
 def listing(items: Iterable[str]) -> str:
   return ', '.join(items) or 'none'

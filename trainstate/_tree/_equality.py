@@ -1,0 +1,334 @@
+"""Decides when static data, such as functions, may share a compilation.
+
+jit reuses a compilation for static data that compares equal, so a wrong "equal"
+computes with another model's settings. Values are therefore compared through a
+description of all that can affect a trace:
+
+- Numbers, strings, arrays, containers and dataclasses are described by their
+  contents, and other objects by their own `==` if their class defines one.
+- A function is described by its code and by the values that it captures. If it
+  reads a global variable, a mutable object or an array, it equals only itself.
+- A mutable object's description includes its present contents, so that a
+  config that was changed in place no longer matches what it was.
+"""
+
+from collections.abc import Iterator, Mapping
+import dataclasses
+import dis
+import enum
+import functools
+import itertools
+import re
+import sys
+import types
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from trainstate._tree import _trees
+
+# The functions of these packages depend on nothing but their arguments and what
+# they capture, so the globals that they read need no inspection.
+_LIBRARIES = re.compile(
+  r'(abc|builtins|collections|functools|itertools|math|_?operator|typing|numpy'
+  r'|ml_dtypes|einops|jax|jaxlib|chex|optax|flax|equinox|trainstate)(\.|$)'
+)
+_IMPURE_BUILTINS = ('__import__', 'eval', 'exec', 'globals', 'input', 'open')
+_ATOMS = (type(None), bool, int, str, bytes)
+# A function may reach a whole program's objects. Inspection stops at these.
+_MAX_OBJECTS, _MAX_DEPTH = 500, 60
+
+
+class ByValue:
+  """Static data that equals other data of its class with the same settings."""
+
+  _last_record: '_Record | None' = None
+
+  @property
+  def _record(self) -> '_Record | None':
+    record = self._last_record  # A copy has not been used, as its original has.
+    return record if record and record.owner == id(self) else None
+
+  def _identity(self) -> Any:
+    """Returns the settings to compare."""
+    raise NotImplementedError
+
+  def _origin(self) -> Any:
+    """Returns what is compared by identity if the settings cannot be read."""
+    return self
+
+  def _remember_settings(self) -> None:
+    """Records the settings, and what their functions read, as they are used.
+
+    If any of that changes later, a compilation may hold the old values. From
+    then on this object equals only itself.
+    """
+    self._last_record = _Record(self._description(), id(self))
+
+  def _description(self) -> Any:
+    describer = _Describer()
+    now = type(self), describer.describe(self._identity())
+    if describer.is_incomplete:
+      now = type(self), (now, _Same(self._origin()))
+    changed = self._record is not None and self._record.description != now
+    return _Same(self) if changed else now
+
+  def __eq__(self, other: object) -> bool:
+    if self is other:
+      return True
+    if not isinstance(other, ByValue):
+      return NotImplemented
+    # jit compares with each state that it has seen, so this has to be quick.
+    ours, theirs = self._record, other._record
+    if ours and theirs and ours.description != theirs.description:
+      return False
+    return self._description() == other._description()
+
+  def __hash__(self) -> int:
+    return hash(type(self))
+
+
+class Frozen(ByValue):
+  """Static data that never changes, so that one comparison is enough.
+
+  Functions whose inputs cannot all be read are compared by identity, as JAX
+  itself compares them.
+  """
+
+  def _origin(self) -> None:
+    return None
+
+  def __eq__(self, other: object) -> bool:
+    if not isinstance(other, Frozen):
+      return NotImplemented
+    ours, theirs = self._recorded(), other._recorded()
+    if ours.group != theirs.group:
+      if not super().__eq__(other):
+        return False
+      ours.group = theirs.group = min(ours.group, theirs.group)
+    return True
+
+  __hash__ = ByValue.__hash__
+
+  def _recorded(self) -> '_Record':
+    if self._record is None:  # It was copied or unpickled.
+      self._remember_settings()
+    assert self._last_record is not None
+    return self._last_record
+
+
+class _Record:
+  """A description, and a number that records known to be equal share."""
+
+  _numbers = itertools.count()
+
+  def __init__(self, description: Any, owner: int):
+    self.description, self.owner = description, owner
+    self.group = next(self._numbers)
+
+  def __reduce__(self) -> tuple[Any, ...]:
+    return type(None), ()  # Identities mean nothing in another process.
+
+
+class _Same:
+  """Compares an object by identity, or a JAX array by its values."""
+
+  def __init__(self, value: Any):
+    self.value = value
+
+  def __eq__(self, other: object) -> bool:
+    if not isinstance(other, _Same):
+      return False
+    a, b = self.value, other.value
+    if a is b or not (_is_readable(a) and _is_readable(b)):
+      return a is b
+    return jax.typeof(a) == jax.typeof(b) and _trees.same_values(a, b)
+
+
+def _is_readable(x: Any) -> bool:
+  if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+    return False
+  return not x.is_deleted() and x.is_fully_addressable
+
+
+class _Describer:
+  """Turns a value into nested tuples that `==` can compare.
+
+  Attributes:
+    is_incomplete: Whether the value reaches something that cannot be read, such
+      as a file, the environment or a module of the user's.
+  """
+
+  def __init__(self) -> None:
+    self.is_incomplete = False
+    self._mutables = 0  # How many things that can change have been met.
+    self._objects = 0
+    self._in_function = False
+    self._ancestors: list[int] = []
+
+  def describe(self, x: Any) -> Any:
+    cls = type(x)
+    if cls in _ATOMS:
+      return cls, x
+    if cls in (float, complex):
+      return cls, repr(x)  # Tells 0.0 from -0.0, and lets NaN equal itself.
+    if id(x) in self._ancestors:
+      return self._ancestors.index(id(x))
+    if len(self._ancestors) > _MAX_DEPTH:
+      return self._unreadable(x)
+    self._ancestors.append(id(x))
+    description = self._contents(x)
+    self._ancestors.pop()
+    return cls, description
+
+  def _contents(self, x: Any) -> Any:
+    if isinstance(x, tuple | list):
+      self._mutables += isinstance(x, list)
+      return [self.describe(item) for item in x]
+    if isinstance(x, Mapping) and _is_library(type(x).__module__):
+      self._mutables += 1
+      return {(type(k), k): self.describe(v) for k, v in x.items()}
+    if isinstance(x, type):
+      return self._class(x) if self._in_function else _Same(x)
+    if isinstance(x, ByValue):
+      return x._description()
+    if dataclasses.is_dataclass(x) and x.__dataclass_params__.eq:  # type: ignore[attr-defined]
+      self._mutables += not x.__dataclass_params__.frozen  # type: ignore[attr-defined]
+      values = [
+        getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare
+      ]
+      return self._methods(x), [self.describe(value) for value in values]
+    if _is_library_constant(x):
+      return _Same(x)
+    if isinstance(x, types.FunctionType | types.MethodType | functools.partial):
+      return self._function(x)
+    if isinstance(x, jax.Array):
+      self._mutables += 1
+      return _Same(x)
+    if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+      self._mutables += 1
+      return x.dtype, x.shape, xxhash.xxh3_128_digest(x.tobytes())
+    if isinstance(x, set):
+      self._mutables += 1
+      return frozenset(x)
+    return self._object(x)
+
+  def _function(self, fn: Any) -> Any:
+    before, outer = self._mutables, self._in_function
+    self._in_function = True
+    code = None
+    if isinstance(fn, functools.partial):
+      inputs = [fn.func, fn.args, *fn.keywords.items()]
+    elif isinstance(fn, types.MethodType):
+      inputs = [fn.__func__, fn.__self__]
+    else:
+      code = fn.__code__
+      inputs = [fn.__defaults__, *(fn.__kwdefaults__ or {}).items()]
+      inputs += [*map(_captured, fn.__closure__ or ()), *vars(fn).items()]
+    # `functools.wraps` copies `__module__`, so only the globals tell the truth.
+    trusted = code and _is_library(fn.__globals__.get('__name__'))
+    read = list(self._globals(fn)) if code and not trusted else []
+    description = code, read, [self.describe(x) for x in inputs]
+    self._in_function = outer
+    if trusted:  # optax keeps plain arguments in lists, dicts and arrays.
+      self._mutables = before
+    # Each access to a method makes a new object, so its identity is no use.
+    proven = self._mutables == before or isinstance(fn, types.MethodType)
+    return description if proven else (description, _Same(fn))
+
+  def _globals(self, fn: types.FunctionType) -> Iterator[Any]:
+    """Describes the global variables that a user's function reads."""
+    self._objects += 1
+    for name in _global_names(fn.__code__):
+      if name in _IMPURE_BUILTINS or self._objects > _MAX_OBJECTS:
+        yield self._unreadable(fn)
+      elif name in fn.__globals__:
+        value = fn.__globals__[name]
+        if not (callable(value) or isinstance(value, types.ModuleType)):
+          self._mutables += 1
+        yield name, self.describe(value)
+
+  def _class(self, cls: type) -> Any:
+    """Describes a class, whose attributes a function may read as settings."""
+    own = [c for c in cls.__mro__ if not _is_library(c.__module__)]
+    if not own or issubclass(cls, enum.Enum):
+      return _Same(cls)
+    self._objects += 1
+    if self._objects > _MAX_OBJECTS:
+      return self._unreadable(cls)
+    self._mutables += 1
+    return _Same(cls), [
+      self.describe(getattr(value, 'fget', getattr(value, '__func__', value)))
+      for base in own
+      for name, value in list(vars(base).items())
+      if name == '__call__' or not name.startswith(('__', '_abc_'))
+    ]
+
+  def _methods(self, x: Any) -> Any:
+    """Describes the class of a callable, such as a schedule."""
+    before = self._mutables
+    description = self._class(type(x)) if callable(x) else None
+    self._mutables = before
+    return description
+
+  def _object(self, x: Any) -> Any:
+    if isinstance(x, types.BuiltinMethodType):  # Such as `config.get`.
+      return x.__name__, self.describe(x.__self__)
+    declares_equality = type(x).__eq__ is not object.__eq__
+    if declares_equality:
+      try:
+        return hash(x), x
+      except TypeError:  # It can change, so its attributes are compared.
+        pass
+    self._objects += 1
+    readable = hasattr(x, '__dict__') and not isinstance(x, types.ModuleType)
+    if not readable or self._objects > _MAX_OBJECTS:
+      return self._unreadable(x)
+    contents = self._class(type(x)), self.describe(dict(vars(x)))
+    return contents if declares_equality else (contents, _Same(x))
+
+  def _unreadable(self, x: Any) -> _Same:
+    self._mutables += 1
+    self.is_incomplete = True
+    return _Same(x)
+
+
+@functools.cache
+def _is_library(module: str | None) -> bool:
+  return bool(_LIBRARIES.match(module or ''))
+
+
+def _is_library_constant(x: Any) -> bool:
+  """Whether `x` is a library's module, or a function that one exports."""
+  if isinstance(x, types.ModuleType):
+    return _is_library(x.__name__)
+  if isinstance(x, np.ufunc | enum.Enum):
+    return True
+  module: Any = getattr(x, '__module__', None) if callable(x) else None
+  if not _is_library(module):
+    return False
+  return getattr(sys.modules.get(module), getattr(x, '__name__', ''), None) is x
+
+
+def _captured(cell: types.CellType) -> tuple[Any, ...]:
+  try:
+    return (cell.cell_contents,)
+  except ValueError:  # The variable has not been assigned yet.
+    return ()
+
+
+@functools.lru_cache(1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+  """Returns the globals that code reads, also in the functions inside it."""
+  names = []
+  for instruction in dis.get_instructions(code):
+    if instruction.opname in ('LOAD_GLOBAL', 'LOAD_NAME'):
+      names.append(instruction.argval)
+    elif instruction.opname == 'IMPORT_NAME':
+      names += [] if _is_library(instruction.argval) else ['__import__']
+  for constant in code.co_consts:
+    if isinstance(constant, types.CodeType):
+      names += _global_names(constant)
+  return tuple(dict.fromkeys(names))
