@@ -226,7 +226,7 @@ class _Describer:
     else:
       code = fn.__code__
       inputs = [fn.__defaults__, *(fn.__kwdefaults__ or {}).items()]
-      inputs += [*map(_captured, fn.__closure__ or ()), *vars(fn).items()]
+      inputs += [*_captured(fn), *vars(fn).items()]
     # `functools.wraps` copies `__module__`, so only the globals tell the truth.
     trusted = code and _is_library(fn.__globals__.get('__name__'))
     read = list(self._globals(fn)) if code and not trusted else []
@@ -312,11 +312,17 @@ def _is_library_constant(x: Any) -> bool:
   return getattr(sys.modules.get(module), getattr(x, '__name__', ''), None) is x
 
 
-def _captured(cell: types.CellType) -> tuple[Any, ...]:
-  try:
-    return (cell.cell_contents,)
-  except ValueError:  # The variable has not been assigned yet.
-    return ()
+def _captured(fn: types.FunctionType) -> Iterator[Any]:
+  """Yields the values in a function's closure."""
+  is_optax = fn.__globals__.get('__name__', '').startswith('optax.schedules')
+  for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
+    try:
+      value = cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+      continue
+    # optax's cosine schedule turns this integer into a float when it is called.
+    is_steps = is_optax and name == 'decay_steps' and type(value) is int
+    yield name, float(value) if is_steps else value
 
 
 @functools.lru_cache(1024)
