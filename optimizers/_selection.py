@@ -33,13 +33,15 @@ def select(
   if isinstance(selector, frozenset):
     return [path for path in leaves if path in selector]
   if isinstance(selector, str | re.Pattern):
-    # A checkpoint spells a '/' inside a key as '%2F', and a regex may do so too.
+    # A checkpoint spells a '/' inside a key as '%2F', and so may a regex.
     regex = re.compile(selector)
     escapes = '%2F' in regex.pattern or '%25' in regex.pattern
     return [
       path
       for path in leaves
-      if regex.fullmatch(_serialization.path_of(path) if escapes else '/'.join(path))
+      if regex.fullmatch(
+        _serialization.path_of(path) if escapes else '/'.join(path)
+      )
     ]
   # A traversal shows leaves but not their paths, so mark those that it visits.
   # It sees shapes alone, which are the same in every trace.

@@ -100,7 +100,9 @@ class WrittenParameterTest(support.TestCase):
       state.apply_gradient(grads, flax_mutables=others)
     np.testing.assert_array_equal(kept.params['shift'], theirs.shift[...])
 
-  @parameterized.parameters((lambda x: x + 1,), (lambda x: x.astype('bfloat16'),))
+  @parameterized.parameters(
+    (lambda x: x + 1,), (lambda x: x.astype('bfloat16'),)
+  )
   def test_parameters_given_to_to_module_are_no_write(self, change):
     def step(state):
       def loss(params):

@@ -234,5 +234,8 @@ class SharingTest(support.TestCase):
 
   def test_copies_and_pickles_equal_their_original(self):
     state = TrainState.create(optimizers.adam(0.1), linear())
-    for other in (copy.deepcopy(state), cloudpickle.loads(cloudpickle.dumps(state))):
+    for other in (
+      copy.deepcopy(state),
+      cloudpickle.loads(cloudpickle.dumps(state)),
+    ):
       self.assertEqual(jax.tree.structure(other), jax.tree.structure(state))
