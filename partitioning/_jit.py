@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import functools
 from typing import Any, TypeAlias
+import warnings
 
 from flax import linen as nn
 import jax
@@ -241,8 +242,16 @@ class PjittedFnWithContext:
       return self._jitted(args, kwargs).lower(*args)
 
   def _under_rules(self, call: Any, args: Any, kwargs: Any) -> Any:
-    with tracing(), nn.logical_axis_rules(self._logical_axis_rules):
-      return call(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+      # JAX's deprecated `pjit`, which code for T5X uses, sees only a mesh that
+      # is entered in the deprecated way. `jax.jit` can do without it.
+      with (
+        warnings.catch_warnings(action='ignore', category=DeprecationWarning),
+        contextlib.suppress(RuntimeError, TypeError),
+      ):
+        stack.enter_context(self._mesh)
+      with tracing(), nn.logical_axis_rules(self._logical_axis_rules):
+        return call(*args, **kwargs)
 
   def _static(self, args: tuple[Any, ...]) -> set[int]:
     return {i % len(args) for i in self._static_argnums}

@@ -9,6 +9,7 @@ from absl.testing import parameterized
 from flax import linen as nn
 from flax import serialization
 import jax
+from jax.experimental import pjit
 import numpy as np
 from orbax.checkpoint import type_handlers
 import pytest
@@ -161,6 +162,12 @@ class PartitioningTest(support.TestCase):
         self.assertEqual(result.sharding.shard_shape((8,)), (2,))
     with self.assertSays('and a mesh', error=TypeError):
       partitioning.PjittedFnWithContext(jax.jit(scale))
+
+  def test_a_function_from_pjit_sees_the_mesh(self):
+    double = pjit.pjit(lambda x: 2 * x, jax.P('data'), jax.P('model'))
+    mesh = support.partitioner(2, 4).mesh
+    result = partitioning.PjittedFnWithContext(double, mesh)(np.ones(8))
+    self.assertEqual(result.sharding.shard_shape((8,)), (2,))
 
   def test_a_partitioned_function_refuses_keywords(self):
     double = support.partitioner(1, 1).partition(

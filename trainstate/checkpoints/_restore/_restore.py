@@ -152,6 +152,7 @@ class Restorer:
     iterator: Any = None,
     materialize: Materialize | None = None,
     group: _hosts.Group | None = None,
+    defer: Callable[..., Any] | None = None,
   ):
     """Describes the target.
 
@@ -161,10 +162,12 @@ class Restorer:
       iterator: As for `restore`.
       materialize: Makes real the leaves that keep the target's values.
       group: The processes that restore together.
+      defer: Makes each planned value in place of a read. It gets the source
+        and the arguments of a `_place.Job`.
     """
     iterators.named(iterator)
     self._rules, self._iterator = rules, iterator
-    self._materialize = materialize
+    self._materialize, self._defer = materialize, defer
     with _errors.translated('restore into', 'this target'):
       self.flat = _serialization.FlatTree(target)
       self._target = describe(self.flat)
@@ -217,13 +220,15 @@ class Restorer:
     plan: _plan.Plan,
     flat: _serialization.FlatTree,
   ) -> dict[str, Any]:
-    jobs = {
-      path: _place.Job(
-        feed, self._target.leaves[path], flat.entries[path].value
-      )
+    planned = {
+      path: (feed, self._target.leaves[path], flat.entries[path].value)
       for path, feed in plan.feeds.items()
     }
-    values = _place.run(source, jobs, self.group)
+    if self._defer is None:
+      jobs = {path: _place.Job(*each) for path, each in planned.items()}
+      values = _place.run(source, jobs, self.group)
+    else:
+      values = {p: self._defer(source, *each) for p, each in planned.items()}
     for void, paths in plan.adopted.items():
       leaves = {path: source.entries[path] for path in paths}
       jobs = {

@@ -135,8 +135,11 @@ class CheckpointManager:
       tree: A state, a pytree, or anything registered with `flax.serialization`.
       metadata: JSON to keep beside the arrays.
       metrics: Numbers by which `keep_best` and `best_step` rank steps.
-      iterator: A data iterator with `get_state`, or a dict of them, to save in
-        the same commit.
+      iterator: A data iterator, or a dict of them, whose position at this call
+        is saved in the same commit. It needs Grain's `get_state` and
+        `set_state`, or CLU's `save(filename)` and `restore(filename)`. Those
+        get a name in a local folder that lasts as long as their call, and the
+        files are held in memory until they are written.
       select: Regexes for the paths to save; by default all.
 
     Raises:

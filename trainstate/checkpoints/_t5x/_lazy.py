@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-import functools
 import inspect
 from typing import Any
 
@@ -15,11 +14,11 @@ from trainstate._tree import _trees
 from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import _detect
-from trainstate.checkpoints._mapping import _plan
+from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._restore import _place
-from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._storage import _hosts
 
 
@@ -127,47 +126,36 @@ def state_dict(source: _source.Source) -> _types.PyTree:
   return _leaves.nest([(x, value(p, x)) for p, x in source.entries.items()])
 
 
-class TreeSource(_source.MemorySource):
+class TreeSource(_source.Source):
   """A state dict, whose arrays may be lazy, seen as a checkpoint."""
 
   def __init__(self, path: epath.Path, tree: _types.PyTree):
-    def stand_in(x: Any) -> Any:
-      if not isinstance(x, LazyArray):
-        return x
-      if not x.shape:  # It may be a Python number, which fits any width.
-        return x.get()
-      return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    super().__init__(path)
+    self._values = {}
+    for name, entry in _serialization.FlatTree(tree).entries.items():
+      value = like = entry.value
+      if isinstance(value, LazyArray) and value.shape:
+        like = np.broadcast_to(np.zeros((), value.dtype), value.shape)
+      elif isinstance(value, LazyArray):
+        like = value.get()  # It may be a Python number, which fits any width.
+      self._values[name] = value
+      self.entries[name] = _leaves.describe(name, entry._replace(value=like))
 
-    flat = _serialization.FlatTree(tree)
-    stand_ins = {name: stand_in(x.value) for name, x in flat.entries.items()}
-    super().__init__(path, flat.rebuild(stand_ins))
-    self._values = flat.entries
+  def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    value = self._values[path]
+    data = jax.random.key_data(value) if _trees.is_key(value) else value
+    return np.asarray(data)[region]
 
 
-class LazyRestorer(_restore.Restorer):
-  """Checks a checkpoint against a target on the host, and defers the reads."""
+def deferred(
+  source: _source.Source, feed: _feeds.Feed, wanted: _leaves.Leaf, like: Any
+) -> Any:
+  """Returns a leaf of a restored state, which if it is an array is lazy."""
 
-  def _read(
-    self,
-    source: _source.Source,
-    plan: _plan.Plan,
-    flat: _serialization.FlatTree,
-  ) -> dict[str, Any]:
-    def read(path: str) -> Any:
-      leaf, like = self._target.leaves[path], flat.entries[path].value
-      jobs = {path: _place.Job(plan.feeds[path], leaf, like)}
-      alone = _hosts.Group('', joint=False)
-      return _checked(source, lambda: _place.run(source, jobs, alone)[path])
+  def read() -> Any:
+    jobs = {'': _place.Job(feed, wanted, like)}
+    alone = _hosts.Group('', joint=False)
+    return _checked(source, lambda: _place.run(source, jobs, alone)[''])
 
-    # Only what fills a `None` of the target is read now.
-    feeds, plan.feeds = plan.feeds, {}
-    values = super()._read(source, plan, flat)
-    plan.feeds = feeds
-    for path, feed in feeds.items():
-      wanted = self._target.leaves[path]
-      leaf = wanted if 'key' in (wanted.kind, feed.leaf.kind) else feed.leaf
-      get = functools.partial(read, path)
-      values[path] = (
-        LazyArray(leaf.shape, leaf.dtype, get) if wanted.is_array else get()
-      )
-    return values
+  leaf = wanted if 'key' in (wanted.kind, feed.leaf.kind) else feed.leaf
+  return LazyArray(leaf.shape, leaf.dtype, read) if wanted.is_array else read()

@@ -94,8 +94,10 @@ class Template:
         }
       )
 
-    kind = _lazy.LazyRestorer if lazy else _restore.Restorer
-    return kind(target.rebuild({}), rules, iterator, materialize)
+    defer = _lazy.deferred if lazy else None
+    return _restore.Restorer(
+      target.rebuild({}), rules, iterator, materialize, defer=defer
+    )
 
   def restore(
     self,
