@@ -189,7 +189,9 @@ def upstream(
 
 
 def _is_switched(value: Value) -> bool:
-  return value.op == 'mul' and len(value.data) == 1
+  """Whether a value is a product with a flag or a counter, which may be 0."""
+  is_product = value.op == 'mul' and len(value.data) == 1
+  return is_product and all(x.sources for x in value.operands)
 
 
 def _certain(value: Value) -> int:

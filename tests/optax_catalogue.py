@@ -78,9 +78,10 @@ def _optimizers():
 OPTIMIZERS = _optimizers()
 
 
-def step(name, state, loss):
+def step(name, state, loss, gradient_dtype=None):
   """One step, with the arguments that the named optimizer, if any, needs."""
   value, grads = jax.value_and_grad(loss, allow_int=True)(state.params)
+  grads = optax.tree.cast(grads, gradient_dtype)
   extra = {} if name == '' else dict(value=value)
   if name.startswith('lbfgs'):
     extra.update(grad=grads, value_fn=loss)
