@@ -9,6 +9,7 @@ import typing
 from typing import Any, NoReturn, Self, TypeAlias
 import warnings
 
+from flax import core
 import jax
 import jax.numpy as jnp
 
@@ -34,6 +35,11 @@ if typing.TYPE_CHECKING:
   from flax import nnx
 
 __all__ = ['EMPTY_DICT', 'FlaxOptimTrainState', 'InferenceState', 'TrainState']
+
+# The names that T5X has here for Flax's types.
+FrozenDict = FrozenVariableDict = core.FrozenDict
+MutableVariableDict = dict[str, Any]
+VariableDict = Mapping[str, Any]
 
 _Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State'
 
