@@ -31,7 +31,7 @@ def _split(x: Any) -> Node | None:
 
 
 def _keeps_identity(x: Any) -> bool:
-  return _nnx.is_variable(x) or _nnx.is_module(x)
+  return _nnx.is_variable(x) or _nnx.is_module(x) or _nnx.is_ref(x)
 
 
 def _as_ref(x: Any) -> Any:

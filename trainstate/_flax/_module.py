@@ -9,6 +9,8 @@ import jax
 from trainstate._flax import _nnx
 from trainstate._flax import _variables
 from trainstate._tree import _equality
+from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
 
@@ -33,6 +35,23 @@ class Graph(_equality.Frozen):
       needs_ref = path in self._refs and isinstance(value, jax.Array)
       values.append(jax.new_ref(value) if needs_ref else value)
     return nnx.merge(self._definition, values)
+
+  def check_ties(self, collections: Mapping[str, PyTree]) -> None:
+    """Raises if the parameters hold a second value for a tied variable."""
+    params = collections['params']
+    if len(jax.tree.leaves(params)) <= [*self.collections.values()].count('params'):
+      return
+    try:
+      nodes = _serialization.FlatTree(self.build(collections)).nodes
+    except ValueError:  # They are the parameters of another model.
+      return
+    given = _trees.flatten(params)
+    values: dict[int, dict[str, Any]] = {}
+    for keys, node in nodes.items():
+      if (names := tuple(map(str, keys))) in given:
+        values.setdefault(id(node), {})['/'.join(names)] = given[names]
+    for by_path in values.values():
+      _serialization.tied_value(by_path)
 
   def differs(self, module: Any) -> bool:
     """Whether a module has other variables than this one had."""

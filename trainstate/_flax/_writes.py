@@ -109,7 +109,8 @@ class _Tracing:
         traced = isinstance(old, jax.core.Tracer)
         return traced or not _trees.same_values(new, old)
       equation = getattr(new, 'parent', None)
-      if equation is None:  # An argument, which may or may not equal `old`.
+      # An argument, or the contents of a ref, may or may not equal `old`.
+      if equation is None or equation.primitive.name == 'get':
         return False
       index = self._operand(equation, new.val)
       if index is None:

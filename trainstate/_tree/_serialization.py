@@ -15,6 +15,7 @@ from flax import serialization
 import jax
 import numpy as np
 
+from trainstate._tree import _static
 from trainstate._tree import _trees
 
 MAX_DEPTH = 100
@@ -92,7 +93,10 @@ def split(x: Any) -> Node | None:
   for library in _LIBRARIES:
     if (node := library.split(x)) is not None:
       return node
-  return split_object(x)
+  node = split_object(x)
+  if node is None and _static.is_function(x):  # It has nothing to store.
+    return Node({}, lambda _: x)
+  return node
 
 
 def _has_own_handler(cls: type) -> bool:
@@ -181,11 +185,25 @@ class FlatTree:
     self.nodes: dict[tuple[Key, ...], Any] = {}
     # An NNX object that the tree holds twice is rebuilt as one, and stays tied.
     self._shared: dict[int, Any] = {}
+    # For each such object, the positions of its entries at each of its paths.
+    self._places: dict[int, list[slice]] = {}
     self._shape = self._walk(tree, (), (), '', 0)
 
   def rebuild(self, values: Mapping[str, Any]) -> Any:
     """The tree, with the entries that `values` names replaced."""
-    return self._build(self._shape, values, {})
+    return self._build(self._shape, self._with_ties(values), {})
+
+  def _with_ties(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a tied variable the new value that any one of its paths has."""
+    tied = [places for places in self._places.values() if len(places) > 1]
+    if not tied:
+      return values
+    result, paths = dict(values), list(self.entries)
+    for places in tied:
+      for group in zip(*(paths[place] for place in places)):
+        if given := {path: values[path] for path in group if path in values}:
+          result[group[0]] = tied_value(given)
+    return result
 
   def _build(
     self, shape: Any, values: Mapping[str, Any], built: dict[int, Any]
@@ -222,7 +240,7 @@ class FlatTree:
       return path
     outermost = self.nodes.setdefault(keys, x)
     inner = (*containers, type(outermost).__name__)
-    shapes = {}
+    shapes, start = {}, len(self.entries)
     for key, child in node.children.items():
       if key is INSIDE:
         shapes[key] = self._walk(child, keys, containers, path, depth + 1)
@@ -233,7 +251,23 @@ class FlatTree:
     shape = Node(shapes, node.rebuild)
     if type(x) is not dict and any(it.keeps_identity(x) for it in _LIBRARIES):
       self._shared[id(shape)] = x
+      self._places.setdefault(id(x), []).append(slice(start, len(self.entries)))
     return shape
+
+
+def tied_value(given: Mapping[str, Any]) -> Any:
+  """Returns the value of a tied variable, from those for its paths."""
+  (first, value), *others = given.items()
+  for path, other in others:
+    traced = any(isinstance(x, jax.core.Tracer) for x in (value, other))
+    known = _trees.has_value(value) and _trees.has_value(other) and not traced
+    if known and not _trees.same_values(value, other):
+      raise ValueError(
+        f'`{first}` and `{path}` are one tied variable, but are given '
+        'different values. Untie the model, or leave one of them out: in a '
+        'restore, map it to None in `assignment_map`.'
+      )
+  return value
 
 
 def _plain_key(key: Any, path: str) -> Key:
@@ -338,7 +372,7 @@ def check_keys(path: str, expected: Any, given: Any) -> None:
 
 
 def _is_void(tree: Any) -> bool:
-  return not jax.tree.leaves(tree)
+  return all(map(_static.is_function, jax.tree.leaves(tree)))
 
 
 def _checked_leaf(like: Any, leaf: Any, path: str) -> Any:
