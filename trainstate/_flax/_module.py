@@ -39,7 +39,9 @@ class Graph(_equality.Frozen):
   def check_ties(self, collections: Mapping[str, PyTree]) -> None:
     """Raises if the parameters hold a second value for a tied variable."""
     params = collections['params']
-    if len(jax.tree.leaves(params)) <= [*self.collections.values()].count('params'):
+    if len(jax.tree.leaves(params)) <= [*self.collections.values()].count(
+      'params'
+    ):
       return
     try:
       nodes = _serialization.FlatTree(self.build(collections)).nodes

@@ -75,7 +75,9 @@ def inserted(tree: PyTree, table: Table) -> PyTree:
     return tree
   structure = jax.tree.structure(tree, is_leaf=lambda x: x is None)
   leaves = _trees.flatten_specs(tree).items()
-  return structure.unflatten(table.get(n) if x is None else x for n, x in leaves)
+  return structure.unflatten(
+    table.get(n) if x is None else x for n, x in leaves
+  )
 
 
 class Leaves(_equality.Frozen):
@@ -100,7 +102,9 @@ def table_of(leaves: Leaves | None, field: str) -> Table:
   return {} if leaves is None else leaves.tables.get(field, {})
 
 
-def updated(leaves: Leaves | None, fields: Mapping[str, PyTree]) -> Leaves | None:
+def updated(
+  leaves: Leaves | None, fields: Mapping[str, PyTree]
+) -> Leaves | None:
   """Returns a state's static leaves after these fields are replaced.
 
   Where a new value has `None` in place of a static leaf, that leaf is kept.

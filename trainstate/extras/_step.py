@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 import inspect
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 import warnings
 
 from flax.training import dynamic_scale
@@ -27,8 +27,15 @@ State = TypeVar('State', bound=train_state.FlaxOptimTrainState)
 _FOLLOWERS = (_ema.Ema, _statistics.Statistics)
 
 
+class _ScaleOptions(TypedDict, total=False):
+  growth_factor: float
+  backoff_factor: float
+  growth_interval: int
+  minimum_scale: float | None
+
+
 def loss_scale(
-  scale: float = 65536.0, **options: float | None
+  scale: float = 65536.0, **options: Unpack[_ScaleOptions]
 ) -> dynamic_scale.DynamicScale:
   """Creates a dynamic loss scale, for training in float16.
 
@@ -43,7 +50,7 @@ def loss_scale(
   return dynamic_scale.DynamicScale(
     fin_steps=jnp.zeros((), jnp.int32),  # type: ignore[arg-type]
     scale=jnp.full((), scale, jnp.float32),  # type: ignore[arg-type]
-    **options,  # type: ignore[arg-type]
+    **options,
   )
 
 

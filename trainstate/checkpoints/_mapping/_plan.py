@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 
+import jax
 import numpy as np
 
 from trainstate._tree import _serialization
@@ -82,7 +83,7 @@ class Plan:
     if rules.cast and not (rules.params_only or target.inference):
       self._forms.use_masters()
     self._stored, self._wanted = self._forms.stored, self._forms.wanted
-    self._target, self._rules = target, rules
+    self._target, self._rules, self._foreign = target, rules, foreign
     self._router = _routes.Router(
       self._stored, self._wanted, rules, target.factor_rules, foreign
     )
@@ -238,6 +239,8 @@ class Plan:
       role == _leaves.STEP and not floats
     )
     if kinds[0] and kinds[0] == kinds[1] and widthless:
+      return feed.astype(want.dtype)
+    if not self._foreign and _is_same_under_jit(have, want):
       return feed.astype(want.dtype)
     # Releases kept the average of a float64 parameter in float32.
     doubled = (str(have.dtype), str(want.dtype)) in _DOUBLED
@@ -466,3 +469,18 @@ def _kind_of(leaf: _leaves.Leaf) -> str | None:
   if _leaves.is_float(leaf.dtype):
     return 'float'
   return {'i': 'int', 'u': 'int', 'c': 'complex'}.get(leaf.dtype.kind)
+
+
+def _is_same_under_jit(have: _leaves.Leaf, want: _leaves.Leaf) -> bool:
+  """Whether one leaf is what jit makes of the other, a 64-bit NumPy value.
+
+  A state that starts with such values holds 32-bit arrays after a step. Only a
+  state's leaves are rounded on a restore, as its next step would round them.
+  """
+  host, device = (have, want) if want.kind == 'array' else (want, have)
+  return (
+    host.kind in ('numpy', 'numpy_scalar')
+    and device.kind == 'array'
+    and jax.dtypes.canonicalize_dtype(host.dtype) == device.dtype
+    and (host is want or want.role is not None)
+  )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 import re
-from typing import Any
+from typing import Any, TypedDict
 
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _patterns
@@ -10,6 +10,18 @@ from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _transforms
 
 AssignmentMap = Sequence[tuple[str, str | None]]
+
+
+class Options(TypedDict, total=False):
+  """The arguments of `Rules`, for the functions that pass them on."""
+
+  params_only: bool
+  assignment_map: AssignmentMap
+  transforms: Sequence[_transforms.Transform]
+  allow_missing: _patterns.Patterns
+  allow_unused: _patterns.Patterns
+  cast: bool
+  weight_map: _table.WeightMap | None
 
 
 class Rules:

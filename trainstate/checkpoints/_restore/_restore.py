@@ -39,6 +39,18 @@ T = TypeVar('T')
 Materialize = Callable[[set[str]], Any]
 
 
+class StepOptions(_rules.Options, total=False):
+  """The keyword arguments of `restore`, other than `step`."""
+
+  iterator: iterators.Iterators | None
+
+
+class Options(StepOptions, total=False):
+  """All the keyword arguments of `restore`."""
+
+  step: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Restored(Generic[T]):
   """The result of a restore.

@@ -6,7 +6,7 @@ import math
 import secrets
 import threading
 import time
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 import warnings
 
 from etils import epath
@@ -35,7 +35,7 @@ def follow(
   target: T,
   *,
   timeout: float | None = None,
-  **options: Any,
+  **options: Unpack[_restore.StepOptions],
 ) -> Iterator[_restore.Restored[T]]:
   """Yields the newest step of a run, and then each later one that still exists.
 
@@ -72,7 +72,8 @@ def follow(
     raise _errors.CheckpointError(
       '`follow` takes no `step`. To read one, use `restore`.'
     )
-  _rules.Rules(**{k: x for k, x in options.items() if k != 'iterator'})
+  rules: dict[str, Any] = {k: x for k, x in options.items() if k != 'iterator'}
+  _rules.Rules(**rules)
   root = _files.absolute(path)
   return _follow(
     root, target, math.inf if timeout is None else timeout, options
@@ -80,7 +81,7 @@ def follow(
 
 
 def _follow(
-  root: epath.Path, target: T, timeout: float, options: dict[str, Any]
+  root: epath.Path, target: T, timeout: float, options: _restore.StepOptions
 ) -> Iterator[_restore.Restored[T]]:
   joint = _restore.spans_hosts(target)
   last: int | None = None

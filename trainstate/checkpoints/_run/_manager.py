@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 import operator
 import signal
 import threading
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 import warnings
 
 from etils import epath
@@ -25,6 +25,16 @@ from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
+_Json = Mapping[str, Any]
+
+
+class _SaveOptions(TypedDict, total=False):
+  """The keyword arguments of `save`, as `maybe_save` takes them."""
+
+  metadata: _Json | Callable[[], _Json] | None
+  metrics: _Json | Callable[[], _Json] | None
+  iterator: iterators.Iterators | None
+  select: _patterns.Patterns | None
 
 
 class CheckpointManager:
@@ -170,7 +180,9 @@ class CheckpointManager:
           stacklevel=3,
         )
 
-  def maybe_save(self, step: int, tree: _types.PyTree, **options: Any) -> bool:
+  def maybe_save(
+    self, step: int, tree: _types.PyTree, **options: Unpack[_SaveOptions]
+  ) -> bool:
     """Saves if a save is due by steps, by time, or for a preemption.
 
     Call it after every step, and leave the loop once `preempted` is true. All
@@ -192,7 +204,7 @@ class CheckpointManager:
     return self._save_if(self._schedule.is_due, step, tree, options)
 
   def save_if_preempted(
-    self, step: int, tree: _types.PyTree, **options: Any
+    self, step: int, tree: _types.PyTree, **options: Unpack[_SaveOptions]
   ) -> bool:
     """Like `maybe_save`, but only for a preemption.
 
@@ -215,7 +227,7 @@ class CheckpointManager:
     is_due: Callable[[int], bool],
     step: int,
     tree: Any,
-    options: dict[str, Any],
+    options: Mapping[str, Any],
   ) -> bool:
     # A misspelt option must not wait for the preemption to be found.
     if unknown := options.keys() - _SAVE_OPTIONS:
@@ -246,7 +258,9 @@ class CheckpointManager:
     """
     self._saver.wait()
 
-  def restore(self, target: T, **options: Any) -> _restore.Restored[T]:
+  def restore(
+    self, target: T, **options: Unpack[_restore.Options]
+  ) -> _restore.Restored[T]:
     """Restores a step of this run, once the last save has ended.
 
     All processes have to call it, and all get the same step.
@@ -263,9 +277,10 @@ class CheckpointManager:
     """
     with self._saver.lock, _hosts.Group('a restore') as group:
       self._saver.settle()
-      step, iterator = options.pop('step', None), options.pop('iterator', None)
+      rules: dict[str, Any] = dict(options)
+      step, iterator = rules.pop('step', None), rules.pop('iterator', None)
       restorer = _restore.Restorer(
-        target, _rules.Rules(**options), iterator, group=group
+        target, _rules.Rules(**rules), iterator, group=group
       )
       restored = restorer.from_path(self.directory, step)
       self._schedule.resumed(restored.step)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 import math
 import threading
-from typing import Any
+from typing import Any, Unpack
 
 from etils import epath
 import jax
@@ -12,6 +12,7 @@ from trainstate import partitioning
 from trainstate import train_state as state_lib
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._run import _run_folder
 from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._storage import _files
@@ -137,7 +138,7 @@ class Checkpointer(_base.Base):
     state_transformation_fns: _transformations.RestoreFns = (),
     fallback_state: Mapping[str, Any] | None = None,
     lazy_parameters: bool = False,
-    **options: Any,
+    **options: Unpack[_rules.Options],
   ) -> state_lib.TrainState:
     """Restores a step, by default the latest, or the checkpoint at `path`.
 
@@ -165,7 +166,7 @@ class Checkpointer(_base.Base):
       state_transformation_fns,
       fallback_state,
       lazy_parameters,
-      options,
+      dict(options),
     )
 
   convert_from_tf_checkpoint = _base.Base.restore_from_tf_checkpoint

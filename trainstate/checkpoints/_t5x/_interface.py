@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 import contextlib
 import threading
-from typing import Any
+from typing import Any, Unpack
 import weakref
 
 from etils import epath
@@ -15,6 +15,7 @@ from trainstate import train_state as state_lib
 from trainstate._compat import _gin
 from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._run import _run_folder
 from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._storage import _files
@@ -203,7 +204,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     fallback_state: Mapping[str, Any] | None = None,
     state_transformation_fns: _transformations.RestoreFns = (),
     lazy_parameters: bool = False,
-    **options: Any,
+    **options: Unpack[_rules.Options],
   ) -> state_lib.TrainState:
     """Restores a step, by default the latest, or the checkpoint at `path`.
 
@@ -222,21 +223,22 @@ class OrbaxCheckpointManagerInterface(_base.Base):
       CheckpointError: As for `Checkpointer.restore`.
     """
     functions = state_transformation_fns
+    rules: dict[str, Any] = dict(options)
     if self._reader is None:
       state = self._restore(
-        step, path, functions, fallback_state, lazy_parameters, options
+        step, path, functions, fallback_state, lazy_parameters, rules
       )
     else:
       if lazy_parameters:
-        options['lazy_parameters'] = True
+        rules['lazy_parameters'] = True
       state = self._reader.restore(
         step=step,
         path=path,
         state_transformation_fns=functions,
         fallback_state=fallback_state,
-        **options,
+        **rules,
       )
-    is_own = not (options or _transformations.effective(functions or ()))
+    is_own = not (rules or _transformations.effective(functions or ()))
     if is_own and path is not None:
       folder = _files.absolute(path)
       is_own = folder.parent == self.directory and (
