@@ -1,7 +1,7 @@
 """Separates a model's static leaves, such as functions, from its arrays.
 
-jit and optimizers take only arrays. They are given the tree with `None` in place
-of each static leaf, which is also the form of Equinox's gradients.
+jit and optimizers take only arrays. They are given the tree with `None` in
+place of each static leaf, which is also the form of Equinox's gradients.
 """
 
 from collections.abc import Mapping
