@@ -25,6 +25,7 @@ from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._save import _snapshot
@@ -52,6 +53,8 @@ def difference(
   """
   try:
     source = group.each(lambda: _detect.open_one(path))
+    if any(iterator_files.listed(source.iterators)):
+      group.lead(lambda: iterator_files.check(source))
     select = _with_stored(options.get('select'), tree, source)
     snapshot = _snapshot.LiveSnapshot(tree, **{**options, 'select': select})
     with contextlib.closing(snapshot):
