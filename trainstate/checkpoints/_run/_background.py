@@ -3,6 +3,9 @@
 import atexit
 from collections.abc import Callable
 import ctypes
+import functools
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 
@@ -17,6 +20,7 @@ class Task(_threads.Future[None]):
   def __init__(self, work: Callable[[], None]):
     super().__init__(work, daemon=False)
     _unreported.add(self)
+    _check_at_end_of_worker(os.getpid())
 
   def report(self) -> None:
     """Waits, and raises the failure if this is the first time."""
@@ -27,7 +31,8 @@ class Task(_threads.Future[None]):
       raise error
 
 
-def _fail_if_any_did() -> None:
+def _report_failures() -> bool:
+  """Waits for all tasks, and prints the failures that nobody has seen."""
   tasks = list(_unreported)
   for task in tasks:
     task.join()
@@ -35,11 +40,38 @@ def _fail_if_any_did() -> None:
       print(
         f'A background save failed. {task.error}', file=sys.stderr, flush=True
       )
-  if any(task.error for task in tasks):
+  return any(task.error for task in tasks)
+
+
+def _fail_if_any_did() -> None:
+  if _report_failures():
     # An exit handler cannot change the status, and `os._exit` would skip the
     # other handlers. So the C library is told to end with `_exit(1)`.
     libc = ctypes.CDLL(None)
     libc['__cxa_atexit'](libc['_exit'], ctypes.c_void_p(1), None)
+
+
+@functools.cache
+def _check_at_end_of_worker(process: int) -> None:
+  """Makes a forked worker of `multiprocessing` fail if one of its tasks has.
+
+  Such a worker ends with `os._exit`, so only the finalizers of that library
+  still run. Ours has the lowest priority, and runs last.
+
+  Args:
+    process: The id of this process, so that each one registers once.
+  """
+
+  def check() -> None:
+    if _report_failures():
+      try:
+        sys.stdout.flush()
+      finally:
+        os._exit(1)
+
+  is_worker = multiprocessing.parent_process() is not None
+  if is_worker and multiprocessing.get_start_method(allow_none=True) != 'spawn':
+    multiprocessing.util.Finalize(None, check, exitpriority=-sys.maxsize)
 
 
 atexit.register(_fail_if_any_did)

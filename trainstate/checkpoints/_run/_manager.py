@@ -42,7 +42,8 @@ class CheckpointManager:
 
   From its first save until it is closed, a manager is the folder's only writer.
   Any number may read. In a job with several processes, all of them make the
-  same calls. Its methods may be called from any thread.
+  same calls. Its methods may be called from any thread. A forked child may
+  read with it, and gets an error if it tries to write.
 
   With no rule for keeping steps, all are kept. Otherwise those stay that any
   rule names, the latest, those with a `PINNED` file, links, and those that
@@ -235,6 +236,7 @@ class CheckpointManager:
         f'`save` has no option {min(unknown)!r}, only {sorted(_SAVE_OPTIONS)}.'
       )
     step = _saver.as_step(step)
+    self._saver.check_process()
     with self._saver.lock:
       self._schedule.tick(step)
       self._preempted = self._schedule.preempted

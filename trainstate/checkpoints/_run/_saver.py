@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 import contextlib
 import operator
+import os
 import threading
 import time
 from typing import Any
+import weakref
 
 from etils import epath
 
@@ -20,6 +22,8 @@ from trainstate.checkpoints._save import _write
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 from trainstate.partitioning import _replicas
+
+_savers: weakref.WeakSet['Saver'] = weakref.WeakSet()
 
 
 class Saver:
@@ -40,10 +44,27 @@ class Saver:
     self._check_replicas = check_replicas
     self._task: _background.Task | None = None
     self.lock = threading.RLock()
+    self._inherited = False
+    _savers.add(self)
+
+  def _disown(self) -> None:
+    """Leaves the folder to the parent, whose threads a forked child lacks."""
+    self.lock, self._task, self._inherited = threading.RLock(), None, True
+    self._run.release()  # In a child this only forgets the claim.
+
+  def check_process(self) -> None:
+    """Raises in a forked child, which must not write beside its parent."""
+    if self._inherited:
+      raise _errors.CheckpointError(
+        'This process was forked from the one that made the manager of '
+        f'{self._run.path}, and only that one can write with it. Make another '
+        'manager in this process.'
+      )
 
   @contextlib.contextmanager
   def jointly(self, action: str, operation: str) -> Iterator[_hosts.Group]:
     """Begins an operation on the folder that all hosts carry out together."""
+    self.check_process()
     with (
       self.lock,
       _errors.translated(action, self._run.path),
@@ -185,6 +206,14 @@ class Saver:
     except BaseException:  # Ctrl-C. The claim lasts as long as the save does.
       self._task = _background.Task(release_later)
       raise
+
+
+def _in_child() -> None:
+  for saver in list(_savers):
+    saver._disown()
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 def as_step(step: Any) -> int:

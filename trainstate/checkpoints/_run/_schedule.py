@@ -5,6 +5,7 @@ from collections.abc import Callable
 import itertools
 import json
 import math
+import os
 import signal
 import threading
 import time
@@ -145,7 +146,7 @@ class _Meeting:
     # The coordinator gets about the same number of requests from any job.
     self._pause = max(0.05, self._size / 1000)
     self._lock, self._closed = threading.Lock(), threading.Event()
-    self._calls = 0
+    self._calls, self._process = 0, os.getpid()
     self._agreed: tuple[int, Wish] | None = None
     self._thread = _threads.Future(self._watch)
     atexit.register(self.close)
@@ -164,8 +165,9 @@ class _Meeting:
 
   def close(self) -> None:
     atexit.unregister(self.close)
-    self._closed.set()
-    self._thread.join()
+    if os.getpid() == self._process:  # A forked child does not have the thread.
+      self._closed.set()
+      self._thread.join()
 
   def _watch(self) -> None:
     for number in itertools.count():

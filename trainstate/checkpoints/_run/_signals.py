@@ -1,8 +1,10 @@
 """Catches the signals that ask a job to stop, and loses none of them."""
 
 from collections.abc import Iterable
+import contextlib
 import os
 import signal
+import sys
 import threading
 from typing import Any
 import warnings
@@ -106,6 +108,14 @@ def _handle(number: int, _: object) -> None:
   note(number)
   if number == signal.SIGINT:
     signal.signal(number, signal.default_int_handler)
+    # The stream may be closed, or the signal may have interrupted a write.
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+      print(
+        '\nInterrupted. Waiting for the current step to end, and for its '
+        'checkpoint to be saved. Press Ctrl-C again to stop without it.',
+        file=sys.stderr,
+        flush=True,
+      )
 
 
 def _on_main_thread() -> bool:

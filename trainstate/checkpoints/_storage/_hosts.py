@@ -8,6 +8,7 @@ from collections.abc import Callable
 import contextlib
 import itertools
 import json
+import os
 import time
 from typing import Any, Self, TypeVar
 
@@ -26,10 +27,29 @@ _POLL_MS = 1000
 # A reader may go on to another step after these. The first has precedence.
 _RECOVERABLE = ('ChangedError', 'DamagedError')
 _operations = itertools.count()
+_client_is_inherited = False
+
+
+def _note_fork() -> None:
+  global _client_is_inherited
+  _client_is_inherited = distributed.global_state.client is not None
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def of_sharding(sharding: jax.sharding.Sharding) -> set[int]:
+  """Returns the processes whose devices a sharding uses."""
+  return {device.process_index for device in sharding.device_set}
 
 
 def client() -> Any:
   """The key-value store that all processes share."""
+  if _client_is_inherited:  # Its threads are gone, so each call would hang.
+    raise _errors.CheckpointError(
+      'A forked process cannot take part in an operation of all hosts. Make '
+      'this call in the process that called `jax.distributed.initialize()`.'
+    )
   if distributed.global_state.client is None:
     raise _errors.CheckpointError(
       'Checkpoints on several hosts need `jax.distributed.initialize()`. Call '

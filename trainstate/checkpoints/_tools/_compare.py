@@ -106,19 +106,28 @@ def _difference(
       None if close or repr(p) == repr(q) else f'{p!r:.80} against {q!r:.80}'
     )
   retyped = '' if x.dtype == y.dtype else f'dtype {x.dtype} against {y.dtype}; '
-  count, largest = _compare(x.reshape(-1), y.reshape(-1), atol)
+  count, largest, nans = _compare(x.reshape(-1), y.reshape(-1), atol)
   if not count:
     return f'{retyped}the same values' if retyped and atol is None else None
-  return (
-    f'{retyped}{count:,} of {x.size:,} values differ, by up to {largest:.3g}'
-  )
+  how = f'{retyped}{count:,} of {x.size:,} values differ'
+  if largest is not None:
+    how += f', by up to {largest:.3g}'
+  for which, number in zip(('first', 'second'), nans):
+    if number:
+      how += f'; {number:,} of them NaN in the {which}'
+  return how
 
 
 def _compare(
   x: np.ndarray, y: np.ndarray, atol: float | None
-) -> tuple[int, float]:
-  """How many elements differ, and by how much at most."""
-  count, largest = 0, 0.0
+) -> tuple[int, float | None, list[int]]:
+  """Counts the elements that differ.
+
+  Returns:
+    Their number; the largest gap between two numbers, or `None` if each
+    difference involves a NaN; and how many of them are NaN in `x`, and in `y`.
+  """
+  count, maxima, nans = 0, [], [0, 0]
   wide: type = np.complex128 if 'c' in x.dtype.kind + y.dtype.kind else float
   if any(z.dtype.kind in 'iu' and z.itemsize == 8 for z in (x, y)):
     wide = np.result_type(wide, np.longdouble).type  # To keep every digit.
@@ -135,7 +144,9 @@ def _compare(
       gaps = np.abs(p - q)
       if atol is not None or x.dtype != y.dtype:
         same = (p == q) | (np.isnan(p) & np.isnan(q)) | (gaps <= (atol or 0))
-        gaps = gaps[~same]
+        p, q, gaps = p[~same], q[~same], gaps[~same]
     count += gaps.size
-    largest = float(np.maximum(largest, gaps.max(initial=0)))
-  return count, largest
+    nans = [n + int(np.isnan(z).sum()) for n, z in zip(nans, (p, q))]
+    if (gaps := gaps[~np.isnan(gaps)]).size:
+      maxima.append(float(gaps.max()))
+  return count, max(maxima, default=None), nans
