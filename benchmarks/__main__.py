@@ -15,6 +15,7 @@ NAMES = (
   'buckets',
   'runs',
   'weights',
+  'handover',
   'memory',
   'growth',
 )

@@ -94,7 +94,10 @@ class Mapper:
     link, values = options[0]
     try:
       link, values = self._choose(path, options)
-      return link.make(values, _shapes.Goal(want.shape, resize), want.dtype)
+      # Most formats hold PRNG keys as their integers.
+      is_key = self._sources[link.paths(values)[0]].kind == 'key'
+      shape = want.shape if is_key else want.data_shape
+      return link.make(values, _shapes.Goal(shape, resize), want.dtype)
     except _feeds.Misfit as reason:
       first = link.paths(values)[0]
       misfit = _feeds.Misfit(
