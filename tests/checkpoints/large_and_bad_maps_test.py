@@ -66,7 +66,7 @@ class ManyRulesTest(support.TestCase):
       return np.array([count_calls(lambda f=f: counted(f)) for f in functions])
 
     calls(1)
-    np.testing.assert_array_less(calls(300), 10.5 * calls(30))
+    np.testing.assert_array_less(calls(160), 8.2 * calls(20))
 
   def test_the_index_finds_what_trying_every_name_finds(self):
     rng = np.random.default_rng(0)

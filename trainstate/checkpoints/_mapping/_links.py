@@ -139,8 +139,8 @@ class Link:
     parts = self._in_one_type([each.feed for each in made])
     axis = self._concat_axis(len(parts[0].leaf.shape))
     kinds = {
-      (part.leaf.dtype, _feeds.replaced(part.leaf.shape, axis, 0))
-      for part in parts
+      (x.dtype, len(x.shape), _feeds.replaced(x.shape, axis, 0))
+      for x in (part.leaf for part in parts)
     }
     if len(kinds) > 1:
       found = ', '.join(f'{x.leaf.dtype}{list(x.leaf.shape)}' for x in parts)
