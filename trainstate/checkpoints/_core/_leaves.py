@@ -1,9 +1,10 @@
 """What every format supplies: a description of its leaves, and their data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -191,17 +192,31 @@ def nest(
   first, value = items[0]
   if len(first.keys) == depth:
     return value
+  tree: dict[Any, Any] = {}
   groups: dict[Any, list[tuple[Leaf, Any]]] = {}
   for item in items:
-    groups.setdefault(item[0].keys[depth], []).append(item)
-  tree = {k: nest(v, depth + 1, typed=typed) for k, v in groups.items()}
+    keys = item[0].keys
+    key = keys[depth] if typed else str(keys[depth])
+    tree[key] = item[1]
+    if len(keys) > depth + 1:
+      groups.setdefault(key, []).append(item)
+  tree.update({k: nest(v, depth + 1, typed=typed) for k, v in groups.items()})
   if not typed:
-    return {str(key): child for key, child in tree.items()}
+    return tree
   container = first.containers[depth]
   if container in ('list', 'tuple') and set(tree) == set(range(len(tree))):
     children = [tree[i] for i in range(len(tree))]
     return children if container == 'list' else tuple(children)
   return core.FrozenDict(tree) if container == 'FrozenDict' else tree
+
+
+def first_clash(all_keys: Iterable[Keys]) -> tuple[str, ...] | None:
+  """Returns the keys of an entry that has another below it, if there is one."""
+  ordered = sorted(tuple(map(str, keys)) for keys in all_keys)
+  for keys, following in itertools.pairwise(ordered):
+    if len(keys) < len(following) and following[: len(keys)] == keys:
+      return keys
+  return None
 
 
 def names_of(path: str) -> _trees.Names:

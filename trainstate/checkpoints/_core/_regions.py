@@ -73,6 +73,19 @@ def chunks_in(
     yield cell, tuple([slice(i * n, (i + 1) * n) for i, n in zip(cell, chunks)])
 
 
+def slabs(region: Region, size: int) -> Iterator[Region]:
+  """Cuts a region into parts of up to `size` elements, in C order."""
+  lengths, shape = extent(region), []
+  for length in reversed(lengths):
+    shape.append(max(min(length, size), 1))
+    size //= max(length, 1)
+  for _, slab in chunks_in(entire(lengths), shape[::-1]):
+    yield tuple(
+      slice(side.start + s.start, min(side.start + s.stop, side.stop))
+      for side, s in zip(region, slab)
+    )
+
+
 def position(cell: Sequence[int], grid: Sequence[int]) -> int:
   """A cell's number in C order."""
   number = 0

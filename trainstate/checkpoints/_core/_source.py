@@ -1,6 +1,10 @@
 """An open checkpoint of any format: its description, and reads of its data."""
 
+import collections
+from collections.abc import Iterable, Iterator, Sequence
 import dataclasses
+import functools
+import itertools
 from typing import Any
 
 from etils import epath
@@ -11,7 +15,12 @@ from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._core import _threads
+
+# How many slabs `scan` reads at once.
+_LOCAL_SLABS, _REMOTE_SLABS = 3, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +56,12 @@ class Source:
     watched: The version, when it was opened, of each file whose replacement
       would make this another checkpoint.
     concurrency: How many small reads are worth making at once.
+    reads_parts: Whether `cost` is accurate, and a part of an array is verified
+      as well as the whole, so that the tools may read arrays in parts.
   """
 
   format = ''
+  reads_parts = False
 
   def __init__(self, path: epath.Path):
     self.path = path
@@ -109,9 +121,51 @@ class Source:
     """How many bytes `read` takes from storage for a region."""
     return _regions.size(region) * self.entries[path].data_dtype.itemsize
 
+  def read_many(self, paths: Sequence[str]) -> Iterator[np.ndarray]:
+    """Yields whole values, in order. A format may read small ones together."""
+    reads = [
+      (self.entries[x].nbytes, functools.partial(self.read, x)) for x in paths
+    ]
+    return _reading.ahead(reads, self.concurrency)
+
+  def scan(self, paths: Iterable[str]) -> Iterator[np.ndarray]:
+    """Yields the data of values in C order, and holds little of it at once."""
+    remote = self.concurrency > 1
+    slabs = _REMOTE_SLABS if remote else _LOCAL_SLABS
+    reads = (
+      (
+        _regions.size(slab) * self.entries[path].data_dtype.itemsize,
+        functools.partial(self.read, path, slab),
+      )
+      for path in paths
+      for slab in self._slabs(path)
+    )
+    return _threads.ahead(
+      reads,
+      # A live state has to be read in one order on all hosts.
+      workers=max(self.concurrency, slabs if self.reads_parts else 1),
+      max_bytes=slabs * _reading.SLAB_BYTES,
+      min_bytes=0 if remote else _reading.THREAD_BYTES,
+    )
+
+  def _slabs(self, path: str) -> Iterable[_regions.Region]:
+    """Cuts an array into the smallest parts that cost little more to read."""
+    leaf, size = self.entries[path], _reading.SLAB_BYTES
+    whole = _regions.entire(leaf.data_shape)
+    while self.reads_parts and size < leaf.nbytes:
+      count = size // leaf.data_dtype.itemsize
+      # The first slab always begins where a chunk does, so try a few more.
+      sample = list(itertools.islice(_regions.slabs(whole, count), 4))
+      share = sum(map(_regions.size, sample)) / _regions.size(whole)
+      cost = sum(self.cost(path, slab) for slab in sample)
+      if cost <= 1.15 * share * self.cost(path, whole):
+        return _regions.slabs(whole, count)
+      size *= 2
+    return [whole]
+
   def check(self, path: str) -> None:
-    """Reads a leaf and keeps nothing."""
-    self.read(path)
+    """Reads a value and keeps nothing."""
+    collections.deque(self.scan([path]), maxlen=0)
 
 
 class MemorySource(Source):

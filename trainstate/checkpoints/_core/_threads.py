@@ -80,7 +80,11 @@ def ahead(
 
   try:
     for size, work in tasks:
-      while pending and (running >= workers or held + size > max_bytes):
+      while pending and (
+        running >= workers
+        or held + size > max_bytes
+        or len(pending) >= 8 * workers  # There may be no end of tiny tasks.
+      ):
         yield take()
       threaded = workers > 1 and size >= min_bytes
       pending.append((size, Future(work) if threaded else work))

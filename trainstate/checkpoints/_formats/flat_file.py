@@ -12,6 +12,7 @@ import numpy as np
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
@@ -26,7 +27,7 @@ Span = tuple[int, int]
 
 # Reading this much takes about as long as making one more request does.
 _LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 32 << 10, 1 << 20
-_SLAB_BYTES = 16 << 20
+_SLAB_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,20 +85,14 @@ class Array:
 
   def read(self, region: _regions.Region) -> np.ndarray:
     """A region that is not empty."""
-    result = np.empty(_regions.extent(region), self._dtype)
-    if result.shape == self._shape and result.nbytes <= _SLAB_BYTES:
-      self._fill(result, [(0, result.nbytes)])  # The usual case, made quick.
-      return result
-    tasks = []
-    for slab in self._slabs(self._widened(region)):
-      part = _regions.overlap(slab, region)
-      out = result[_regions.within(part, region)]
-      work = functools.partial(self._read_slab, slab, part, out)
-      tasks.append((0, work))
-    workers = max(_storage.of(self._file.path).concurrency // 2, 4)
-    for _ in _threads.ahead(tasks, workers=min(len(tasks), workers)):
-      pass
-    return result
+    size = _SLAB_BYTES // self._dtype.itemsize
+    return _reading.assemble(
+      region,
+      self._dtype,
+      enumerate(_regions.slabs(self._widened(region), size)),
+      self._read_slab,
+      _storage.of(self._file.path).concurrency,
+    )
 
   def _widened(self, region: _regions.Region) -> _regions.Region:
     """The region, with the inner axes in full where their gaps are small."""
@@ -111,26 +106,14 @@ class Array:
       stride *= self._shape[axis]
     return tuple(sides)
 
-  def _slabs(self, region: _regions.Region) -> Iterator[_regions.Region]:
-    """Cuts a large region across its outermost axis, for several threads."""
-    size = _regions.size(region) * self._dtype.itemsize
-    if size <= _SLAB_BYTES:
-      yield region
-      return
-    axis = next(i for i, n in enumerate(_regions.extent(region)) if n > 1)
-    start, stop = region[axis].start, region[axis].stop
-    rows = max((stop - start) * _SLAB_BYTES // size, 1)
-    for row in range(start, stop, rows):
-      side = slice(row, min(row + rows, stop))
-      yield (*region[:axis], side, *region[axis + 1 :])
-
   def _read_slab(
-    self, slab: _regions.Region, part: _regions.Region, out: np.ndarray
+    self, _: int, slab: _regions.Region, part: _regions.Region, out: np.ndarray
   ) -> None:
-    array = out if slab == part else np.empty(_regions.extent(slab), out.dtype)
+    direct = slab == part and out.flags.c_contiguous
+    array = out if direct else np.empty(_regions.extent(slab), out.dtype)
     itemsize = self._dtype.itemsize
     self._fill(array, _regions.spans(self._shape, slab, itemsize, itemsize))
-    if array is not out:
+    if not direct:
       out[...] = array[_regions.within(part, slab)]
 
   def _fill(self, array: np.ndarray, ranges: list[tuple[int, int]]) -> None:
@@ -161,7 +144,7 @@ def in_turn(
   return _threads.ahead(
     ((source.entries[x].nbytes, functools.partial(work, x)) for x in paths),
     workers=source.concurrency,
-    max_bytes=2 * _SLAB_BYTES,
+    max_bytes=4 * _SLAB_BYTES,
   )
 
 

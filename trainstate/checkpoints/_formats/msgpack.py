@@ -1,6 +1,8 @@
 """Reads and writes Flax's msgpack files, and reads T5X's checkpoints."""
 
 from collections.abc import Iterator
+import math
+import struct
 from typing import Any
 
 from etils import epath
@@ -11,11 +13,13 @@ import numpy as np
 from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import flat_file
 from trainstate.checkpoints._formats import msgpack_scanner
 from trainstate.checkpoints._formats import zarr
+from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
 NEWEST_T5X = 3
@@ -38,6 +42,7 @@ class MsgpackSource(_source.Source):
   """
 
   format = 'msgpack'
+  reads_parts = True
 
   def __init__(self, file: flat_file.File):
     super().__init__(file.path)
@@ -135,20 +140,13 @@ def _is_placeholder(value: object) -> bool:
 
 
 def write(source: _source.Source, file: epath.Path) -> None:
-  """Writes a state dict as Flax does, holding one value at a time."""
+  """Writes a state dict as Flax does, holding little of it at a time."""
   paths = _leaves.nest([(leaf, path) for path, leaf in source.entries.items()])
   _check_writable(source, paths)
   packer = msgpack.Packer()
 
-  def encode(path: str) -> bytes:
-    leaf = source.entries[path]
-    value = {} if leaf.kind.startswith('empty') else leaf.value
-    if leaf.is_array:
-      value = source.read(path)
-    return serialization.msgpack_serialize(value, in_place=True)
-
   def walk(node: Any) -> Iterator[bytes | str]:
-    """The bytes between the values, and the path of each value."""
+    """Yields the bytes between the values, and the path of each value."""
     if isinstance(node, str):
       yield node
       return
@@ -157,12 +155,49 @@ def write(source: _source.Source, file: epath.Path) -> None:
       yield packer.pack(key)
       yield from walk(child)
 
-  parts = list(walk(paths))
-  order = [part for part in parts if isinstance(part, str)]
-  values = flat_file.in_turn(source, order, encode)
-  flat_file.write(
-    source, file, (next(values) if isinstance(x, str) else x for x in parts)
-  )
+  outline = list(walk(paths))
+  values = [x for x in outline if isinstance(x, str)]
+  arrays = [path for path in values if source.entries[path].nbytes]
+  data = _reading.Cursor(source.scan(arrays))
+
+  def parts() -> Iterator[_base.Data]:
+    for x in outline:
+      yield from _value(source.entries[x], data) if isinstance(x, str) else [x]
+
+  flat_file.write(source, file, parts())
+
+
+def _value(leaf: _leaves.Leaf, data: _reading.Cursor) -> Iterator[_base.Data]:
+  """Encodes a value. Flax would hold several copies of a large array."""
+  shape, dtype = leaf.data_shape, leaf.data_dtype
+  if leaf.nbytes <= _reading.SLAB_BYTES:
+    value = {} if leaf.kind.startswith('empty') else leaf.value
+    if leaf.is_array:
+      value = data.take(leaf.nbytes).view(dtype).reshape(shape)
+    yield serialization.msgpack_serialize(value, in_place=True)
+  elif leaf.nbytes <= serialization.MAX_CHUNK_SIZE:
+    yield from _array(shape, dtype, data)
+  else:  # Msgpack limits a value's size, so Flax cuts such an array up.
+    packer, size = msgpack.Packer(), math.prod(shape)
+    starts = range(0, size, serialization.MAX_CHUNK_SIZE // dtype.itemsize)
+    sides = {str(axis): length for axis, length in enumerate(shape)}
+    yield packer.pack_map_header(3)
+    yield from map(packer.pack, (_CHUNKED_KEY, True, 'shape', sides, 'chunks'))
+    yield packer.pack_map_header(len(starts))
+    for number, start in enumerate(starts):
+      yield packer.pack(str(number))
+      yield from _array((min(starts.step, size - start),), dtype, data)
+
+
+def _array(
+  shape: tuple[int, ...], dtype: np.dtype, data: _reading.Cursor
+) -> Iterator[_base.Data]:
+  """Yields Flax's extension type 1: a list of the shape, dtype and bytes."""
+  size = math.prod(shape) * dtype.itemsize
+  head = b'\x93' + msgpack.packb(shape) + msgpack.packb(dtype.name)
+  head += struct.pack('>BI', 0xC6, size)  # The tag of bytes, and their length.
+  yield struct.pack('>BIB', 0xC9, len(head) + size, 1) + head
+  yield from data.parts(size)
 
 
 def _check_writable(source: _source.Source, paths: Any) -> None:

@@ -3,8 +3,10 @@
 The safetensors package maps a whole local file, and has no NumPy path for fp8.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 import dataclasses
+import functools
+import itertools
 import json
 import math
 from typing import Any, NamedTuple
@@ -13,9 +15,12 @@ from etils import epath
 import numpy as np
 
 from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
@@ -49,6 +54,8 @@ _SIX_BITS = {
 }
 _BYTE = np.dtype(np.uint8)
 _METADATA = '__metadata__'
+# Tensors up to this size are read together with their neighbours.
+_SMALL_BYTES = 256 << 10
 
 
 class _Tensor(NamedTuple):
@@ -76,7 +83,9 @@ class SafetensorsSource(_source.Source):
   """Named tensors. A `/` in the names nests them."""
 
   format = 'safetensors'
+  reads_parts = True
 
+  @_trees.collector_paused()
   def __init__(self, file: flat_file.File):
     super().__init__(file.path)
     if file.path.name.lower().endswith(INDEX_SUFFIX):
@@ -86,10 +95,15 @@ class SafetensorsSource(_source.Source):
       self.watched = dict(sorted(self.watched.items()))
     else:
       self.metadata, tensors = _header(file)
-    self._tensors = {
-      self.add(_leaf(keys, tensors[name])): tensors[name]
-      for name, keys in keys_of(tensors).items()
-    }
+    self._tensors: dict[str, _Tensor] = {}
+    dtypes: dict[tuple[Any, ...], np.dtype] = {}  # Most tensors are alike.
+    with _errors.parsing(file.path):
+      for keys, tensor in zip(keys_of(tensors).values(), tensors.values()):
+        _, code, shape, (_, length) = tensor
+        if (dtype := dtypes.get((code, shape, length))) is None:
+          dtype = dtypes[code, shape, length] = _checked_dtype(keys, tensor)
+        leaf = _leaves.Leaf(keys, ('dict',) * len(keys), 'array', shape, dtype)
+        self._tensors[self.add(leaf)] = tensor
 
   def _shards(self, index: flat_file.File) -> dict[str, _Tensor]:
     folder = index.path.parent
@@ -136,6 +150,45 @@ class SafetensorsSource(_source.Source):
     array, stored = self._stored(path, region)
     return array.cost(stored)
 
+  def read_many(self, paths: Sequence[str]) -> Iterator[np.ndarray]:
+    reads = [
+      (size, functools.partial(self._read_run, run))
+      for size, run in self._runs(paths)
+    ]
+    return itertools.chain.from_iterable(
+      _reading.ahead(reads, self.concurrency)
+    )
+
+  def _runs(self, paths: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Groups small tensors that follow one another, and yields their size."""
+    run: list[str] = []
+    size, next_place = 0, None
+    for path in paths:
+      file, code, _, (start, length) = self._tensors[path]
+      small = length <= _SMALL_BYTES and code in DTYPES and code != 'F4'
+      joins = small and (id(file), start) == next_place
+      if run and (not joins or size >= _reading.SLAB_BYTES):
+        yield size, run
+        run, size = [], 0
+      run.append(path)
+      size += length
+      next_place = (id(file), start + length) if small else None
+    if run:
+      yield size, run
+
+  def _read_run(self, paths: list[str]) -> list[np.ndarray]:
+    """Reads tensors that follow one another in a file with one request."""
+    if len(paths) == 1:
+      return [self.read(paths[0])]
+    tensors = [self._tensors[path] for path in paths]
+    file, start = tensors[0].file, tensors[0].span[0]
+    with _errors.translated('read', f'`{paths[0]}` from {self.path}'):
+      data = file.read(start, sum(tensors[-1].span) - start)
+      return [
+        np.ndarray(shape, DTYPES[code], data, offset - start).copy()
+        for _, code, shape, (offset, _) in tensors
+      ]
+
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     file, code, shape, _ = self._tensors[path]
     if code not in DTYPES:
@@ -160,7 +213,7 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
   with _errors.parsing(file.path):
     if length > min(MAX_HEADER_BYTES, size - 8):
       raise ValueError(f'it claims a header of {length:,} of its {size} bytes')
-    header = json.loads(file.read(8, length))
+    header = _json.loads(file.read(8, length))
     metadata = dict(header.pop(_METADATA, None) or {})
     if len(file.head) < size:  # Of hundreds of shards, these would add up.
       file = dataclasses.replace(file, head=b'')
@@ -168,10 +221,14 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
     for name in sorted(header, key=lambda name: header[name]['data_offsets']):
       entry = header[name]
       begin, end = entry['data_offsets']
+      if type(begin) is not int or type(end) is not int:
+        raise ValueError(f'the offsets of {name!r:.200} are not integers')
       if begin != position or end < begin:
         raise ValueError(f'the data of {name!r} does not follow the last')
       span, position = (8 + length + begin, end - begin), end
       code, shape = str(entry['dtype']), tuple(entry['shape'])
+      if not set(map(type, shape)) <= {int}:
+        raise ValueError(f'the shape of {name!r:.200} is not of integers')
       tensors[name] = _Tensor(file, code, shape, span)
     if 8 + length + position != size:
       raise ValueError(
@@ -182,34 +239,33 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
 
 
 def keys_of(names: Collection[str]) -> dict[str, tuple[str, ...]]:
-  """The keys that each name stands for: nested, unless that would clash."""
-  split = {
+  """Returns each name's keys: nested at each `/`, unless that would clash."""
+  split = {}
+  for name in names:
     # A name that nests too deep keeps one key too many, and `add` refuses it.
-    name: tuple(
-      map(_serialization.unescape, name.split('/', _serialization.MAX_DEPTH))
+    keys = name.split('/', _serialization.MAX_DEPTH)
+    split[name] = tuple(
+      map(_serialization.unescape, keys) if '%' in name else keys
     )
-    for name in names
-  }
-  parents = {keys[:n] for keys in split.values() for n in range(len(keys))}
-  if parents.isdisjoint(split.values()):
-    return split
-  return {name: (name,) for name in names}
+  is_nested = any(len(keys) > 1 for keys in split.values())
+  if is_nested and _leaves.first_clash(split.values()):
+    return {name: (name,) for name in names}
+  return split
 
 
-def _leaf(keys: tuple[str, ...], tensor: _Tensor) -> _leaves.Leaf:
+def _checked_dtype(keys: tuple[str, ...], tensor: _Tensor) -> np.dtype:
+  """Returns a tensor's dtype, if its shape is valid and fits its length."""
   file, code, shape, (_, length) = tensor
   dtype = DTYPES.get(code) or _SIX_BITS.get(code, _BYTE)
-  leaf = _leaves.array_leaf(
-    keys, ('dict',) * len(keys), shape, dtype, file.path
-  )
+  _leaves.array_leaf(keys, (), shape, dtype, file.path)
   if code not in DTYPES and code not in _SIX_BITS:
-    return dataclasses.replace(leaf, dtype=np.dtype('V1'))
+    return np.dtype('V1')
   if math.prod(shape) * _bits(code) != 8 * length:
     raise _errors.DamagedError(
-      f'{file.path} is damaged: it gives {"/".join(keys)!r} {length} bytes, '
-      f'which do not fit {code} of shape {shape}. Download it again.'
+      f'{file.path} is damaged: it gives {"/".join(keys)!r:.200} {length} '
+      f'bytes, which do not fit {code} of shape {shape}. Download it again.'
     )
-  return leaf
+  return dtype
 
 
 def _bits(code: str) -> int:
@@ -219,7 +275,7 @@ def _bits(code: str) -> int:
 
 
 def write(source: _source.Source, file: epath.Path) -> None:
-  """Writes the values as one file, holding one of them at a time."""
+  """Writes the values as one file, holding little of them at a time."""
   codes = {dtype: code for code, dtype in DTYPES.items()}
 
   def bits(leaf: _leaves.Leaf) -> int:
@@ -260,13 +316,11 @@ def write(source: _source.Source, file: epath.Path) -> None:
 
   def parts() -> Iterator[_base.Data]:
     yield len(text).to_bytes(8, 'little') + text
-    yield from map(_encoded, flat_file.in_turn(source, paths, source.read))
+    data = _reading.Cursor(source.scan(x for x in paths if bits(leaves[x])))
+    for path in paths:
+      shape, dtype = leaves[path].data_shape, leaves[path].data_dtype
+      for part in data.parts(math.prod(shape) * dtype.itemsize):
+        is_packed = dtype == DTYPES['F4']
+        yield part[::2] & 0xF | part[1::2] << 4 if is_packed else part
 
   flat_file.write(source, file, parts())
-
-
-def _encoded(array: np.ndarray) -> np.ndarray:
-  data = _leaves.as_bytes(array)
-  if array.dtype == DTYPES['F4']:
-    return data[::2] & 0xF | data[1::2] << 4
-  return data

@@ -1,6 +1,5 @@
 """Zarr arrays, in which T5X, Orbax and format 1 all keep their data."""
 
-import collections
 from collections.abc import Iterator, Sequence
 import contextlib
 import dataclasses
@@ -17,7 +16,9 @@ import tensorstore as ts
 
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._storage import _files
 
@@ -25,7 +26,6 @@ MAX_CHUNK_BYTES = 32 << 30
 #: The limit for an array whose chunks need not exist, and so prove nothing.
 MAX_SPARSE_CHUNKS = 1 << 20
 
-_AHEAD_CHUNKS, _AHEAD_BYTES = 64, 256 << 20
 _LARGE_CHUNK_BYTES = 64 << 20
 # No codec does better: zstd keeps 128 KiB of one value in 4 bytes.
 _BEST_COMPRESSION = 1 << 16
@@ -196,7 +196,7 @@ class Arrays:
         f'{file} is missing. Copy the checkpoint again, with its hidden files.'
       )
     with _errors.parsing(file):
-      document = json.loads(found.value)
+      document = _json.loads(found.value)
       if self._zarr3:
         chunks = document['chunk_grid']['configuration']['chunk_shape']
         encoding = document['chunk_key_encoding'].get('configuration', {})
@@ -259,8 +259,13 @@ class Arrays:
           'damaged.'
         )
       self._check_claims(name, array, region)
-      result = np.empty(_regions.extent(region), dtype)
-      self._read_chunks(name, array, region, result)
+      result = _reading.assemble(
+        region,
+        dtype,
+        _regions.chunks_in(region, array.chunks),
+        functools.partial(self._read_chunk, name, array),
+        _storage.of(self._folder).concurrency,
+      )
     return result.view(leaf.dtype)
 
   def _key(self, name: str, array: _Array, cell: Sequence[int]) -> str:
@@ -291,32 +296,17 @@ class Arrays:
       array.unit_bytes + _regions.size(region) * array.dtype.itemsize, 'B'
     )
 
-  def _read_chunks(
-    self, name: str, array: _Array, region: _regions.Region, out: np.ndarray
+  def _read_chunk(
+    self,
+    name: str,
+    array: _Array,
+    cell: tuple[int, ...],
+    chunk: _regions.Region,
+    needed: _regions.Region,
+    out: np.ndarray,
   ) -> None:
-    """Reads a few chunks at a time, so that a false shape fails at once."""
-    size = math.prod(array.chunks) * array.dtype.itemsize
-    ahead = min(max(_AHEAD_BYTES // size, 1), _AHEAD_CHUNKS)
-    target = ts.array(out, copy=False, write=True)
-    pending: collections.deque[tuple[Sequence[int], ts.WriteFutures]]
-    pending = collections.deque()
-
-    def wait() -> None:
-      cell, copy = pending.popleft()
-      error = str(copy.exception())
-      if error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error):
-        raise _files.missing(self._folder / self._key(name, array, cell))
-      copy.result()
-
-    try:
-      for cell, chunk in _regions.chunks_in(region, array.chunks):
-        part = _regions.overlap(chunk, region)
-        place = target[_regions.within(part, region)]
-        pending.append((cell, place.write(array.store[part])))
-        if len(pending) >= ahead:
-          wait()
-      while pending:
-        wait()
-    finally:
-      for _, copy in pending:
-        copy.cancel()
+    copy = ts.array(out, copy=False, write=True).write(array.store[needed])
+    error = str(copy.exception())
+    if error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error):
+      raise _files.missing(self._folder / self._key(name, array, cell))
+    copy.result()

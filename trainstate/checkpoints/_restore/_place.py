@@ -1,7 +1,7 @@
 """Reads planned arrays, each process its own part, and puts them on devices."""
 
 import collections
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 import contextlib
 import functools
 from typing import Any
@@ -13,18 +13,21 @@ import xxhash
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._restore import _exchange
 from trainstate.checkpoints._restore import _shared_reads
 from trainstate.checkpoints._restore import _targets
 from trainstate.checkpoints._storage import _hosts
 
-_AHEAD_BYTES = 128 << 20
-_THREAD_BYTES = 1 << 20
-_THREADS = 8
+# Small values are read and put on the devices in batches of about this size,
+# since a call of `jax.device_put` costs more than the transfer of one does.
+_BATCH_BYTES = 32 << 20
+
+# Host data, and the sharding to give it.
+_Transfer = tuple[np.ndarray, Any]
 
 
 class Job:
@@ -43,7 +46,8 @@ class Job:
     )
     self._shape = feed.leaf.data_shape
     self._by_device: dict[Any, _regions.Region] = {}
-    self.regions = [_regions.entire(self._shape)]
+    self._whole = _regions.entire(self._shape)
+    self.regions = [self._whole]
     self.exchange: _exchange.Exchange | None = None
     if self._sharding is not None:
       self._by_device, self.regions = _local_parts(
@@ -54,6 +58,11 @@ class Job:
   def nbytes(self) -> int:
     count = sum(map(_regions.size, self.regions))
     return count * self.feed.leaf.data_dtype.itemsize
+
+  @property
+  def is_plain(self) -> bool:
+    """Whether it reads all of one stored value, and changes nothing."""
+    return type(self.feed) is _feeds.Feed and self.regions == [self._whole]
 
   def share_reading(self, source: _source.Source) -> None:
     """Reads only this host's share, if the hosts then read less together."""
@@ -67,44 +76,75 @@ class Job:
     return [self.feed.read(source, x, self._initial) for x in self.regions]
 
   def _initial(self, region: _regions.Region) -> np.ndarray:
-    like = self._like
-    if not isinstance(like, jax.Array):
-      return like[region]
-    result = np.empty(_regions.extent(region), like.dtype)
-    for shard in like.addressable_shards:
-      held = _regions.bounded(shard.index, like.shape)
-      if 0 not in _regions.extent(common := _regions.overlap(held, region)):
-        part = np.asarray(shard.data)[_regions.within(common, held)]
-        result[_regions.within(common, region)] = part
-    return result
+    if isinstance(self._like, jax.Array):
+      return _reading.from_shards(self._like, region)
+    return self._like[region]
 
-  def finish(self, arrays: list[np.ndarray]) -> Any:
-    kind, stored = self._leaf.kind, self.feed.leaf
-    if kind == 'python':
-      return stored.value if stored.kind == 'python' else arrays[0].item()
-    if kind == 'numpy_scalar':
-      return arrays[0][()]
-    # Without x64, JAX would narrow 64-bit numbers in silence.
-    dtype = stored.data_dtype
-    if kind == 'numpy' or jax.dtypes.canonicalize_dtype(dtype) != dtype:
+  def transfers(self, arrays: list[np.ndarray]) -> list[_Transfer] | None:
+    """Returns what to put on the devices; `None` if it stays on the host."""
+    kind, dtype = self._leaf.kind, self.feed.leaf.data_dtype
+    if kind not in ('array', 'key'):
+      return None
+    # Without x64, JAX would cast 64-bit numbers down in silence.
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
       if self._sharding is not None:
         raise _errors.CheckpointError(
           f'`{self.feed.paths[0]}` is {dtype}, which JAX holds only with '
           '`jax_enable_x64`. Turn that on, or give the target a NumPy array.'
         )
-      return owned(arrays[0])
+      return None
+    if self._is_one_shard:
+      return [(arrays[0], self._sharding)]
+    sharding: Any = self.exchange.sharding if self.exchange else self._sharding
+    result = []
+    for device, region in self._by_device.items():
+      if 0 in _regions.extent(region):
+        part = np.empty(_regions.extent(region), dtype)
+      else:
+        i = self.regions.index(region) if len(arrays) > 1 else 0
+        part = arrays[i][_regions.within(region, self.regions[i])]
+      part = self.exchange.padded(part) if self.exchange else part
+      result.append((part, _on_device(device, sharding.memory_kind)))
+    return result
+
+  @property
+  def _is_one_shard(self) -> bool:
+    sharding = self._sharding
+    return sharding is None or len(sharding.device_set) == 1 == len(
+      self._by_device
+    )
+
+  def on_host(self, arrays: list[np.ndarray]) -> Any:
+    """Returns the value, if it has no `transfers`."""
+    kind, stored = self._leaf.kind, self.feed.leaf
+    if kind == 'python':
+      return stored.value if stored.kind == 'python' else arrays[0].item()
+    return arrays[0][()] if kind == 'numpy_scalar' else owned(arrays[0])
+
+  def on_devices(self, shards: list[jax.Array]) -> jax.Array:
+    """Returns the value, from the results of its `transfers`."""
     if self.exchange is not None:
-      return self._assemble(arrays, self.exchange.padded)
-    if self._sharding is None:
-      result = _put(arrays[0], None)
+      return jax.make_array_from_single_device_arrays(
+        self.exchange.shape,
+        self.exchange.sharding,
+        shards,
+        dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
+      )
+    if self._is_one_shard:
+      result = shards[0]
     else:
-      result = self._assemble(arrays, lambda part: part)
-    if kind == 'key':
+      result = jax.make_array_from_single_device_arrays(
+        self._shape,
+        self._sharding,
+        shards,
+        dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
+      )
+    if self._leaf.kind == 'key':
       return jax.random.wrap_key_data(result, dtype=self._leaf.dtype)
-    return _weakly_typed(result) if stored.weak else result
+    return _weakly_typed(result) if self.feed.leaf.weak else result
 
   def after_exchange(self, shares: jax.Array) -> jax.Array:
-    """The value, from what `finish` gave on every process."""
+    """The value, from what `on_devices` gave on every process."""
     assert self.exchange is not None
     sharding: Any = self._sharding
     shards = [
@@ -115,29 +155,6 @@ class Job:
       self._shape, sharding, shards
     )
     return _weakly_typed(result) if self.feed.leaf.weak else result
-
-  def _assemble(
-    self, arrays: list[np.ndarray], as_shard: Callable[[np.ndarray], np.ndarray]
-  ) -> jax.Array:
-    sharding: Any = self.exchange.sharding if self.exchange else self._sharding
-    if len(sharding.device_set) == 1 and self._by_device:
-      return _put(arrays[0], sharding)
-    shards = []
-    for device, region in self._by_device.items():
-      if 0 in _regions.extent(region):
-        part = np.empty(_regions.extent(region), self.feed.leaf.data_dtype)
-      else:
-        i = self.regions.index(region) if len(arrays) > 1 else 0
-        part = arrays[i][_regions.within(region, self.regions[i])]
-      shards.append(
-        _put(as_shard(part), _on_device(device, sharding.memory_kind))
-      )
-    return jax.make_array_from_single_device_arrays(
-      self.exchange.shape if self.exchange else self._shape,
-      sharding,
-      shards,
-      dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
-    )
 
 
 @functools.cache
@@ -171,13 +188,23 @@ def _weakly_typed(array: Any) -> jax.Array:
   )
 
 
-def _put(data: np.ndarray, sharding: Any) -> jax.Array:
-  result = jax.device_put(data, sharding)
-  # On CPU, JAX may take over the host's buffer, and then cannot donate it.
-  aligned = data.size and data.ctypes.data % 16 == 0 and _on_cpu(result)
-  if aligned and result.unsafe_buffer_pointer() == data.ctypes.data:
-    return jax.device_put(result, may_alias=False)
-  return result
+def _put(transfers: Sequence[_Transfer]) -> list[jax.Array]:
+  """Puts host arrays on devices, in buffers that can be donated."""
+  arrays, shardings = [x for x, _ in transfers], [x for _, x in transfers]
+  results = jax.device_put(arrays, shardings if any(shardings) else None)
+  # On CPU, JAX may take over an aligned host buffer, and cannot donate that.
+  borrowed = [
+    i
+    for i, (array, result) in enumerate(zip(arrays, results))
+    if array.size
+    and (address := array.ctypes.data) % 16 == 0
+    and _on_cpu(result)
+    and result.unsafe_buffer_pointer() == address
+  ]
+  copies = jax.device_put([results[i] for i in borrowed], may_alias=False)
+  for i, copy in zip(borrowed, copies):
+    results[i] = copy
+  return results
 
 
 def _on_cpu(array: Any) -> bool:
@@ -187,20 +214,6 @@ def _on_cpu(array: Any) -> bool:
 def owned(array: np.ndarray) -> np.ndarray:
   """An array that the caller may change."""
   return array if array.flags.writeable else array.copy()
-
-
-def read_ahead(
-  source: _source.Source, reads: Sequence[tuple[int, Callable[[], Any]]]
-) -> Generator[Any, None, None]:
-  """Yields the results of `(bytes, read)` pairs, reading a little ahead."""
-  remote = source.concurrency > 1
-  return _threads.ahead(
-    reads,
-    workers=max(_THREADS, source.concurrency),
-    max_bytes=_AHEAD_BYTES * (8 if remote else 1),
-    # On a disk, a thread costs more than a small read does.
-    min_bytes=0 if remote else _THREAD_BYTES,
-  )
 
 
 def run(
@@ -236,6 +249,36 @@ def run(
 def _read_all(
   source: _source.Source, jobs: Mapping[str, Job]
 ) -> dict[str, Any]:
+  shared = _shared_reads.SharedReads(
+    source, [(job.feed, x) for job in jobs.values() for x in job.regions]
+  )
+
+  def read(paths: list[str]) -> list[list[np.ndarray]]:
+    if len(paths) == 1:
+      return [jobs[paths[0]].read(shared)]
+    stored = [jobs[path].feed.paths[0] for path in paths]
+    return [[array] for array in source.read_many(stored)]
+
+  batches = list(_batches(source, jobs))
+  reads = [(size, functools.partial(read, paths)) for size, paths in batches]
+  values: dict[str, Any] = {}
+  moving: list[jax.Array] = []
+  with contextlib.closing(_reading.ahead(reads, source.concurrency)) as results:
+    for size, paths in batches:
+      shards = _finish(
+        {path: jobs[path] for path in paths}, next(results), values
+      )
+      if size >= _reading.THREAD_BYTES:
+        # A transfer holds on to its host copy, so only two run at a time.
+        jax.block_until_ready(moving)
+        moving = shards
+  return values
+
+
+def _batches(
+  source: _source.Source, jobs: Mapping[str, Job]
+) -> Iterator[tuple[int, list[str]]]:
+  """Yields the size and the paths of the jobs that are done together."""
   # Large ones first, while there is room for their host copies. Those from one
   # stored array stay together, and small ones in the order of their packs.
   position = {path: i for i, path in enumerate(source.entries)}
@@ -246,20 +289,36 @@ def _read_all(
 
   def order(path: str) -> tuple[int, int]:
     first = jobs[path].feed.paths[0]
-    return -(totals[first] // _THREAD_BYTES), position[first]
+    return -(totals[first] // _reading.THREAD_BYTES), position[first]
 
-  paths = sorted(jobs, key=order)
-  shared = _shared_reads.SharedReads(
-    source,
-    [(job.feed, region) for job in jobs.values() for region in job.regions],
-  )
-  reads = [(sizes[p], functools.partial(jobs[p].read, shared)) for p in paths]
-  values, moving = {}, None
-  with contextlib.closing(read_ahead(source, reads)) as results:
-    for path in paths:
-      values[path] = value = jobs[path].finish(next(results))
-      if sizes[path] >= _THREAD_BYTES and not _trees.is_key(value):
-        # A transfer holds on to its host copy, so only two run at a time.
-        jax.block_until_ready(moving)
-        moving = value
-  return values
+  size, batch = 0, []
+  for path in sorted(jobs, key=order):
+    job = jobs[path]
+    if not job.is_plain or totals[job.feed.paths[0]] >= _reading.THREAD_BYTES:
+      yield sizes[path], [path]
+      continue
+    size += sizes[path]
+    batch.append(path)
+    if size >= _BATCH_BYTES:
+      yield size, batch
+      size, batch = 0, []
+  if batch:
+    yield size, batch
+
+
+@_trees.collector_paused()
+def _finish(
+  jobs: Mapping[str, Job], data: list[list[np.ndarray]], values: dict[str, Any]
+) -> list[jax.Array]:
+  """Adds the jobs' results to `values`, and returns the new device arrays."""
+  moves = {}
+  for (path, job), arrays in zip(jobs.items(), data):
+    if (transfers := job.transfers(arrays)) is None:
+      values[path] = job.on_host(arrays)
+    else:
+      moves[path] = transfers
+  shards = _put([each for transfers in moves.values() for each in transfers])
+  rest = iter(shards)
+  for path, transfers in moves.items():
+    values[path] = jobs[path].on_devices([next(rest) for _ in transfers])
+  return shards

@@ -251,14 +251,7 @@ def state_dict(source: _source.Source, select: Any = None) -> Any:
   leaves = {
     p: source.entries[p] for p in _patterns.select(source.entries, select)
   }
-  arrays = _place.read_ahead(
-    source,
-    [
-      (leaf.nbytes, functools.partial(source.read, path))
-      for path, leaf in leaves.items()
-      if leaf.is_array
-    ],
-  )
+  arrays = source.read_many([p for p, leaf in leaves.items() if leaf.is_array])
 
   def value(leaf: _leaves.Leaf) -> Any:
     if leaf.is_array:

@@ -17,6 +17,7 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats.native import iterator_files
@@ -68,7 +69,7 @@ class Snapshot:
 
 
 class SourceSnapshot(Snapshot):
-  """Another checkpoint, read a leaf at a time as it is written."""
+  """Another checkpoint, read a little at a time as it is written."""
 
   def __init__(
     self,
@@ -83,24 +84,41 @@ class SourceSnapshot(Snapshot):
       finished: Is called after the last read, and may stop the commit.
       remote: Whether the files go to a bucket.
     """
-    self.max_pending_bytes = 256 << 20 if remote else 32 << 20
+    # On a disk, one file is written while the next is read.
+    largest = max((x.nbytes for x in source.entries.values()), default=0)
+    self.max_pending_bytes = min(max(largest // 4, 4 << 20), 64 << 20)
+    if remote:
+      self.max_pending_bytes = 128 << 20
     self._upload_bytes = self.max_pending_bytes if remote else None
     header = _header.make(
       source.step, source.optimizer, source.metadata, source.metrics
     )
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
     self.iterator_files = iterator_files.read_all(source)
-    self._read, self._finished = functools.lru_cache(1)(source.read), finished
+    self._source, self._finished = source, finished
 
   @functools.cached_property
   def layout(self) -> layout_lib.Layout:
-    return layout_lib.Layout(self.leaves, {}, upload_bytes=self._upload_bytes)
+    return layout_lib.Layout(
+      self.leaves,
+      {},
+      max_file_bytes=self.max_pending_bytes,
+      upload_bytes=self._upload_bytes,
+    )
+
+  @functools.cached_property
+  def _data(self) -> _reading.Cursor:
+    """The layout has the chunks of an array one after another, in C order."""
+    pieces = [x for file in self.layout.files.values() for x in file.pieces]
+    paths = dict.fromkeys(piece.path for piece in pieces)
+    return _reading.Cursor(self._source.scan(paths))
 
   def fetch(self, name: str) -> list[np.ndarray]:
-    pieces = self.layout.files[name].pieces
-    arrays = [
-      _regions.view(self._read(path), region) for path, _, region in pieces
-    ]
+    arrays = []
+    for path, _, region in self.layout.files[name].pieces:
+      dtype = self.leaves[path].data_dtype
+      data = self._data.take(_regions.size(region) * dtype.itemsize)
+      arrays.append(data.view(dtype).reshape(_regions.extent(region)))
     if name == next(reversed(self.layout.files)):
       self._finished()
     return arrays

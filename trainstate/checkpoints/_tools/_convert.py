@@ -121,6 +121,7 @@ class _View(_source.Source):
       self.optimizer, self.iterators = source.optimizer, source.iterators
       self.iterator_folder = source.iterator_folder
     self._source, self._meter = source, meter
+    self.reads_parts = source.reads_parts
     roles = _roles.Roles(source.entries)
     for path, leaf in source.entries.items():
       if params_only and not roles.is_model(path):
@@ -129,6 +130,9 @@ class _View(_source.Source):
       if dtype and is_param and leaf.is_array and _leaves.is_float(leaf.dtype):
         leaf = dataclasses.replace(leaf, dtype=dtype, weak=False)
       self.entries[path] = leaf
+
+  def cost(self, path: str, region: _regions.Region) -> int:
+    return self._source.cost(path, region)
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     data = self._source.read(path, region)

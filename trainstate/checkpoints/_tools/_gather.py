@@ -13,6 +13,7 @@ from trainstate._tree import _trees
 from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _live
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
@@ -69,26 +70,12 @@ class _LiveSource(_source.Source):
     on_host = value.sharding.memory_kind in ('pinned_host', 'unpinned_host')
     on_cpu = all(device.platform == 'cpu' for device in value.devices())
     if value.is_fully_addressable and on_cpu:
-      return _from_shards(value, region)
+      return _reading.from_shards(value, region)
     if on_host:
       value = jax.device_put(value, value.sharding.with_memory_kind('device'))
     # The hosts get here by different calls. From jax 0.12 on, programs that
     # were traced from different stacks hang in their collectives on CPU.
     return _threads.Future(lambda: _through_devices(value, region)).result()
-
-
-def _from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
-  """For shards in the host's memory, which NumPy sees without a copy."""
-  result = np.empty(_regions.extent(region), array.dtype)
-  for shard in array.addressable_shards:
-    held = _regions.bounded(shard.index, array.shape)
-    common = _regions.overlap(held, region)
-    if shard.replica_id == 0 and 0 not in _regions.extent(common):
-      part = np.asarray(shard.data)[_regions.within(common, held)]
-      if common == region:
-        return part
-      result[_regions.within(common, region)] = part
-  return result
 
 
 def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:

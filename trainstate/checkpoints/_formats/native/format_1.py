@@ -1,7 +1,6 @@
 """Reads format 1, whose chunks lie in an OCDBT database."""
 
 import collections
-from collections.abc import Iterator
 import functools
 import math
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import zarr
@@ -17,7 +17,6 @@ from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import reader
 from trainstate.checkpoints._storage import _files
 
-_READ_AHEAD = 4
 # Values up to this size lie inside the index, which is compressed.
 _INLINE_BYTES = 1024
 
@@ -30,24 +29,13 @@ class Format1Source(reader.ManifestSource):
     return zarr.open_store(self._folder, ocdbt=True)
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
-    result = None
-    for where, chunk in self._chunks(path, region):
-      common = _regions.overlap(where, region)
-      part = chunk[_regions.within(common, where)]
-      if common == region:
-        return part
-      if result is None:
-        result = np.empty(_regions.extent(region), chunk.dtype)
-      result[_regions.within(common, region)] = part
-    assert result is not None
-    return result
-
-  def check(self, path: str) -> None:
-    leaf = self.entries[path]
-    with _errors.translated('read', f'`{path}` from {self.path}'):
-      if leaf.nbytes:
-        for _ in self._chunks(path, _regions.entire(leaf.data_shape)):
-          pass
+    leaf, record = self.entries[path], self._records[path]
+    pieces = _regions.chunks_in(region, record.get('chunks', leaf.data_shape))
+    fill = functools.partial(self._read_chunk, path)
+    with zarr.damage_told_apart(f'`{path}` in {self.path}'):
+      return _reading.assemble(
+        region, leaf.data_dtype, pieces, fill, self.concurrency
+      )
 
   def cost(self, path: str, region: _regions.Region) -> int:
     leaf = self.entries[path]
@@ -83,43 +71,31 @@ class Format1Source(reader.ManifestSource):
     outside = sum(size for size in needed.values() if size > _INLINE_BYTES)
     return found < outside or not all(name.encode() in keys for name in needed)
 
-  def _chunks(
-    self, path: str, region: _regions.Region
-  ) -> Iterator[tuple[_regions.Region, np.ndarray]]:
-    """The verified chunks that `region` touches, each with its own region."""
-    leaf, record = self.entries[path], self._records[path]
-    shape, name = leaf.data_shape, record['name']
-    chunk = record.get('chunks', shape)
-    size = math.prod(chunk) * leaf.data_dtype.itemsize
+  def _read_chunk(
+    self,
+    path: str,
+    cell: tuple[int, ...],
+    chunk: _regions.Region,
+    needed: _regions.Region,
+    out: np.ndarray,
+  ) -> None:
+    """Reads and verifies a whole chunk, and keeps the `needed` region."""
+    record, shape = self._records[path], _regions.extent(chunk)
+    name, size = record['name'], math.prod(shape) * out.itemsize
 
-    def verified(cell: tuple[int, ...], data: Any) -> np.ndarray:
-      number = _regions.position(cell, chunks.grid(shape, chunk))
-      if (
-        len(data) != size
-        or manifest.checksum(data) != record['checksums'][number]
-      ):
-        raise self._damaged(
-          path, 'does not match its checksum' if len(data) else 'is missing'
-        )
-      return np.frombuffer(data, leaf.data_dtype).reshape(chunk)
+    def read(cell: tuple[int, ...]) -> bytes:
+      return self._store.read(zarr.chunk_key(name, cell)).result().value
 
-    def start(cell: tuple[int, ...]) -> Any:
-      return self._store.read(zarr.chunk_key(name, cell))
-
-    with zarr.damage_told_apart(f'`{path}` in {self.path}'):
-      if 'offset' in record:
-        pack = self._cached(name, lambda: start((0,)).result().value)
-        data = memoryview(pack)[record['offset'] :][:size]
-        yield _regions.entire(shape), verified((), data)
-        return
-      pending: collections.deque[Any] = collections.deque()
-      cells = _regions.chunks_in(region, chunk)
-      while True:
-        for cell, where in cells:
-          pending.append((cell, where, start(cell)))
-          if len(pending) == _READ_AHEAD:
-            break
-        if not pending:
-          return
-        cell, where, future = pending.popleft()
-        yield where, verified(cell, future.result().value)
+    if 'offset' in record:  # It is one of many small arrays in a pack.
+      pack = self._cached(name, lambda: read((0,)))
+      data = pack[record['offset'] : record['offset'] + size]
+    else:
+      data = read(cell)
+    grid = chunks.grid(self.entries[path].data_shape, shape)
+    expected = record['checksums'][_regions.position(cell, grid)]
+    if len(data) != size or manifest.checksum(data) != expected:
+      raise self._damaged(
+        path, 'does not match its checksum' if data else 'is missing'
+      )
+    array = np.frombuffer(data, out.dtype).reshape(shape)
+    out[...] = array[_regions.within(needed, chunk)]

@@ -1,6 +1,6 @@
 """Reads trainstate's formats, and verifies every byte that it reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 import functools
 import itertools
 import math
@@ -14,15 +14,13 @@ import numpy as np
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats.native import chunks
 from trainstate.checkpoints._formats.native import manifest as manifest_lib
 from trainstate.checkpoints._storage import _files
 
-_AHEAD_BYTES = 1 << 30
-_THREAD_BYTES = 1 << 20
 _CACHED_FILES = 16
 # A table file up to this size is read once, and not an entry at a time.
 _SMALL_TABLE_BYTES = 64 << 10
@@ -33,6 +31,7 @@ class ManifestSource(_source.Source):
   """A step folder with a manifest, of any version."""
 
   format = 'trainstate'
+  reads_parts = True
 
   def __init__(self, folder: epath.Path, manifest: dict[str, Any]):
     super().__init__(folder)
@@ -97,16 +96,11 @@ class NativeSource(ManifestSource):
     leaf = self.entries[path]
     if 'pack' in self._records[path]:
       return _regions.view(self._read_packed(path), region)
-    result = np.empty(_regions.extent(region), leaf.data_dtype)
-    self._read_chunks(path, region, result)
-    return result
-
-  def check(self, path: str) -> None:
-    leaf = self.entries[path]
-    if 'table' not in self._records[path]:
-      return super().check(path)
-    with _errors.translated('read', f'`{path}` from {self.path}'):
-      return self._read_chunks(path, _regions.entire(leaf.data_shape), None)
+    fill = functools.partial(self._read_chunk, path, self._table(path, region))
+    pieces = _regions.chunks_in(region, self._records[path]['chunks'])
+    return _reading.assemble(
+      region, leaf.data_dtype, pieces, fill, self.concurrency
+    )
 
   def cost(self, path: str, region: _regions.Region) -> int:
     record, itemsize = (
@@ -168,19 +162,6 @@ class NativeSource(ManifestSource):
     )
     return data.copy().view(leaf.data_dtype).reshape(leaf.data_shape)
 
-  def _chunks(
-    self, path: str, region: _regions.Region
-  ) -> Iterator[tuple[int, _regions.Region, _regions.Region]]:
-    """The number and the region of each chunk, and the part that is needed."""
-    shape, chunk_shape = (
-      self.entries[path].data_shape,
-      self._records[path]['chunks'],
-    )
-    grid, array = chunks.grid(shape, chunk_shape), _regions.entire(shape)
-    for cell, chunk in _regions.chunks_in(region, chunk_shape):
-      part = _regions.within(_regions.overlap(chunk, region), chunk)[:-1]
-      yield _regions.position(cell, grid), _regions.overlap(chunk, array), part
-
   def _table(self, path: str, region: _regions.Region) -> np.ndarray:
     """An array's table, of which at least the entries for `region` are read."""
     record = self._records[path]
@@ -204,50 +185,31 @@ class NativeSource(ManifestSource):
     # A wrong entry needs no checksum: it leads to data that fails its own.
     return table.view(chunks.PLACE)
 
-  def _read_chunks(
-    self, path: str, region: _regions.Region, result: np.ndarray | None
-  ) -> None:
-    table, itemsize = (
-      self._table(path, region),
-      self.entries[path].data_dtype.itemsize,
-    )
-    tasks = []
-    for number, chunk, part in self._chunks(path, region):
-      out = None
-      if result is not None:
-        out = result[_regions.within(_regions.overlap(chunk, region), region)]
-      work = functools.partial(
-        self._read_chunk, path, number, table[number].item(), chunk, part, out
-      )
-      tasks.append((_regions.size(chunk) * itemsize, work))
-    remote = self._storage.concurrency > 1
-    for _ in _threads.ahead(
-      tasks,
-      workers=min(len(tasks), self.concurrency if remote else 4),
-      max_bytes=_AHEAD_BYTES,
-      min_bytes=0 if remote else _THREAD_BYTES,
-    ):
-      pass
-
   def _read_chunk(
     self,
     path: str,
-    number: int,
-    place: tuple[int, int, int],
+    table: np.ndarray,
+    cell: tuple[int, ...],
     chunk: _regions.Region,
-    part: _regions.Region,
-    out: np.ndarray | None,
+    needed: _regions.Region,
+    out: np.ndarray,
   ) -> None:
-    """Reads and verifies the blocks of a chunk that hold `part` of it."""
-    record, dtype = self._records[path], self.entries[path].data_dtype
-    shape, block = _regions.extent(chunk), record['block']
-    direct = out is not None and out.shape == shape and out.flags.c_contiguous
-    array = out if out is not None and direct else _scratch(shape, dtype)
+    """Reads and verifies the blocks of a chunk that overlap `needed`."""
+    record, leaf = self._records[path], self.entries[path]
+    grid = chunks.grid(leaf.data_shape, record['chunks'])
+    number, dtype = _regions.position(cell, grid), leaf.data_dtype
+    # The last chunk may reach past the end of the array.
+    shape = _regions.extent(
+      _regions.overlap(chunk, _regions.entire(leaf.data_shape))
+    )
+    part, block = _regions.within(needed, chunk)[:-1], record['block']
+    direct = out.shape == shape and out.flags.c_contiguous
+    array = out if direct else _scratch(shape, dtype)
     data = _leaves.as_bytes(array)
     room = math.prod(record['chunks']) * dtype.itemsize
     header = np.empty(chunks.header_bytes(room, block), np.uint8)
     spans = _regions.spans(shape, part, dtype.itemsize, block)
-    host, file, offset = place
+    host, file, offset = table[number].item()
     if offset > _leaves.MAX_LEAF_BYTES:
       raise self._damaged(path, 'has a wrong entry in its table')
     self._read_spans(
@@ -267,14 +229,14 @@ class NativeSource(ManifestSource):
       self._verify(
         path, data[start:stop], block, seed + first, stored[first:end]
       )
-    if out is not None and not direct:
+    if not direct:
       out[...] = array[part]
 
 
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
   """An array that takes memory only where it is written, and while it lives."""
   size = math.prod(shape) * dtype.itemsize
-  if size < _THREAD_BYTES:
+  if size < _reading.THREAD_BYTES:
     return np.empty(shape, dtype)
   # `malloc` would keep one of these for each thread.
   return np.ndarray(shape, dtype, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))

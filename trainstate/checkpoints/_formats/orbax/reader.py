@@ -81,6 +81,7 @@ class OrbaxSource(_source.Source):
   """A tree whose arrays are zarr folders, or lie in one OCDBT database."""
 
   format = 'orbax'
+  reads_parts = True
 
   def __init__(
     self,
@@ -200,6 +201,7 @@ class ItemsSource(_source.Source):
   """A step with several items, as one tree with a key for each."""
 
   format = 'orbax'
+  reads_parts = True
 
   def __init__(self, folder: epath.Path, items: Mapping[str, _source.Source]):
     super().__init__(folder)

@@ -19,6 +19,7 @@ from etils import epath
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import _versions
@@ -207,29 +208,30 @@ def _write_database(
 ) -> bytes:
   """Writes the chunks and their index into `data`, and gives the manifest."""
   storage, leaves = _storage.of(folder), list(reversed(arrays.values()))
-  contents = flat_file.in_turn(source, arrays, source.read)
+  contents = _reading.Cursor(source.scan(arrays))
+  largest = max(leaf.nbytes for leaf in leaves)
   values: _Values = {}
 
   def parts(file: str) -> Iterator[_base.Data]:
     offset = 0
     while leaves and offset < _FILE_BYTES:
-      leaf, array = leaves.pop(), next(contents)
+      leaf = leaves.pop()
       name, chunk = tree.array_name(leaf.keys), _chunk_shape(leaf)
-      size = math.prod(chunk) * array.itemsize
-      values[f'{name}/.zarray'] = zarr.header(array.shape, chunk, array.dtype)
-      for cell, region in _regions.chunks_in(
-        _regions.entire(array.shape), chunk
-      ):
+      shape, dtype = leaf.data_shape, leaf.data_dtype
+      size, whole = math.prod(chunk) * dtype.itemsize, _regions.entire(shape)
+      values[f'{name}/.zarray'] = zarr.header(shape, chunk, dtype)
+      for cell, region in _regions.chunks_in(whole, chunk):
         values[zarr.chunk_key(name, cell)] = ocdbt.Location(file, offset, size)
-        # A copy, so that the storage does not hold on to the whole array.
-        yield array[region].tobytes().ljust(size, b'\0')
+        filled = _regions.size(_regions.overlap(region, whole)) * dtype.itemsize
+        yield from contents.parts(filled)
+        yield bytes(size - filled)
         offset += size
-      del array
 
   for number in itertools.count():
     if not leaves:
       break
-    storage.write(folder / data / str(number), parts(f'{data}/{number}'))
+    content = _base.Stream(parts(f'{data}/{number}'), _FILE_BYTES + largest)
+    storage.write(folder / data / str(number), content)
   keys, nodes, subtrees = sorted(values, key=ocdbt.sort_key), bytearray(), []
   for start in range(0, len(keys), tree.KEYS_IN_A_NODE):
     some = {key: values[key] for key in keys[start:][: tree.KEYS_IN_A_NODE]}

@@ -1,0 +1,122 @@
+"""Reads a region from the pieces in which an array is stored or sharded."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+import functools
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._core import _threads
+
+T = TypeVar('T')
+
+#: On a disk, a thread costs more than a read below this size does.
+THREAD_BYTES = 1 << 20
+#: The size of the parts in which the tools pass a large array on.
+SLAB_BYTES = 4 << 20
+
+_THREADS = 8
+_LOCAL_AHEAD_BYTES, _REMOTE_AHEAD_BYTES = 128 << 20, 1 << 30
+
+
+def ahead(
+  reads: Iterable[tuple[int, Callable[[], T]]], concurrency: int
+) -> Generator[T, None, None]:
+  """Yields the results of `(bytes, read)` pairs, while the next ones run."""
+  remote = concurrency > 1
+  return _threads.ahead(
+    reads,
+    workers=max(_THREADS, concurrency),
+    max_bytes=_REMOTE_AHEAD_BYTES if remote else _LOCAL_AHEAD_BYTES,
+    min_bytes=0 if remote else THREAD_BYTES,
+  )
+
+
+def assemble(
+  region: _regions.Region,
+  dtype: np.dtype,
+  pieces: Iterable[tuple[T, _regions.Region]],
+  fill: Callable[[T, _regions.Region, _regions.Region, np.ndarray], None],
+  concurrency: int,
+) -> np.ndarray:
+  """Returns a region of an array, and reads several of its pieces at once.
+
+  Args:
+    region: The region to read.
+    dtype: The array's dtype.
+    pieces: A key and the region of each piece that overlaps `region`. They are
+      taken as they are needed, so a false shape fails at the first missing one.
+    fill: Takes a piece's key and region, the part of that which is needed, and
+      the array to read this part into. Regions count from the array's origin.
+    concurrency: That of the storage.
+  """
+  result = np.empty(_regions.extent(region), dtype)
+
+  def reads() -> Iterator[tuple[int, Callable[[], None]]]:
+    for key, piece in pieces:
+      part = _regions.overlap(piece, region)
+      if part == region:  # It is the only piece, and needs no thread.
+        fill(key, piece, part, result)
+        continue
+      out = result[_regions.within(part, region)]
+      size = _regions.size(piece) * result.itemsize
+      yield size, functools.partial(fill, key, piece, part, out)
+
+  for _ in ahead(reads(), concurrency):
+    pass
+  return result
+
+
+def from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
+  """Returns a region that this process's shards cover. It may be read-only."""
+  shards = {}
+  for shard in array.addressable_shards:
+    held = _regions.bounded(shard.index, array.shape)
+    common = _regions.overlap(held, region)
+    if common == region:
+      return np.asarray(shard.data)[_regions.within(region, held)]
+    if _regions.size(common):  # One replica of each shard is enough.
+      shards[tuple(side.start for side in held)] = shard.data, held
+
+  def fill(
+    data: jax.Array,
+    held: _regions.Region,
+    part: _regions.Region,
+    out: np.ndarray,
+  ) -> None:
+    out[...] = np.asarray(data)[_regions.within(part, held)]
+
+  return assemble(region, array.dtype, shards.values(), fill, concurrency=1)
+
+
+class Cursor:
+  """Hands out the bytes of consecutive arrays, in the sizes that are asked for.
+
+  What it returns never keeps a large array alive.
+  """
+
+  def __init__(self, arrays: Iterator[np.ndarray]):
+    self._arrays = arrays
+    self._rest = np.empty(0, np.uint8)
+
+  def take(self, count: int) -> np.ndarray:
+    """Returns the next `count` bytes."""
+    result, filled = np.empty(count, np.uint8), 0
+    while filled < count:
+      if not self._rest.size:
+        self._rest = _leaves.as_bytes(next(self._arrays))
+      size = min(count - filled, self._rest.size)
+      result[filled : filled + size] = self._rest[:size]
+      filled += size
+      # Even an empty view would keep the whole array alive.
+      is_used_up = size == self._rest.size
+      self._rest = np.empty(0, np.uint8) if is_used_up else self._rest[size:]
+    return result
+
+  def parts(self, count: int) -> Iterator[np.ndarray]:
+    """Yields the next `count` bytes, a few MiB at a time."""
+    for start in range(0, count, SLAB_BYTES):
+      yield self.take(min(SLAB_BYTES, count - start))
