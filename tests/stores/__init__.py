@@ -123,7 +123,7 @@ def _start_minio():
     raise problem('MinIO is neither in $MINIO nor on the PATH.')
   assert _control('/_minio', os.path.abspath(program)), 'MinIO did not start.'
   storage = _storage.of(f's3://{BUCKET}')
-  _requests.retry(lambda: storage.request('create_bucket'), patience=90)
+  _requests.retry(lambda: storage.request('create_bucket'), lambda: 90)
 
 
 def fresh_root(store):
@@ -140,15 +140,17 @@ def requests(*rules, latency=0, per_object=0, rate=0, gather=None):
 
   Args:
     *rules: Dicts. `match` is a regex for 'METHOD url'. `do` is an HTTP status,
-      'drop_request', 'drop_reply' or 'cut_reply'. The rule lets `skip` requests
-      pass, and then applies `times` times: by default once, and always if -1.
+      'drop_request', 'drop_reply', 'cut_reply', or 'flip_bit' for the request's
+      body. The rule lets `skip` requests pass, and then applies `times` times:
+      by default once, and always if -1.
     latency: Seconds added to each request.
     per_object: GCS answers 429 to writes of one object that are fewer than
       this many seconds apart.
     rate: The bytes per second that one connection carries; by default no cap.
     gather: A count and a size. Requests with a body of that size get no reply
       until that many of them are waiting, or for 20 seconds. So a test of
-      concurrency does not depend on the speed of the machine.
+      concurrency does not depend on the speed of the machine. A rule can add
+      requests of any size to them, with `do='gather'`.
   """
   settings = dict(latency=latency, per_object=per_object, rate=rate)
   _control('/_proxy', dict(settings, rules=rules, gather=gather))
@@ -175,6 +177,11 @@ def streams(rows, min_bytes=1):
     sum(other['start'] <= row['start'] < other['end'] for other in rows)
     for row in rows
   )
+
+
+def names(folder):
+  """A folder's children, sorted; none if there is no such folder."""
+  return sorted(_storage.of(folder).list(folder) or ())
 
 
 def files(folder):
@@ -229,8 +236,7 @@ class TestCase(support.TestCase):
     return self.storage.stat(path) is not None
 
   def names(self, folder):
-    """A folder's children, sorted; none if there is no such folder."""
-    return sorted(self.storage.list(folder) or ())
+    return names(folder)
 
   def be_impatient(self):
     """Makes a lasting failure an error at once, and not after minutes."""

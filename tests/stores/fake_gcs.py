@@ -5,6 +5,7 @@ It was written from the clients' source, and never compared with the service.
 
 import base64
 import datetime
+import gzip
 import hashlib
 import http
 import itertools
@@ -15,19 +16,34 @@ import time
 import urllib.parse
 from xml.etree import ElementTree
 
+import google_crc32c
+
 _URL = re.compile(r'(/upload|/download)?/storage/v1/b/([^/]+)(/o)?/?(.*)')
 _COPY = re.compile(r'(.*)/(rewriteTo|copyTo|moveTo)/(?:b/[^/]+/)?o/(.*)')
 _PAGE = 1000
 
 
-def error(status):
-  message = http.HTTPStatus(status).phrase
+def error(status, message=None):
+  message = message or http.HTTPStatus(status).phrase
   return _json({'error': {'code': status, 'message': message}}, status)
 
 
 def _json(value, status=200):
   headers = {'Content-Type': 'application/json'}
   return status, headers, json.dumps(value).encode()
+
+
+def _crc32c(content):
+  return base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
+
+
+def _mismatch(content, headers, metadata=None):
+  """Returns an error if the request gives a checksum that is wrong."""
+  given = re.search('crc32c=([^,]*)', headers.get('x-goog-hash', ''))
+  given = given[1] if given else (metadata or {}).get('crc32c')
+  if given not in (None, _crc32c(content)):
+    return error(400, "Provided CRC32C doesn't match calculated CRC32C.")
+  return None
 
 
 class FakeGcs:
@@ -48,7 +64,10 @@ class FakeGcs:
     query = dict(urllib.parse.parse_qsl(query))
     if url.query == 'uploads' or 'uploadId' in query:
       with self._lock:
-        return self._multipart(method, url.path, query, body)
+        return self._multipart(method, url.path, query, headers, body)
+    if url.path.startswith(f'/{self._bucket}/'):  # gcsfuse reads through XML.
+      path = url.path.replace(self._bucket, f'storage/v1/b/{self._bucket}/o', 1)
+      url, query['alt'] = url._replace(path=path), 'media'
     match = _URL.fullmatch(url.path)
     if not match or match[2] != self._bucket:
       return error(404)
@@ -64,7 +83,7 @@ class FakeGcs:
       if copy := _COPY.fullmatch(match[4]):
         return self._copy(*map(urllib.parse.unquote, copy.groups()), query)
       name = urllib.parse.unquote(match[4])
-      return self._access(method, name, query, headers)
+      return self._access(method, name, query, headers, body)
 
   def _refusal(self, name, query):
     now = self._objects[name][0]['generation'] if name in self._objects else '0'
@@ -72,14 +91,17 @@ class FakeGcs:
       return error(412)
     return (304, {}, b'') if query.get('ifGenerationNotMatch') == now else None
 
-  def _store(self, name, content):
+  def _store(self, name, content, metadata=None):
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec='milliseconds')
     now = now.replace('+00:00', 'Z')
     about = {
+      **(metadata or {}),
       'kind': 'storage#object',
       'bucket': self._bucket,
       'name': name,
-      'size': str(len(content)),
+      # Google's emulator leaves out a size of zero.
+      **({'size': str(len(content))} if content else {}),
+      'crc32c': _crc32c(content),
       'generation': str(next(self._generations)),
       'metageneration': '1',
       'timeCreated': now,
@@ -90,10 +112,11 @@ class FakeGcs:
     return about
 
   def _insert(self, path, query, headers, body):
-    name = query.get('name')
+    name, metadata = query.get('name'), {}
     if query['uploadType'] == 'resumable':
-      key = str(next(self._generations))
-      self._uploads[key] = name or json.loads(body)['name'], query, bytearray()
+      key, metadata = str(next(self._generations)), json.loads(body or '{}')
+      name = name or metadata['name']
+      self._uploads[key] = name, query, metadata, bytearray()
       url = f'http://{headers["Host"]}{path}?uploadType=resumable'
       return 200, {'Location': f'{url}&upload_id={key}'}, b''
     if query['uploadType'] == 'multipart':
@@ -102,14 +125,22 @@ class FakeGcs:
         re.split(rb'\r?\n\r?\n', part, maxsplit=1)[1]
         for part in body.split(f'--{boundary}'.encode())[1:3]
       )
-      name = json.loads(about)['name']
+      metadata = json.loads(about)
+      name = metadata['name']
       body = body[: -2 if about.endswith(b'\r\n') else -1]
-    return self._refusal(name, query) or _json(self._store(name, body))
+    return self._finish(name, query, headers, metadata, body)
+
+  def _finish(self, name, query, headers, metadata, content):
+    return (
+      _mismatch(content, headers, metadata)
+      or self._refusal(name, query)
+      or _json(self._store(name, content, metadata))
+    )
 
   def _resume(self, method, key, headers, body):
     if key not in self._uploads:
       return error(404)
-    name, query, content = self._uploads[key]
+    name, query, metadata, content = self._uploads[key]
     if not isinstance(content, bytearray):  # It has ended, with this reply.
       return content
     if method == 'DELETE':
@@ -121,13 +152,15 @@ class FakeGcs:
       return error(400)
     content += body[len(content) - start :]
     if total == '*' or len(content) < int(total):
-      return 308, {'Range': f'bytes=0-{len(content) - 1}'}, b''
-    refusal = self._refusal(name, query)
-    reply = refusal or _json(self._store(name, bytes(content)))
-    self._uploads[key] = name, query, reply
+      stored = {'Range': f'bytes=0-{len(content) - 1}'}
+      if headers.get('X-GUploader-No-308'):
+        return 200, {**stored, 'X-HTTP-Status-Code-Override': '308'}, b''
+      return 308, stored, b''
+    reply = self._finish(name, query, headers, metadata, bytes(content))
+    self._uploads[key] = name, query, metadata, reply
     return reply
 
-  def _multipart(self, method, path, query, body):
+  def _multipart(self, method, path, query, headers, body):
     """The XML API's multipart uploads, as Google's client makes them."""
     bucket, _, name = urllib.parse.unquote(path[1:]).partition('/')
     key = query.get('uploadId')
@@ -141,6 +174,8 @@ class FakeGcs:
       )
       return 200, {}, reply.encode()
     if method == 'PUT':
+      if mismatch := _mismatch(body, headers):
+        return mismatch
       tag = f'"{next(self._generations)}"'
       self._uploads[key][query['partNumber']] = tag, body
       return 200, {'ETag': tag}, b''
@@ -170,38 +205,50 @@ class FakeGcs:
     after = bytes.fromhex(query.get('pageToken', '')).decode()
     keys = [key for key in rows if key > after]
     page = keys[: min(_PAGE, int(query.get('maxResults', _PAGE)))]
+    own = query.get('includeTrailingDelimiter') == 'true'  # A folder's object.
+    items = [x for x in page if rows[x] or (own and x in self._objects)]
     reply = {
       'kind': 'storage#objects',
-      'items': [rows[key] for key in page if rows[key]],
+      'items': [self._objects[key][0] for key in items],
       'prefixes': [key for key in page if not rows[key]],
       'nextPageToken': len(page) < len(keys) and page[-1].encode().hex(),
     }
     return _json({key: value for key, value in reply.items() if value})
 
   def _copy(self, source, verb, target, query):
-    if source not in self._objects:
+    old, content = self._objects.get(source, ({}, b''))
+    generation = old.get('generation')
+    if not old or query.get('sourceGeneration', generation) != generation:
       return error(404)
     if refusal := self._refusal(target, query):
       return refusal
-    about = self._store(target, self._objects[source][1])
+    about = self._store(target, content, old)
     if verb == 'moveTo':
       del self._objects[source]
     done = {'done': True, 'resource': about}
     return _json(done if verb == 'rewriteTo' else about)
 
-  def _access(self, method, name, query, headers):
+  def _access(self, method, name, query, headers, body):
     about, content = self._objects.get(name, ({}, b''))
     generation = about.get('generation')
-    if not about or query.get('generation', generation) != generation:
+    if not about or query.get('generation') not in (None, '0', generation):
       return error(404)
     if refusal := self._refusal(name, query):
       return refusal
     if method == 'DELETE':
       del self._objects[name]
       return 204, {}, b''
+    if method == 'PATCH':  # gcsfuse sets a file's time in this way.
+      added = json.loads(body).get('metadata', {})
+      about['metadata'] = {**about.get('metadata', {}), **added}
     if query.get('alt') != 'media':
       return _json(about)
     reply = {'x-goog-generation': generation, 'x-goog-metageneration': '1'}
+    if about.get('contentEncoding') == 'gzip':
+      reply['x-goog-stored-content-encoding'] = 'gzip'
+      if 'gzip' not in headers.get('Accept-Encoding', ''):
+        return 200, reply, gzip.decompress(content)  # It ignores any range.
+      reply['Content-Encoding'] = 'gzip'
     span = re.fullmatch(r'bytes=(\d*)-(\d*)', headers.get('Range', ''))
     if not span:
       return 200, reply, content

@@ -9,6 +9,7 @@ describes, and returns the requests that were made under the previous ones.
 import http.client
 import http.server
 import json
+import math
 import os
 import re
 import socket
@@ -100,6 +101,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
   def serve(self):
     start, size = time.time(), int(self.headers.get('Content-Length', 0))
     body = self.rfile.read(size)
+    if self.headers.get('Transfer-Encoding') == 'chunked':  # As from gcsfuse.
+      while length := int(self.rfile.readline(), 16):
+        body += self.rfile.read(length + 2)[:length]
+      self.rfile.readline()
     self.throttle(size)
     if len(body) < size:  # A client that was killed stores nothing.
       self.close_connection = True
@@ -108,7 +113,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     else:
       self.relay(start, body)
 
-  do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = serve
+  do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = serve
 
   def throttle(self, size):
     """Takes the time that a connection of the set rate needs for a body."""
@@ -134,6 +139,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
       re.search('[?]upload(s|Id=)', self.path)
       and not self.headers.get('Authorization', '').startswith('AWS')
     )
+    is_gcs = is_gcs or 'x-goog-api-client' in self.headers  # As from gcsfuse.
+    if fault == 'flip_bit':
+      middle = len(body) // 2
+      body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
     if isinstance(fault, int):
       reply = fake_gcs.error(fault) if is_gcs else (fault, {}, b'')
     elif fault == 'drop_request':
@@ -143,7 +152,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     else:
       reply = self.forward(body)
     self.throttle(len(reply[2]))
-    self.server.gather(max(len(body), len(reply[2])))
+    size = max(len(body), len(reply[2]))
+    self.server.gather(math.inf if fault == 'gather' else size)
     row = {
       'line': line,
       'status': reply[0],
@@ -154,10 +164,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
       'received': len(reply[2]),
       'agent': self.headers.get('User-Agent', ''),
       'signed': 'Authorization' in self.headers,
+      'headers': {k.lower(): v for k, v in self.headers.items()},
     }
     with self.server.lock:
       self.server.log.append(row)
-    if isinstance(fault, str):
+    if fault in ('drop_request', 'drop_reply', 'cut_reply'):
       self.close_connection = True
     if fault not in ('drop_request', 'drop_reply'):
       self.reply(*reply, cut=fault == 'cut_reply')

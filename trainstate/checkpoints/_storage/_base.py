@@ -150,7 +150,7 @@ class Storage(abc.ABC):
   def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
     """The spec of a TensorStore `KvStore` over a folder, for reading zarr."""
 
-  # Object stores have none of the following, and need none.
+  # An object store works without any of the following.
 
   def make_folder(self, folder: epath.Path) -> None:  # noqa: B027
     """Makes a folder and its parents, durably, unless they exist."""

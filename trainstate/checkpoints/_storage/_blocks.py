@@ -39,10 +39,12 @@ class Content:
   Attributes:
     size: The bytes handed out so far.
     hash: Their hash.
+    in_memory: Whether the parts can be read a second time.
   """
 
   def __init__(self, parts: Iterable[_base.Data], block_bytes: int):
-    groups = split(parts, block_bytes, copy=not isinstance(parts, list | tuple))
+    self.in_memory = isinstance(parts, list | tuple)
+    groups = split(parts, block_bytes, copy=not self.in_memory)
     self._blocks = map(b''.join, groups)
     self._next = next(self._blocks, b'')
     self.size = 0

@@ -5,25 +5,35 @@ used: it starts threads of its own, which a save at exit cannot do, and keeps
 only ten connections.
 """
 
+from collections.abc import Iterable
+import contextlib
 import datetime
+import itertools
 import os
+import threading
+import time
 from typing import Any
 import urllib.parse
-from xml.etree import ElementTree
 
+from etils import epath
 import google.auth
+import google.auth.credentials
 import google.auth.exceptions
 import google.auth.transport.requests
 import requests
 
+from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _bulk
+from trainstate.checkpoints._storage import _gcs_uploads
 from trainstate.checkpoints._storage import _objects
 from trainstate.checkpoints._storage import _requests
 
 _GOOGLE = 'https://storage.googleapis.com'
 _SCOPE = 'https://www.googleapis.com/auth/devstorage.read_write'
 _FIELDS = 'name,size,generation,updated'
+# GCS throttles writes to one name, so no placeholder is written again sooner.
+_PLACEHOLDER_SECONDS = 5.0
 
 
 class GcsStorage(_objects.BucketStorage[requests.Session]):
@@ -43,6 +53,8 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     self._tensorstore_url = _url('TENSORSTORE_GCS_HTTP_URL') or _GOOGLE
     self._url = self._emulator or self._tensorstore_url
     self._objects = f'storage/v1/b/{_quote(bucket)}/o'
+    self._payer = os.environ.get('GOOGLE_CLOUD_QUOTA_PROJECT')
+    self._placeholders: dict[str, float] = {}  # When each was last written.
 
   def _connect(self) -> tuple[requests.Session, bool]:
     session, signed = requests.Session(), False
@@ -51,10 +63,11 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
         credentials, _ = google.auth.default(scopes=[_SCOPE])
       except google.auth.exceptions.DefaultCredentialsError as error:
         if os.environ.get('GOOGLE_APPLICATION_CREDENTIALS'):
-          raise _requests.Failure(401, str(error)) from error
+          raise _requests.CredentialsFailure(str(error)) from error
       else:
-        session = google.auth.transport.requests.AuthorizedSession(credentials)
-        signed = True
+        session.auth, signed = _Signer(credentials), True
+    if self._payer:
+      session.headers['x-goog-user-project'] = self._payer
     pool = requests.adapters.HTTPAdapter(pool_maxsize=4 * self.concurrency)
     session.mount(self._url, pool)
     return session, signed
@@ -65,11 +78,14 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
         f'STORAGE_EMULATOR_HOST is {self._url}, but TensorStore would go to '
         f'{self._tensorstore_url}. Set TENSORSTORE_GCS_HTTP_URL to the same.'
       )
+    context = _bulk.context('gcs', self.concurrency)
+    if self._payer:
+      context['gcs_user_project'] = {'project_id': self._payer}
     return {
       'driver': 'gcs',
       'bucket': self.bucket,
       'path': prefix,
-      'context': _bulk.context('gcs', self.concurrency),
+      'context': context,
     }
 
   def request(
@@ -86,15 +102,68 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
       )
       status = response.status_code
       if status >= 300 and status != 308:
-        raise _requests.Failure(status, _message(response))
+        raise _failure(response)
       return response.json() if parse else response
-    except (
-      requests.RequestException,
-      google.auth.exceptions.TransportError,
-    ) as error:
+    except requests.RequestException as error:
       raise _requests.Failure(None, str(error)) from error
-    except google.auth.exceptions.GoogleAuthError as error:
-      raise _requests.Failure(401, str(error), error.retryable) from error
+
+  def make_folder(self, folder: epath.Path) -> None:
+    """Writes an empty object `name/` for a folder and for each of its parents.
+
+    By default, gcsfuse shows only the folders that have such a placeholder.
+    """
+    with self._about(folder) as key:
+      names = key.split('/') if key else []
+      keys = ['/'.join(names[: n + 1]) + '/' for n in range(len(names))]
+      now = time.monotonic()
+      with self._connecting:
+        recent = {
+          name: then
+          for name, then in self._placeholders.items()
+          if now - then < _PLACEHOLDER_SECONDS
+        }
+        self._placeholders = {**dict.fromkeys(keys, now), **recent}
+      keys = [name for name in keys if name not in recent]
+      _threads.map(self._write_placeholder, keys, self.concurrency)
+
+  def _write_placeholder(self, key: str) -> None:
+    try:
+      self._retry(lambda: self._put(key, b'', _base.ABSENT))
+    except _requests.Failure as failure:
+      if failure.status != 412:  # It exists already.
+        self._forget_placeholder(key)
+      # A refusal is no error, since a parent may be outside of our rights.
+      if failure.passing:
+        raise
+
+  def _forget_placeholder(self, key: str) -> None:
+    with self._connecting:
+      self._placeholders.pop(key, None)
+
+  def delete_if_empty(self, folder: epath.Path) -> None:
+    with contextlib.suppress(OSError), self._about(folder) as key:
+      keys = (x for page in self._pages(f'{key}/', True, 2) for x in page)
+      if list(itertools.islice(keys, 2)) == [f'{key}/']:
+        self._delete_all([f'{key}/'])
+
+  def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
+    """Checks afterwards what arrived, since TensorStore sends no checksum."""
+    sent = ''
+
+    def content() -> bytes:
+      nonlocal sent
+      joined = b''.join(parts)
+      sent = _requests.crc32c(joined)
+      return joined
+
+    def stored() -> dict[str, str]:
+      query = {'fields': 'crc32c'}
+      return self.request('GET', self._object(key), parse=True, params=query)
+
+    if not self._bulk.write(key, content, sum(map(len, parts))):
+      return False
+    found = self._fetch(key, stored)
+    return found is not None and found.get('crc32c', sent) == sent
 
   def _object(self, key: str) -> str:
     return f'{self._objects}/{_quote(key)}'
@@ -105,10 +174,22 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
 
   def _get(self, key: str, span: range | None) -> bytes:
     headers = {'Range': f'bytes={span[0]}-{span[-1]}'} if span else {}
+
+    def refuse_compressed(response: requests.Response, **_: Any) -> None:
+      names = 'x-goog-stored-content-encoding', 'Content-Encoding'
+      if response.ok and 'gzip' in map(response.headers.get, names):
+        response.close()
+        raise _requests.compressed(f'gs://{self.bucket}/{key}')
+
     response = self.request(
-      'GET', self._object(key), params={'alt': 'media'}, headers=headers
+      'GET',
+      self._object(key),
+      params={'alt': 'media'},
+      headers=headers,
+      # A hook runs before the body is read, and a range of gzip is not valid.
+      hooks={'response': [refuse_compressed] if span else []},
     )
-    if span and response.status_code != 206:  # As for objects stored gzipped.
+    if span and response.status_code != 206:
       return response.content[span.start : span.stop]
     return response.content
 
@@ -128,108 +209,57 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     return entries, page.get('nextPageToken')
 
   def _insert(
-    self, kind: str, key: str, content: bytes, version: str | None
+    self, kind: str, key: str, version: str | None, **options: Any
   ) -> requests.Response:
-    return self.request(
-      'POST',
-      f'upload/{self._objects}',
-      params={'uploadType': kind, 'name': key, **_condition(version)},
-      data=content,
-      headers={'Content-Type': 'application/octet-stream'} if content else {},
-    )
+    query = {'uploadType': kind, 'name': key, **_condition(version)}
+    url = f'upload/{self._objects}'
+    return self.request('POST', url, params=query, **options)
 
   def _put(self, key: str, content: bytes, version: str | None) -> None:
-    self._insert('media', key, content, version)
+    body = _gcs_uploads.SingleRequest(key, content)
+    self._insert('multipart', key, version, data=body, headers=body.headers)
 
   def _begin(self, key: str, version: str | None) -> _objects.Upload:
     if version is None:  # A multipart upload cannot have a condition.
       url = f'{_quote(self.bucket)}/{urllib.parse.quote(key)}'
       try:
-        return _MultipartUpload(self, url)
+        return _gcs_uploads.MultipartUpload(self.request, url)
       except _requests.Failure as failure:
         # Emulators lack that API, and an older role may lack the right to it.
         if failure.passing:
           raise
-    response = self._insert('resumable', key, b'', version)
-    return _ResumableUpload(self, response.headers['Location'])
+    metadata = _gcs_uploads.metadata(key)
+    reply = self._insert('resumable', key, version, json=metadata)
+    return _gcs_uploads.ResumableUpload(self.request, reply.headers['Location'])
 
   def _delete(self, key: str, version: str | None) -> None:
+    self._forget_placeholder(key)
     self.request('DELETE', self._object(key), params=_condition(version))
 
 
-class _MultipartUpload(_objects.Upload):
-  """Sends blocks at once. Only the XML API can, and it works as S3's does."""
+class _Signer(requests.auth.AuthBase):
+  """Adds the token to requests. Only one thread at a time refreshes it."""
 
-  def __init__(self, storage: GcsStorage, url: str):
-    self._storage = storage
-    kind = {'Content-Type': 'application/octet-stream'}
-    reply = storage.request('POST', f'{url}?uploads', headers=kind).content
+  def __init__(self, credentials: google.auth.credentials.Credentials):
+    self._credentials = credentials
+    self._transport = google.auth.transport.requests.Request()
+    self._lock = threading.Lock()
+
+  def __call__(self, request: Any) -> Any:
+    errors = google.auth.exceptions
     try:
-      upload = ElementTree.fromstring(reply).findtext('{*}UploadId')
-    except ElementTree.ParseError:
-      upload = None
-    if not upload:
-      raise _requests.Failure(501, 'The reply names no multipart upload')
-    self._url = f'{url}?uploadId={_quote(upload)}'
-    self._tags: dict[int, str] = {}
-
-  def send(self, number: int, block: bytes) -> None:
-    url = f'{self._url}&partNumber={number + 1}'
-    response = self._storage.request('PUT', url, data=block)
-    self._tags[number] = response.headers['ETag']
-
-  def finish(self, number: int, block: bytes) -> None:
-    parts = ElementTree.Element('CompleteMultipartUpload')
-    for n in range(number + 1):
-      part = ElementTree.SubElement(parts, 'Part')
-      ElementTree.SubElement(part, 'PartNumber').text = str(n + 1)
-      ElementTree.SubElement(part, 'ETag').text = self._tags[n]
-    self._storage.request('POST', self._url, data=ElementTree.tostring(parts))
-
-  def abort(self) -> None:
-    self._storage.request('DELETE', self._url)
-
-
-class _ResumableUpload(_objects.Upload):
-  """Blocks go in order. The service skips bytes that it has already."""
-
-  in_order = True
-
-  def __init__(self, storage: GcsStorage, url: str):
-    self._storage, self._url = storage, url
-    self._start = 0  # Of the current block.
-    self._stored = 0
-
-  def send(self, number: int, block: bytes) -> None:
-    end = self._start + len(block)
-    while self._stored < end:
-      self._put(block, '*')
-    self._start = end
-
-  def finish(self, number: int, block: bytes) -> None:
-    while not self._put(block, str(self._start + len(block))):
-      pass
-
-  def abort(self) -> None:
-    self._storage.request('DELETE', self._url)
-
-  def _put(self, block: bytes, total: str) -> bool:
-    """Sends what the service lacks of a block; true if the object is done."""
-    rest = block[self._stored - self._start :]
-    span = f'{self._stored}-{self._stored + len(rest) - 1}' if rest else '*'
-    response = self._storage.request(
-      'PUT',
-      self._url,
-      data=rest,
-      headers={'Content-Range': f'bytes {span}/{total}'},
-    )
-    if response.status_code != 308:
-      return True
-    last = response.headers.get('Range', '').rpartition('-')[2]
-    if not last or int(last) < self._stored:
-      raise _requests.Failure(None, 'The upload made no progress')
-    self._stored = int(last) + 1
-    return False
+      with self._lock:
+        self._credentials.before_request(
+          self._transport, request.method, request.url, request.headers
+        )
+    except errors.GoogleAuthError as error:
+      # An outage of the metadata server comes wrapped in a `RefreshError`.
+      causes = error, error.__cause__
+      outage = any(isinstance(x, errors.TransportError) for x in causes)
+      raise _requests.CredentialsFailure(
+        str(error), passing=outage or error.retryable
+      ) from error
+    return request
 
 
 def _url(variable: str) -> str:
@@ -248,14 +278,18 @@ def _condition(version: str | None) -> dict[str, str]:
 def _entry(item: dict[str, str]) -> _base.Entry:
   return _base.Entry(
     is_folder=False,
-    size=int(item['size']),
+    size=int(item.get('size', 0)),  # Google's emulator leaves out a zero.
     version=item['generation'],
     modified=datetime.datetime.fromisoformat(item['updated']).timestamp(),
   )
 
 
-def _message(response: requests.Response) -> str:
+def _failure(response: requests.Response) -> _requests.Failure:
   try:
-    return str(response.json()['error']['message'])
+    text = str(response.json()['error']['message'])
   except (ValueError, LookupError, TypeError):  # Downloads fail in plain text.
-    return response.text or response.reason
+    text = response.text or response.reason
+  if 'requester pays' in text.lower():
+    text = f'Set GOOGLE_CLOUD_QUOTA_PROJECT to the project that pays. {text}'
+  damaged_on_the_way = response.status_code == 400 and 'crc32c' in text.lower()
+  return _requests.Failure(response.status_code, text, damaged_on_the_way)

@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
 import functools
 import math
-import os
 import threading
-from typing import Any, Generic, TypeVar
-import weakref
+from typing import Any, TypeVar
 
 from etils import epath
 import numpy as np
@@ -18,6 +16,7 @@ from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _blocks
 from trainstate.checkpoints._storage import _bulk
+from trainstate.checkpoints._storage import _connection
 from trainstate.checkpoints._storage import _requests
 
 _T = TypeVar('_T')
@@ -36,6 +35,8 @@ BULK_BYTES = range(256 << 10, 512 << 20)
 
 # The stores take 10,000 parts, and the size of a stream is only an estimate.
 _MAX_PARTS = 8000
+# How often an upload is made, if the store asks for a new one each time.
+_MAX_UPLOADS = 4
 _FOLDER = _base.Entry(is_folder=True)
 # Hadoop leaves an empty object with this suffix beside each folder.
 _MARK = '_$folder$'
@@ -63,28 +64,17 @@ class Upload(abc.ABC):
     """Discards what was sent."""
 
 
-class BucketStorage(_base.Storage, Generic[_Client]):
+class BucketStorage(_base.Storage, _connection.Connection[_Client]):
   """One bucket. A subclass makes the requests, and raises `Failure`."""
 
   # One connection carries about 90 MB/s, so these fill 100 Gbit/s.
   concurrency = 128
-  scheme: str
   #: False if a request's condition on a version may be ignored.
   checks_versions = True
-  #: What to do about a refusal.
-  access_advice: str
-  _connection: _Client | None
 
   def __init__(self, bucket: str):
-    self.bucket = bucket
-    self._exists = self._anonymous = False
+    super().__init__(bucket)
     self._bulk = _bulk.Bulk(lambda: self._spec(''))
-    self._disconnect()
-    _ALL.add(self)
-
-  @abc.abstractmethod
-  def _connect(self) -> tuple[_Client, bool]:
-    """A client, and whether it has credentials."""
 
   @abc.abstractmethod
   def _spec(self, prefix: str) -> dict[str, Any]: ...
@@ -109,22 +99,28 @@ class BucketStorage(_base.Storage, Generic[_Client]):
   @abc.abstractmethod
   def _delete(self, key: str, version: str | None) -> None: ...
 
+  def _bulk_read(self, key: str, span: range) -> bytes | None:
+    return self._bulk.read(key, span.start, span.stop)
+
+  def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
+    return self._bulk.write(key, lambda: b''.join(parts), _size(parts))
+
   def _delete_all(self, keys: Sequence[str]) -> None:
     def delete(key: str) -> None:
-      self._found(lambda: self._delete(key, None))
+      self._found(key, lambda: self._delete(key, None))
 
     _threads.map(delete, keys, self.concurrency)
 
   def stat(self, path: epath.Path) -> _base.Entry | None:
     with self._about(path) as key:
-      if key and (entry := self._found(lambda: self._head(key))):
+      if key and (entry := self._entry(key)):
         return entry
       inside = next(self._pages(_prefix(key), deep=True, limit=1), None)
       return _FOLDER if inside or not key else None
 
   def is_file(self, path: epath.Path) -> bool:
     with self._about(path) as key:
-      return bool(key and self._found(lambda: self._head(key)))
+      return bool(key and self._entry(key))
 
   def list(self, folder: epath.Path) -> dict[str, _base.Entry] | None:
     with self._about(folder) as key:
@@ -144,7 +140,7 @@ class BucketStorage(_base.Storage, Generic[_Client]):
 
   def read(self, file: epath.Path) -> bytes | None:
     with self._about(file) as key:
-      return self._found(lambda: self._get(key, None)) if key else None
+      return self._fetch(key, lambda: self._get(key, None)) if key else None
 
   def read_into(
     self, file: epath.Path, start: int, buffers: Sequence[np.ndarray]
@@ -156,7 +152,7 @@ class BucketStorage(_base.Storage, Generic[_Client]):
       step = -(-total // max(round(total / READ_BYTES), 1))
       blocks = tuple(_blocks.split(buffers, max(step, 1)))
       if not blocks:
-        entry = self._found(lambda: self._head(key))
+        entry = self._entry(key)
         return None if entry is None else entry.size >= start
 
       def fill(number: int) -> bool | None:
@@ -188,13 +184,13 @@ class BucketStorage(_base.Storage, Generic[_Client]):
       in_memory = isinstance(parts, list | tuple)
       size = _size(parts) if in_memory else getattr(parts, 'nbytes', 0)
       bulk = in_memory and version is None and size in BULK_BYTES
-      if bulk and self._bulk.write(key, lambda: b''.join(parts), size):
+      if bulk and self._bulk_write(key, parts):
         return True
       # All parts are equal, as R2 demands, and whole MiB, which suits GCS.
       block = max(PART_BYTES, math.ceil(size / _MAX_PARTS / 2**20) * 2**20)
       if in_memory and size <= BLOCK_BYTES:
         block = BLOCK_BYTES
-      written = self._write(key, _blocks.Content(parts, block), version)
+      written = self._write(key, parts, block, version)
       if bulk:
         self._bulk.pause()
       return written
@@ -205,7 +201,7 @@ class BucketStorage(_base.Storage, Generic[_Client]):
         return not self.is_file(file)
       try:
         self._expect(key, version)
-        self._found(lambda: self._delete(key, version))
+        self._found(key, lambda: self._delete(key, version))
       except _requests.Failure as failure:
         if failure.status != 412:
           raise
@@ -221,66 +217,33 @@ class BucketStorage(_base.Storage, Generic[_Client]):
     with self._about(folder) as key:
       return self._spec(_prefix(key))
 
-  @property
-  def _client(self) -> _Client:
-    with self._connecting:
-      if (client := self._connection) is None:
-        client, signed = self._connect()
-        self._connection, self._anonymous = client, not signed
-      return client
-
   def _disconnect(self) -> None:
-    self._connecting = threading.Lock()
+    super()._disconnect()
     # Each read holds a copy of its bytes, so this also bounds their memory.
     self._reading = threading.Semaphore(self.concurrency)
-    self._connection = None
 
-  @contextlib.contextmanager
-  def _about(self, path: epath.Path) -> Iterator[str]:
-    """Yields a path's key, and turns a `Failure` into an `OSError`."""
-    root = f'{self.scheme}://{self.bucket}'
-    try:
-      yield os.fspath(path).removeprefix(root).lstrip('/')
-    except _requests.Failure as failure:
-      if failure.status in (401, 403):
-        self._connection = None  # The next call looks for credentials again.
-        raise PermissionError(
-          f'Access to {path} was denied ({failure}). '
-          + ('No credentials were found. ' if self._anonymous else '')
-          + self.access_advice
-        ) from failure
-      advice = (
-        'Check the network and the endpoint, or try again later.'
-        if failure.passing
-        else 'Check the path, the endpoint and the credentials.'
-      )
-      raise OSError(
-        f'A request for {path} failed ({failure}). {advice}'
-      ) from failure
-
-  def _retry(self, request: Callable[[], _T]) -> _T:
-    result = _requests.retry(
-      request,
-      _requests.PATIENCE_SECONDS
-      if self._exists
-      else _requests.FIRST_PATIENCE_SECONDS,
-    )
-    self._exists = True
-    return result
-
-  def _found(self, request: Callable[[], _T]) -> _T | None:
-    """A request's result; `None` if the bucket exists and lacks the object."""
+  def _found(self, key: str, request: Callable[[], _T]) -> _T | None:
+    """Returns a request's result; `None` if the bucket exists without `key`."""
     try:
       return self._retry(request)
     except _requests.Failure as failure:
       if failure.status != 404:
         raise
     if not self._exists:
-      self._check_bucket()
+      self._check_bucket(key)
     return None
 
-  def _check_bucket(self) -> None:
-    next(self._pages('', deep=True, limit=1), None)
+  def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
+    """Like `_found`, for a request that only reads."""
+    return self._found(key, request)
+
+  def _entry(self, key: str) -> _base.Entry | None:
+    return self._fetch(key, lambda: self._head(key))
+
+  def _check_bucket(self, key: str) -> None:
+    """Raises if there is no such bucket."""
+    # Credentials may be limited to a prefix, so this lists only below `key`.
+    next(self._pages(_prefix(key), deep=True, limit=1), None)
 
   def _pages(
     self, prefix: str, deep: bool, limit: int = 1000
@@ -305,27 +268,33 @@ class BucketStorage(_base.Storage, Generic[_Client]):
 
   def _expect(self, key: str, version: str | None) -> None:
     if version and not self.checks_versions:
-      entry = self._found(lambda: self._head(key))
+      entry = self._entry(key)
       if entry is None or entry.version != version:
         raise _requests.Failure(412, 'The object has another version')
 
   def _range(self, key: str, span: range) -> bytes | None:
     """Returns as much of `span` as an object has; `None` if it is absent."""
     bulk = len(span) in BULK_BYTES
-    if bulk and (content := self._bulk.read(key, span.start, span.stop)):
+    if bulk and (content := self._bulk_read(key, span)):
       return content
     try:
-      content = self._found(lambda: self._get(key, span))
+      content = self._fetch(key, lambda: self._get(key, span))
     except _requests.Failure as failure:
       if failure.status != 416:
         raise
+      if span.start:  # A compressed object is short too, and raises here.
+        self._range(key, range(1))
       return b''
     if bulk and content and len(content) == len(span):
       self._bulk.pause()
     return content
 
   def _write(
-    self, key: str, content: _blocks.Content, version: str | None
+    self,
+    key: str,
+    parts: Iterable[_base.Data],
+    block_bytes: int,
+    version: str | None,
   ) -> bool:
     attempts = 0
 
@@ -338,25 +307,29 @@ class BucketStorage(_base.Storage, Generic[_Client]):
       self._expect(key, version)
       self._retry(counted)
 
-    try:
-      block = content.take()
-      if content.ended:
-        commit(lambda: self._put(key, block, version))
-      else:
-        self._upload(key, block, content, version, commit)
-      return True
-    except _requests.Failure as failure:
-      if failure.status not in (404, 410, 412):
-        raise
+    for _ in range(_MAX_UPLOADS):
+      content = _blocks.Content(parts, block_bytes)
+      try:
+        block = content.take()
+        if content.ended:
+          commit(functools.partial(self._put, key, block, version))
+        else:
+          self._upload(key, block, content, version, commit)
+        return True
+      except _requests.Failure as error:
+        failure = error
+      if failure.status != 409 or failure.passing or not content.in_memory:
+        break
+    if failure.status in (404, 410, 412):
       # An attempt whose reply was lost may be what now stands in our way.
       if attempts > 1 and self._holds(key, content):
         return True
       if failure.status == 412 and version is not None:
         return False
-      self._check_bucket()
-      if version and not self._found(lambda: self._head(key)):
+      self._check_bucket(key)
+      if version and not self._entry(key):
         return False  # Amazon says 404 if the object was deleted meanwhile.
-      raise
+    raise failure
 
   def _upload(
     self,
@@ -379,19 +352,29 @@ class BucketStorage(_base.Storage, Generic[_Client]):
           return
         number, block = number + 1, content.take()
 
+    def finish() -> None:
+      try:
+        upload.finish(number, block)
+      except _requests.Failure as failure:
+        # S3 asks for a new upload with a 409. A stream cannot be produced
+        # again, so all that is left for it is to repeat this request.
+        if failure.status == 409:
+          failure.passing = not content.in_memory
+        raise
+
     try:
       workers = 1 if upload.in_order else PARTS_AT_ONCE
       room = workers * len(first)
       for _ in _threads.ahead(sends(), workers=workers, max_bytes=room):
         pass
-      commit(lambda: upload.finish(number, block))
+      commit(finish)
     except BaseException:
       with contextlib.suppress(_requests.Failure):
-        _requests.retry(upload.abort, 2)
+        _requests.retry(upload.abort, lambda: 2)
       raise
 
   def _holds(self, key: str, content: _blocks.Content) -> bool:
-    entry = self._found(lambda: self._head(key))
+    entry = self._entry(key)
     if entry is None or entry.size != content.size:
       return False
     stored = xxhash.xxh3_128()
@@ -407,13 +390,3 @@ def _size(parts: Iterable[_base.Data]) -> int:
 
 def _prefix(key: str) -> str:
   return key and key + '/'
-
-
-def _disconnect_all() -> None:
-  for storage in _ALL:
-    storage._disconnect()
-
-
-_ALL: weakref.WeakSet[BucketStorage] = weakref.WeakSet()
-# A forked child would otherwise talk on its parent's connections.
-os.register_at_fork(after_in_child=_disconnect_all)

@@ -1,9 +1,12 @@
 """Retries a request to an object store, and explains why it failed."""
 
+import base64
 from collections.abc import Callable
 import random
 import time
 from typing import TypeVar
+
+import google_crc32c
 
 _T = TypeVar('_T')
 
@@ -23,6 +26,8 @@ class Failure(Exception):
   Attributes:
     status: The HTTP status, or `None` if no complete reply arrived.
     passing: Whether the same request may succeed later.
+    is_reply: Whether the store itself answered, which shows that its address
+      is right.
   """
 
   def __init__(self, status: int | None, text: str, passing: bool = False):
@@ -30,17 +35,41 @@ class Failure(Exception):
     super().__init__(f'HTTP {status}: {text}' if status else text)
     self.status = status
     self.passing = passing or status is None or status in _PASSING
+    self.is_reply = status is not None
 
 
-def retry(request: Callable[[], _T], patience: float) -> _T:
-  """Repeats `request` while its failure may pass, for `patience` seconds."""
-  deadline, delay = None, 0.05
+class CredentialsFailure(Failure):
+  """A request was not sent, because no token could be had for it."""
+
+  def __init__(self, text: str, passing: bool = False):
+    super().__init__(401, text, passing)
+    self.is_reply = False
+
+
+def crc32c(content: bytes, before: str = '') -> str:
+  """Returns the checksum as the stores spell it, continued from `before`."""
+  start = int.from_bytes(base64.b64decode(before))
+  value = google_crc32c.extend(start, content)
+  return base64.b64encode(value.to_bytes(4)).decode()
+
+
+def compressed(url: str) -> OSError:
+  """Returns the error for an object that was compressed by its upload."""
+  return OSError(
+    f'{url} is stored with `Content-Encoding: gzip`, so parts of it cannot be '
+    'read. Download it, and upload it again without compression.'
+  )
+
+
+def retry(request: Callable[[], _T], patience: Callable[[], float]) -> _T:
+  """Repeats `request` while its failure may pass, for `patience()` seconds."""
+  first_failure, delay = None, 0.05
   while True:
     try:
       return request()
     except Failure as failure:
-      deadline = deadline or time.monotonic() + patience
-      left = deadline - time.monotonic()
+      first_failure = first_failure or time.monotonic()
+      left = first_failure + patience() - time.monotonic()
       if not failure.passing or left <= 0:
         raise
     # Hosts that seeded `random` alike must not all come back at once.

@@ -1,12 +1,14 @@
 """Amazon S3, and the stores that speak its protocol, through botocore."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import os
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _bulk
@@ -23,14 +25,20 @@ except ImportError as _error:
     "s3:// paths need botocore. Install the `s3` extra: pip install '.[s3]'"
   ) from _error
 
-_AMAZON = re.compile(r'https://s3(\.[a-z0-9-]+)?\.amazonaws\.com')
+_T = TypeVar('_T')
+
+# TensorStore finds a bucket's region by itself, but does not look in GovCloud.
+_AMAZON = re.compile(r'https://s3(\.(?!us-gov-)[a-z0-9-]+)?\.amazonaws\.com')
 _PASSING = frozenset({
+  'BadDigest',
   'ConditionalRequestConflict',
   'InternalError',
   'OperationAborted',
   'RequestTimeout',
   'ServiceUnavailable',
   'SlowDown',
+  'XAmzContentChecksumMismatch',
+  'XAmzContentSHA256Mismatch',
 })  # fmt: skip
 _DENIED = frozenset({'AccessDenied', 'ExpiredToken', 'InvalidToken'})
 
@@ -47,11 +55,19 @@ class S3Storage(_objects.BucketStorage[Any]):
   access_advice = (
     'Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or '
     'attach a role. It needs s3:ListBucket and s3:GetObject, and, to write, '
-    's3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload.'
+    's3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload. A '
+    'requester-pays bucket also needs AWS_REQUEST_PAYER=requester.'
   )
 
   #: Where botocore found the credentials.
   _found_in: str | None = None
+
+  def __init__(self, bucket: str):
+    super().__init__(bucket)
+    self._pays = os.environ.get('AWS_REQUEST_PAYER', '').lower() == 'requester'
+    # This is botocore's own variable, for stores that refuse checksums.
+    setting = os.environ.get('AWS_REQUEST_CHECKSUM_CALCULATION', '')
+    self._sends_checksums = setting.lower() != 'when_required'
 
   def _connect(self) -> tuple[Any, bool]:
     with _failures():
@@ -66,7 +82,8 @@ class S3Storage(_objects.BucketStorage[Any]):
         max_pool_connections=4 * self.concurrency,
         # A hidden retry would hide that a reply was lost.
         retries={'total_max_attempts': 1},
-        # Many other stores refuse the checksums that are sent by default.
+        # botocore would send its checksums in a trailer, which many other
+        # stores refuse. Ours go into a header.
         request_checksum_calculation='when_required',
         response_checksum_validation='when_required',
       )
@@ -76,21 +93,29 @@ class S3Storage(_objects.BucketStorage[Any]):
         raise OSError(f'{error}. Check AWS_ENDPOINT_URL.') from error
     client.meta.events.register('before-sign.s3', _send_at_once)
     client.meta.events.register('before-sign.s3.DeleteObjects', _add_md5)
+    if self._pays:
+      client.meta.events.register('before-sign.s3', _agree_to_pay)
     return client, signed
 
   def _spec(self, prefix: str) -> dict[str, Any]:
+    if not _tensorstore_reaches(prefix):
+      raise OSError(
+        f'This version of TensorStore cannot read s3://{self.bucket}/{prefix}, '
+        'whose name has a space, %, ? or #. Upgrade to tensorstore>=0.1.86.'
+      )
     meta, context = self._client.meta, _bulk.context('s3', self.concurrency)
     # Left to search, TensorStore logs an error for each file that it lacks.
     if kind := {None: 'anonymous', 'env': 'environment'}.get(self._found_in):
       context['aws_credentials'] = {'type': kind}
-    spec = {
+    spec: dict[str, Any] = {
       'driver': 's3',
       'bucket': self.bucket,
       'path': prefix,
       'context': context,
     }
-    # TensorStore reads no endpoint from the environment. At Amazon it finds
-    # the bucket's region by itself.
+    if self._pays:
+      spec['requester_pays'] = True
+    # TensorStore reads no endpoint from the environment.
     if not _AMAZON.fullmatch(meta.endpoint_url):
       spec['endpoint'] = meta.endpoint_url.rstrip('/')
       spec['aws_region'] = meta.region_name
@@ -101,6 +126,39 @@ class S3Storage(_objects.BucketStorage[Any]):
     with _failures():
       return getattr(self._client, operation)(Bucket=self.bucket, **arguments)
 
+  def checksum(self, content: bytes) -> dict[str, str]:
+    """Returns the argument with which the store checks what it receives."""
+    if not self._sends_checksums:
+      return {}
+    return {'ChecksumCRC32C': _requests.crc32c(content)}
+
+  def _bulk_read(self, key: str, span: range) -> bytes | None:
+    return super()._bulk_read(key, span) if _tensorstore_reaches(key) else None
+
+  def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
+    # TensorStore signs the SHA-256 of what it sends, which the store checks.
+    return _tensorstore_reaches(key) and super()._bulk_write(key, parts)
+
+  def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
+    try:
+      return self._found(key, request)
+    except _requests.Failure as failure:
+      # Without the right to list the whole bucket, a missing object is a 403.
+      if failure.status != 403:
+        raise
+    return self._found(key, request) if self._is_listed(key) else None
+
+  def _is_listed(self, key: str) -> bool:
+    """Asks a listing whether an object exists, if a read of it was denied."""
+    try:
+      return key in next(self._pages(key, deep=True, limit=1), {})
+    except _requests.Failure as failure:
+      if failure.status != 403:
+        raise
+    # If only `key/` may be listed, `key` is the folder that the policy names.
+    self._check_bucket(key)
+    return False
+
   def _head(self, key: str) -> _base.Entry:
     head = self.request('head_object', Key=key)
     return _entry(head, head['ContentLength'])
@@ -109,6 +167,8 @@ class S3Storage(_objects.BucketStorage[Any]):
     options = {'Range': f'bytes={span[0]}-{span[-1]}'} if span else {}
     reply = self.request('get_object', Key=key, **options)
     with _failures(), contextlib.closing(reply['Body']) as body:
+      if 'gzip' in reply.get('ContentEncoding', ''):
+        raise _requests.compressed(f's3://{self.bucket}/{key}')
       content = body.read()
     if span and 'ContentRange' not in reply:
       return content[span.start : span.stop]
@@ -130,11 +190,13 @@ class S3Storage(_objects.BucketStorage[Any]):
     return entries, page.get('NextContinuationToken')
 
   def _put(self, key: str, content: bytes, version: str | None) -> None:
-    self.request('put_object', Key=key, Body=content, **_condition(version))
+    options = {**_condition(version), **self.checksum(content)}
+    self.request('put_object', Key=key, Body=content, **options)
 
   def _begin(self, key: str, version: str | None) -> _objects.Upload:
-    upload = self.request('create_multipart_upload', Key=key)['UploadId']
-    return _MultipartUpload(self, key, version, upload)
+    options = {'ChecksumAlgorithm': 'CRC32C'} if self._sends_checksums else {}
+    reply = self.request('create_multipart_upload', Key=key, **options)
+    return _MultipartUpload(self, key, version, reply['UploadId'])
 
   def _delete(self, key: str, version: str | None) -> None:
     self.request('delete_object', Key=key, **_condition(version))
@@ -156,21 +218,17 @@ class _MultipartUpload(_objects.Upload):
   ):
     self._storage, self._key, self._version = storage, key, version
     self._upload = upload
-    self._tags: dict[int, str] = {}
+    self._parts: dict[int, dict[str, Any]] = {}
 
   def send(self, number: int, block: bytes) -> None:
-    self._tags[number] = self._storage.request(
-      'upload_part',
-      Key=self._key,
-      UploadId=self._upload,
-      PartNumber=number + 1,
-      Body=block,
-    )['ETag']
+    part = {'PartNumber': number + 1, **self._storage.checksum(block)}
+    reply = self._storage.request(
+      'upload_part', Key=self._key, UploadId=self._upload, Body=block, **part
+    )
+    self._parts[number] = {**part, 'ETag': reply['ETag']}
 
   def finish(self, number: int, block: bytes) -> None:
-    parts = [
-      {'PartNumber': n + 1, 'ETag': self._tags[n]} for n in range(number + 1)
-    ]
+    parts = [self._parts[n] for n in range(number + 1)]
     self._storage.request(
       'complete_multipart_upload',
       Key=self._key,
@@ -202,12 +260,16 @@ def _failures() -> Iterator[None]:
   except errors.ParamValidationError as error:
     raise _requests.Failure(400, str(error)) from error
   except errors.BotoCoreError as error:  # A profile, a token, a config file.
-    raise _requests.Failure(401, str(error)) from error
+    outage = errors.CredentialRetrievalError, errors.MetadataRetrievalError
+    passing = isinstance(error, outage)
+    raise _requests.CredentialsFailure(str(error), passing) from error
 
 
 def _failure(status: int, error: dict[str, str]) -> _requests.Failure:
   code = error.get('Code', '')
   text = error.get('Message') or code
+  if code not in _PASSING and 'checksum' in text.lower():
+    text += '. To send none, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required'
   return _requests.Failure(
     403 if code in _DENIED else status, text, code in _PASSING
   )
@@ -231,6 +293,22 @@ def _entry(item: dict[str, Any], size: int) -> _base.Entry:
     version=item['ETag'],
     modified=item['LastModified'].timestamp(),
   )
+
+
+def _tensorstore_reaches(key: str) -> bool:
+  """Returns false for the keys that older versions put into a URL unescaped."""
+  return not re.search('[ %?#]', key) or _tensorstore_version() >= (0, 1, 86)
+
+
+@functools.cache
+def _tensorstore_version() -> tuple[int, ...]:
+  version = importlib.metadata.version('tensorstore')
+  return tuple(map(int, re.findall('[0-9]+', version)))
+
+
+def _agree_to_pay(request: Any, **_: Any) -> None:
+  del request.headers['x-amz-request-payer']
+  request.headers['x-amz-request-payer'] = 'requester'
 
 
 def _send_at_once(request: Any, **_: Any) -> None:

@@ -197,6 +197,8 @@ class _Folder:
     number, self._next = self._next, 0
     if not (number and self._storage.is_file(self._part(number - 1))):
       number = self._settle()
+    if not number:
+      self._storage.make_folder(self._path)
     content = [_MAGIC, record]
     while not self._storage.write(self._part(number), content, _base.ABSENT):
       number = max(number + 1, self._settle())

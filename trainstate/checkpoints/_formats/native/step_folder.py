@@ -11,6 +11,7 @@ new name. Small files beside it, its marks, say what is being done to it:
 
 from collections.abc import Callable, Iterable, Mapping
 import contextlib
+import operator
 import re
 import secrets
 import time
@@ -254,10 +255,15 @@ class Draft:
     self.name = f'data-{secrets.token_hex(6)}'
 
   def begin(self) -> None:
-    self._claim.check()
-    self._storage.make_folder(self._path)
-    self._claim.sign(self._path / (self.name + UNFINISHED))
-    self._storage.make_folder(self._path / self.name)
+    """Makes the data folder and its mark."""
+    steps = [
+      self._claim.check,
+      lambda: self._storage.make_folder(self._path),
+      lambda: self._claim.sign(self._path / (self.name + UNFINISHED)),
+      lambda: self._storage.make_folder(self._path / self.name),
+    ]
+    # On a disk they run in this order. A bucket needs no order.
+    _threads.map(operator.call, steps, self._storage.concurrency)
 
   def commit(self, content: bytes) -> None:
     """Puts the manifest in place, and deletes the data that it supersedes."""
@@ -276,7 +282,10 @@ class Draft:
         'checkpoint stays. Stop one of the two jobs, or give each a folder of '
         'its own.'
       )
-    folder = StepFolder(self._path)
+    # A folder that was empty before has only our own marks to be deleted.
+    marks = [self.name + UNFINISHED, self.name + _COMMITTING]
+    known = dict.fromkeys(marks, _base.Entry(is_folder=False))
+    folder = StepFolder(self._path, None if self._before.entries else known)
     self._claim.check()
     try:
       others = folder._settled(folder.marked - {self.name}, self._claim)

@@ -1,0 +1,116 @@
+"""The connection to a bucket: its credentials, its retries and its errors."""
+
+import abc
+from collections.abc import Callable, Iterator
+import contextlib
+import os
+import threading
+from typing import Generic, TypeVar
+import weakref
+
+from etils import epath
+
+from trainstate.checkpoints._storage import _requests
+
+_T = TypeVar('_T')
+_Client = TypeVar('_Client')
+
+
+class Connection(abc.ABC, Generic[_Client]):
+  """Holds a service's client, and repeats the requests made with it."""
+
+  scheme: str
+  #: What to do if access is denied.
+  access_advice: str
+  _connection: _Client | None
+
+  def __init__(self, bucket: str):
+    self.bucket = bucket
+    self._exists = self._has_answered = self._anonymous = False
+    self._disconnect()
+    _ALL.add(self)
+
+  @abc.abstractmethod
+  def _connect(self) -> tuple[_Client, bool]:
+    """Returns a new client, and whether it has credentials."""
+
+  @property
+  def _client(self) -> _Client:
+    with self._connecting:
+      if (client := self._connection) is None:
+        client, signed = self._connect()
+        self._connection, self._anonymous = client, not signed
+      return client
+
+  def _disconnect(self) -> None:
+    self._connecting = threading.Lock()
+    self._connection = None
+
+  def _reconnect(self, refused: _Client) -> bool:
+    """Looks for credentials again, and returns whether there are any."""
+    with self._connecting:
+      if self._connection is refused:  # Else another thread has done it.
+        self._connection = None
+    return self._client is not None and not self._anonymous
+
+  @contextlib.contextmanager
+  def _about(self, path: epath.Path) -> Iterator[str]:
+    """Yields a path's key, and turns a `Failure` into an `OSError`."""
+    root = f'{self.scheme}://{self.bucket}'
+    try:
+      yield os.fspath(path).removeprefix(root).lstrip('/')
+    except _requests.Failure as failure:
+      if failure.status in (401, 403):
+        self._connection = None  # The next call looks for credentials again.
+        raise PermissionError(
+          f'Access to {path} was denied ({failure}). '
+          + ('No credentials were found. ' if self._anonymous else '')
+          + self.access_advice
+        ) from failure
+      advice = (
+        'Check the network and the endpoint, or try again later.'
+        if failure.passing
+        else 'Check the path, the endpoint and the credentials.'
+      )
+      raise OSError(
+        f'A request for {path} failed ({failure}). {advice}'
+      ) from failure
+
+  def _retry(self, request: Callable[[], _T]) -> _T:
+    """Makes a request, and repeats it while its failure may be temporary."""
+    may_reconnect = True
+
+    def attempt() -> _T:
+      nonlocal may_reconnect
+      client, anonymous = self._client, self._anonymous
+      try:
+        return request()
+      except _requests.Failure as failure:
+        self._has_answered |= failure.is_reply
+        # A token may have been revoked. And if the credential service fails at
+        # the first try, its library concludes that there are no credentials.
+        unknown = failure.status in ((401, 403) if anonymous else (401,))
+        if unknown and may_reconnect and not failure.passing:
+          may_reconnect = False
+          if self._reconnect(client):
+            return attempt()
+        raise
+
+    result = _requests.retry(attempt, self._patience)
+    self._exists = self._has_answered = True
+    return result
+
+  def _patience(self) -> float:
+    if self._has_answered:
+      return _requests.PATIENCE_SECONDS
+    return _requests.FIRST_PATIENCE_SECONDS
+
+
+def _disconnect_all() -> None:
+  for connection in _ALL:
+    connection._disconnect()
+
+
+_ALL: weakref.WeakSet[Connection] = weakref.WeakSet()
+# A forked child would otherwise talk on its parent's connections.
+os.register_at_fork(after_in_child=_disconnect_all)
