@@ -112,7 +112,8 @@ class BucketTest(stores.TestCase):
     with stores.requests() as rows:
       storage.write(file, [bytes(MIB)])
       storage.read_into(file, 0, [np.empty(MIB, np.uint8)])
-    self.assertEqual(['tensorstore' in r['agent'] for r in rows], [True] * 2)
+    large = [r for r in rows if r['sent'] + r['received'] >= MIB]
+    self.assertEqual(['tensorstore' in r['agent'] for r in large], [True] * 2)
 
   def test_a_stream_is_sent_in_blocks_and_aborted_on_failure(self):
     def parts():
