@@ -15,6 +15,7 @@ from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _followers
+from trainstate.checkpoints._mapping import _params_only
 from trainstate.checkpoints._mapping import _precision
 from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _roles
@@ -56,6 +57,8 @@ class Plan:
 
   Attributes:
     feeds: The values to read, by the target's path.
+    absent: For each path whose source is not stored, that source.
+    unread: What `params_only` leaves unread, though it may be weights.
     adopted: For each `None` or empty mapping, the stored paths that fill it.
     unfilled: The kept paths for which the checkpoint holds a `None` or such.
     loads_slots: Whether any of an optimizer's slots are read.
@@ -89,7 +92,11 @@ class Plan:
     )
     self._theirs = self._router.stored_roles
     self._ours = self._router.wanted_roles
+    self._skipped, self.unread = _params_only.skipped(
+      self._stored, self._wanted, self._theirs, self._ours, rules
+    )
     self.feeds: dict[str, _feeds.Feed] = {}
+    self.absent: dict[str, str] = {}
     self.adopted: dict[str, list[str]] = {}
     self.unfilled: list[str] = []
     self.loads_slots = False
@@ -158,8 +165,7 @@ class Plan:
 
   def _plan_wanted(self, path: str, role: str) -> None:
     loader = self._router.loader
-    skipped = self._rules.params_only and role not in _roles.MODEL
-    if skipped and not (loader and loader.names(path)):
+    if path in self._skipped and not (loader and loader.names(path)):
       if not loader:
         self._passed_over.add(self._router.locator.counterpart(path))
       return self._keep(path)
@@ -180,6 +186,7 @@ class Plan:
       self._load(path, fitted)
 
   def _plan_absent(self, path: str, source: str) -> None:
+    self.absent[path] = source
     void = _nearest_void(self._stored, source)
     lazy = void is not None and self._stored[void].kind in (*_LAZY, 'unused')
     is_master = _precision.is_master(path, self._ours)
@@ -305,9 +312,7 @@ class Plan:
     skipped = (
       kind == 'unused'
       or path in self._passed_over
-      or (
-        self._rules.params_only and self._theirs.role(path) not in _roles.MODEL
-      )
+      or (self._rules.params_only and not self._theirs.in_model(path))
       or any(
         path.removeprefix(root).startswith(_TRAINING_ONLY)
         for root in self._target.inference

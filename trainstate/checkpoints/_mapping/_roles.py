@@ -11,7 +11,7 @@ from trainstate.checkpoints._core import _leaves
 PARAM = _leaves.PARAMETER
 #: The role of a leaf that no state holds, as in a bare tree of weights.
 PLAIN = 'plain'
-#: The roles that `params_only` reads.
+#: The roles that the leaves of a model may have.
 MODEL = (_leaves.PARAMETER, _leaves.MUTABLE, PLAIN)
 
 
@@ -40,8 +40,31 @@ class Roles:
     """One of the roles in `_leaves`, or `PLAIN`."""
     return self._roles[path]
 
+  @functools.cached_property
+  def _has_parameters(self) -> bool:
+    return PARAM in self._roles.values() and not self.ambiguity
+
+  def is_weight(self, path: str) -> bool:
+    """Whether a leaf is a parameter, or has to be taken for one.
+
+    A bare tree is all weights. Beside a state, a leaf that no state holds is
+    more likely a buffer or a key, unless it is under the key `params`.
+    """
+    if self._roles[path] != PLAIN:
+      return self._roles[path] == PARAM
+    return not self._has_parameters or 'params' in _leaves.names_of(path)
+
+  def in_model(self, path: str) -> bool:
+    """Whether a restore with `params_only` reads a leaf of its own accord."""
+    role = self._roles[path]
+    return (
+      role == _leaves.MUTABLE
+      or self.is_weight(path)
+      or (role == PLAIN and 'batch_stats' in _leaves.names_of(path))
+    )
+
   def is_model(self, path: str) -> bool:
-    """Whether `params_only` takes this leaf.
+    """Whether a tool that writes only the model takes this leaf.
 
     Raises:
       CheckpointError: It is not clear where the parameters are.

@@ -100,6 +100,8 @@ class Router:
     owner = self.wanted_roles.owner(path)
     own = self._move(path)
     inherited = None if owner is None else self._move(owner)
+    if own and self._rules.params_only:
+      inherited = None  # It is read only because its own rule names it.
     if self.loader and own is None:
       feed = self._mapped(path, self.loader)
     elif owner is not None and (

@@ -103,7 +103,7 @@ def restore(
     step: The step of a run; by default the latest that is intact.
     params_only: Read the parameters and the mutable collections, which outside
       our states means `batch_stats`. All else stays the target's, random
-      streams and caches too.
+      streams and caches too, unless a rule of `assignment_map` names it.
     assignment_map: `(pattern, source)` pairs, such as `('target/new/(.*)',
       r'target/old/\1')`. The first pattern that matches a path of the target
       says where it is stored. A source of `None` keeps the target's value.
@@ -145,13 +145,17 @@ def restore(
 
 
 def spans_hosts(target: Any) -> bool:
-  """Whether other processes hold part of a target, and so restore it too."""
+  """Whether a target has an array on several hosts, which restore it together.
+
+  An array on a single host does not count, even where another host sees it,
+  because its owner cannot tell that the others do.
+  """
   if jax.process_count() == 1:
     return False
   with _errors.translated('restore into', 'this target'):
     entries = _serialization.FlatTree(target).entries.values()
     shardings = {_targets.sharding_of(entry.value) for entry in entries}
-  return not all(x is None or x.is_fully_addressable for x in shardings)
+  return any(len(_hosts.of_sharding(x)) > 1 for x in shardings - {None})
 
 
 class Restorer:
@@ -273,6 +277,13 @@ class Restorer:
       warnings.warn(
         f'{source.path} holds None, or nothing, where the target has '
         f"{_few(unfilled)}. The target's own values are kept.",
+        stacklevel=6,
+      )
+    if plan.unread:
+      warnings.warn(
+        f'params_only=True does not read {_few(plan.unread)}, which no state '
+        'holds. Say what you mean in `assignment_map`: a rule with the stored '
+        'path as its source reads a leaf, and one with None keeps its value.',
         stacklevel=6,
       )
     for message in (
