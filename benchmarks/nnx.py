@@ -1,4 +1,4 @@
-"""The cost of a step over an NNX module of 385 tiny parameters."""
+"""The cost of a step over NNX modules of 385 tiny parameters."""
 
 import functools
 from typing import Any
@@ -13,7 +13,18 @@ from benchmarks import timing
 import trainstate
 
 
-def make_model() -> nnx.Module:
+class Block(nnx.Module):
+  def __init__(self, count: int):
+    for i in range(count):
+      setattr(self, f'w{i}', nnx.Param(jnp.ones((2, 2))))
+
+
+def blocks() -> nnx.Module:
+  """32 modules with 12 parameters each, and one with a single parameter."""
+  return nnx.List([*(Block(12) for _ in range(32)), Block(1)])
+
+
+def linears() -> nnx.Module:
   """192 layers with a kernel and a bias, and one with only a kernel."""
   rngs = nnx.Rngs(0)
   return nnx.Sequential(
@@ -41,12 +52,11 @@ def flax_step(pair: Any) -> Any:
   return pair
 
 
-def main() -> None:
+def compare(label: str, model: nnx.Module) -> None:
   jit = functools.partial(jax.jit, donate_argnums=0)
   create = functools.partial(
     trainstate.TrainState.create, trainstate.optimizers.adam(1e-3)
   )
-  model = make_model()
   pair = model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 
   @functools.partial(nnx.jit, donate_argnums=0)
@@ -69,11 +79,16 @@ def main() -> None:
   )
   for name, target in [('nnx.jit', 8), ('jax.jit', 3), ('to_nnx', 1)]:
     timing.report(
-      f'NNX step: {name} / to_module',
+      f'NNX step, {label}: {name} / to_module',
       times[name],
       times['to_module'],
       f'>= {target}',
     )
+
+
+def main() -> None:
+  compare('193 Linears', linears())
+  compare('33 blocks', blocks())
 
 
 if __name__ == '__main__':
