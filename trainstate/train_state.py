@@ -23,16 +23,15 @@ from trainstate._state import _gradients
 from trainstate._state import _interface
 from trainstate._state import _logical_axes
 from trainstate._state import _steady
+from trainstate._state import _subclasses
 from trainstate._state._base import EMPTY_DICT
 from trainstate._tree import _serialization
 from trainstate._tree import _shardings
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate._tree._types import Step
 from trainstate.optimizers import _multi
-
-if typing.TYPE_CHECKING:
-  from flax import nnx
 
 __all__ = ['EMPTY_DICT', 'FlaxOptimTrainState', 'InferenceState', 'TrainState']
 
@@ -41,14 +40,30 @@ FrozenDict = FrozenVariableDict = core.FrozenDict
 MutableVariableDict = dict[str, Any]
 VariableDict = Mapping[str, Any]
 
-_Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State'
+if typing.TYPE_CHECKING:  # A subclass has the members of the built-in states.
+  _Members: TypeAlias = _base.StateBase
+else:
+  _Members = _interface.Interface
 
 
-class TrainState(_interface.Interface, abc.ABC):
+class TrainState(_Members, abc.ABC):
   """What trainers, partitioners and checkpoints expect of a state.
+
+  A subclass extends `FlaxOptimTrainState`: its annotations become fields, which
+  its `create` takes by name. That is unless it holds the values in its own way,
+  with its own `params`, `step`, `__init__` or dataclass base, or is abstract.
 
   `isinstance` accepts any class that has these methods, whether or not it
   derives from this one.
+
+  Examples:
+    >>> import jax.numpy as jnp
+    >>> from trainstate import TrainState, optimizers
+    >>> class Agent(TrainState):
+    ...   epsilon: float = 0.1
+    >>> variables = {'params': jnp.ones(2)}
+    >>> Agent.create(optimizers.sgd(0.1), variables, epsilon=0.5).epsilon
+    0.5
   """
 
   @classmethod
@@ -58,30 +73,25 @@ class TrainState(_interface.Interface, abc.ABC):
       return True
     return NotImplemented
 
-  @typing.overload
-  @staticmethod
-  def create(
-    optimizer_def: None,
-    model_variables: _Model,
-    *,
-    extras: Mapping[str, PyTree] | None = None,
-    wrt: _gradients.Filter | None = None,
-  ) -> 'InferenceState': ...
+  def __init_subclass__(cls, **kwargs: Any):
+    has_storage = issubclass(cls, _base.StateBase)
+    if not (has_storage or _subclasses.implements_interface(cls, TrainState)):
+      cls.__bases__ = tuple(
+        FlaxOptimTrainState if base is TrainState else base
+        for base in cls.__bases__
+      )
+    super().__init_subclass__(**kwargs)
 
-  @typing.overload
-  @staticmethod
-  def create(
-    optimizer_def: optimizers.OptimizerDef,
-    model_variables: _Model,
-    *,
-    extras: Mapping[str, PyTree] | None = None,
-    wrt: _gradients.Filter | None = None,
-  ) -> 'FlaxOptimTrainState': ...
+  if typing.TYPE_CHECKING:
 
+    def _accepts(self, other: Self, /) -> None: ...
+    def for_inference(self) -> 'InferenceState': ...
+
+  @_subclasses.typed_by_class
   @staticmethod
   def create(
     optimizer_def: optimizers.OptimizerDef | None,
-    model_variables: _Model,
+    model_variables: _subclasses.Model,
     *,
     extras: Mapping[str, PyTree] | None = None,
     wrt: _gradients.Filter | None = None,
@@ -93,11 +103,13 @@ class TrainState(_interface.Interface, abc.ABC):
 
     Args:
       optimizer_def: The optimizer, or `None` for an `InferenceState`.
-      model_variables: The result of `model.init`, an `nnx.Module`, or an
-        `nnx.State`.
+      model_variables: The result of `model.init`, an `nnx.Module` or an
+        `nnx.State`; or any pytree as `{'params': model}`. Its functions, and
+        all but the arrays of an Equinox module, are static and not trained.
       extras: Named pytrees to carry along; see `trainstate.extras`.
       wrt: The parameters to train, by default all: an NNX filter, or a regex
-        for a whole path. The rest have no slots and need no gradient.
+        for a whole path, in which a '/' inside a key may be spelt '%2F' as in a
+        checkpoint. The rest have no slots and need no gradient.
 
     Returns:
       A `FlaxOptimTrainState`, or an `InferenceState`.
@@ -123,7 +135,7 @@ class TrainState(_interface.Interface, abc.ABC):
     )
 
 
-class FlaxOptimTrainState(_base.StateBase, TrainState):
+class FlaxOptimTrainState(TrainState, _base.StateBase):
   """A state that trains: an `Optimizer` and the model's other collections.
 
   Attributes:
@@ -138,13 +150,14 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
   flax_mutables: PyTree = EMPTY_DICT
   flax_mutables_axes: PyTree = None
   extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-  _graph: _module.Graph | None = _base.graph_field()
+  _graph: _module.Graph | None = _base.static_field()
+  _static_leaves: _static.Leaves | None = _base.static_field()
 
   @classmethod
   def create(  # type: ignore[override]
     cls,
     optimizer_def: optimizers.OptimizerDef,
-    model_variables: _Model,
+    model_variables: _subclasses.Model,
     *,
     extras: Mapping[str, PyTree] | None = None,
     wrt: _gradients.Filter | None = None,
@@ -196,7 +209,7 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
   @property
   def params(self) -> PyTree:
     """The parameters, as plain arrays."""
-    return self._optimizer.target
+    return _static.inserted(self._optimizer.target, self._static_params)
 
   @property
   def param_states(self) -> PyTree:
@@ -210,7 +223,7 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
       A state with the weights to evaluate. Those are `params`, except with a
       schedule-free optimizer, which evaluates an average.
     """
-    params = self.params
+    params = self._optimizer.target
     if _has_values(params) and _has_values(self._optimizer.state):
       params = _multi.evaluation_params(
         self._optimizer.optimizer_def, params, self._optimizer.state
@@ -219,6 +232,8 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
 
   def state_dict(self) -> dict[str, Any]:
     side = _serialization.to_state_dict(self._side_parts())
+    if self._static_params:
+      side['target'] = _serialization.to_state_dict(self.params)
     return {**self._optimizer.state_dict(), **side}
 
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
@@ -231,12 +246,22 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
       _serialization.check_keys(
         'flax_mutables', (), ['/'.join(n) for n in unknown]
       )
-    state = self.replace(_optimizer=self._optimizer.restore_state(main))
+    state = self
+    if self._static_params and 'target' in main:
+      target = main['target']
+      state = self.replace_params(
+        _serialization.from_state_dict(self.params, target, 'target')
+      )
+      main['target'] = _serialization.to_state_dict(state._optimizer.target)
+    state = state.replace(_optimizer=state._optimizer.restore_state(main))
     return state._restore_side_parts(state_dict)
 
   def replace_params(self, params: PyTree) -> Self:
-    target = self._plain_params(params)
-    return self.replace(_optimizer=self._optimizer.replace(target=target))
+    params = self._plain_params(params)
+    leaves = _static.updated(self._static_leaves, {'params': params})
+    target = _static.removed(params, _static.table_of(leaves, 'params'))
+    optimizer = self._optimizer.replace(target=target)
+    return self.replace(_optimizer=optimizer, _static_leaves=leaves)
 
   def replace_step(self, step: jax.typing.ArrayLike) -> Self:
     state = self._optimizer.state.replace(step=step)
@@ -271,6 +296,7 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
     if _variables.is_nnx(grads) and not self._is_nnx_form(grads):
       return grads, None
     grads, overwritten = _variables.split_gradients(grads)
+    grads = _gradients.without_static(grads, self._static_params)
     return _gradients.with_frozen(grads, self._optimizer), overwritten
 
   def _with_collections(self, given: PyTree, overwritten: PyTree) -> Self:
@@ -308,7 +334,7 @@ class FlaxOptimTrainState(_base.StateBase, TrainState):
     return side.replace(_optimizer=optimizer)
 
 
-class InferenceState(_base.StateBase, TrainState):
+class InferenceState(TrainState, _base.StateBase):
   """A state without an optimizer.
 
   Attributes:
@@ -326,12 +352,13 @@ class InferenceState(_base.StateBase, TrainState):
   flax_mutables: PyTree = EMPTY_DICT
   flax_mutables_axes: PyTree = None
   extras: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
-  _graph: _module.Graph | None = _base.graph_field()
+  _graph: _module.Graph | None = _base.static_field()
+  _static_leaves: _static.Leaves | None = _base.static_field()
 
   @classmethod
   def create(  # type: ignore[override]
     cls,
-    model_variables: _Model,
+    model_variables: _subclasses.Model,
     *,
     extras: Mapping[str, PyTree] | None = None,
     **fields: Any,
@@ -353,7 +380,7 @@ class InferenceState(_base.StateBase, TrainState):
     read = _variables.read(model_variables)
     return cls._of_model(
       jnp.zeros((), jnp.int32),
-      read.params,
+      _static.inserted(read.params, read.static),
       model=model_variables,
       read=read,
       extras=extras,
@@ -447,6 +474,7 @@ def _has_values(tree: PyTree) -> bool:
 
 
 def _for_inference(state: _base.StateBase, params: PyTree) -> InferenceState:
+  params = _static.inserted(params, state._static_params)
   return InferenceState(
     state.step,
     params,
@@ -454,4 +482,4 @@ def _for_inference(state: _base.StateBase, params: PyTree) -> InferenceState:
     state.flax_mutables,
     state.flax_mutables_axes,
     _graph=state._graph,
-  )
+  ).replace(params=params, flax_mutables=state.flax_mutables)

@@ -12,6 +12,7 @@ import jax
 from trainstate._flax import _axes
 from trainstate._flax import _nnx
 from trainstate._tree import _serialization
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
@@ -24,10 +25,13 @@ class Variables(NamedTuple):
   params_axes: PyTree
   mutables: core.FrozenDict
   mutables_axes: PyTree
+  static: _static.Table  # The leaves in whose place `params` has `None`.
 
 
 def read(model_variables: Any) -> Variables:
   """Separates plain arrays from axis names, and parameters from the rest."""
+  if _is_other_model(model_variables):
+    model_variables = {'params': model_variables}
   collections = dict(_collections(model_variables))
   if 'params' not in collections:
     raise ValueError(
@@ -44,7 +48,8 @@ def read(model_variables: Any) -> Variables:
     if _has_boxes(tree):
       axes[name] = _axes_of_boxes(tree, axes.get(name))
       collections[name] = unbox(tree)
-  params = collections.pop('params')
+  static = _static.find(collections['params'])
+  params = _static.removed(collections.pop('params'), static)
   params_axes = axes.pop('params', None)
   if params_axes is not None:
     named = _axes.in_collection(params, params_axes)
@@ -53,7 +58,17 @@ def read(model_variables: Any) -> Variables:
       raise ValueError(f'Missing axis names for parameters: {{{paths}}}')
   frozen = isinstance(model_variables, core.FrozenDict)
   mutables_axes = (core.freeze(axes) if frozen else axes) or None
-  return Variables(params, params_axes, core.freeze(collections), mutables_axes)
+  return Variables(
+    params, params_axes, core.freeze(collections), mutables_axes, static
+  )
+
+
+def _is_other_model(x: Any) -> bool:
+  """Whether `x` is a pytree with its own class, such as an Equinox module."""
+  # A tuple or a list is more likely the result of `nnx.split` than a model.
+  if isinstance(x, Mapping) or type(x) in (tuple, list) or is_nnx(x):
+    return False
+  return not jax.tree_util.treedef_is_leaf(jax.tree.structure(x))
 
 
 def _has_boxes(tree: PyTree) -> bool:
@@ -100,7 +115,8 @@ def _collections(variables: Any) -> Mapping[str, PyTree]:
     if not isinstance(variables, Mapping):
       raise TypeError(
         'Expected the result of `model.init`, an `nnx.Module` or an '
-        f'`nnx.State`, got a {type(variables).__name__}.'
+        f'`nnx.State`, got a {type(variables).__name__}. Pass any other '
+        "pytree as {'params': model}."
       )
     return variables
   flat = {}
@@ -127,7 +143,9 @@ def split_gradients(grads: Any) -> tuple[PyTree, PyTree]:
 
 def plain_params(tree: Any) -> PyTree:
   """Parameters or their gradients, out of their boxes or their NNX state."""
-  return tree if _nnx.is_module(tree) else split_gradients(tree)[0]
+  return (
+    tree if _nnx.is_module(tree) else _static.arrays(split_gradients(tree)[0])
+  )
 
 
 def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:

@@ -1,6 +1,6 @@
 """What the training state and the inference state share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 import dataclasses
 import typing
 from typing import Any, Self
@@ -20,6 +20,7 @@ from trainstate._state import _logical_axes
 from trainstate._state import _node
 from trainstate._state import _summary
 from trainstate._tree import _serialization
+from trainstate._tree import _static
 from trainstate._tree._types import PyTree
 
 if typing.TYPE_CHECKING:
@@ -28,8 +29,8 @@ if typing.TYPE_CHECKING:
 EMPTY_DICT: core.FrozenDict = core.freeze({})
 
 
-def graph_field() -> Any:
-  """The field for the module that a state was made from."""
+def static_field() -> Any:
+  """Returns a field for what a state keeps of its model, beside the arrays."""
   return struct.field(pytree_node=False, default=None, kw_only=True)
 
 
@@ -62,6 +63,14 @@ class StateBase(_interface.Interface):
     def extras(self) -> Mapping[str, PyTree]: ...
     @property
     def _graph(self) -> _module.Graph | None: ...
+    @property
+    def _static_leaves(self) -> _static.Leaves | None: ...
+    @property
+    def _optimizer(self) -> Any: ...
+
+  @property
+  def _static_params(self) -> _static.Table:
+    return _static.table_of(self._static_leaves, 'params')
 
   @classmethod
   def _of_model(
@@ -78,7 +87,26 @@ class StateBase(_interface.Interface):
       _writes.hand_out(read.params)
     mutables = read.mutables or EMPTY_DICT
     rest = read.params_axes, mutables, read.mutables_axes, dict(extras or {})
-    return _logical_axes.placed(cls(*first, *rest, **fields))  # type: ignore[call-arg]
+    if read.static:
+      leaves = _static.Leaves({'params': read.static})
+      fields = {**fields, '_static_leaves': leaves}
+    state = cls(*first, *rest, **fields)  # type: ignore[call-arg]
+    return _logical_axes.placed(state._with_static_leaves(vars(state)))
+
+  def _with_static_leaves(self, changed: Iterable[str]) -> Self:
+    """Notes the static leaves of the fields that have new values."""
+    known = self.__dataclass_fields__
+    fields = {
+      name: getattr(self, name)
+      for name in changed
+      if name in known and _node.may_hold_model(known[name])
+    }
+    leaves = _static.updated(self._static_leaves, fields)
+    if leaves is None and self._static_leaves is None:
+      return self
+    for name, tree in fields.items():
+      fields[name] = _static.inserted(tree, _static.table_of(leaves, name))
+    return dataclasses.replace(self, _static_leaves=leaves, **fields)
 
   def replace(self, **changes: Any) -> Self:
     """Swaps fields, as `dataclasses.replace` does.
@@ -89,7 +117,7 @@ class StateBase(_interface.Interface):
     Returns:
       A changed copy of the state.
     """
-    return dataclasses.replace(self, **changes)
+    return dataclasses.replace(self, **changes)._with_static_leaves(changes)
 
   def replace_flax_mutables(self, flax_mutables: PyTree) -> Self:
     _writes.warn_if_written(getattr(self, 'params', None), flax_mutables)
@@ -131,6 +159,7 @@ class StateBase(_interface.Interface):
       return {'params': self.params, **self.flax_mutables}
     optimizer = getattr(self, '_optimizer', None)
     params = _gradients.with_frozen(params, optimizer, lambda param: param)
+    params = _static.inserted(params, self._static_params)
     return {'params': params, **self.flax_mutables}
 
   def to_module(self, params: PyTree = None) -> 'nnx.Module':
@@ -192,9 +221,15 @@ class StateBase(_interface.Interface):
   def _plain_params(self, params: PyTree) -> PyTree:
     if self._is_nnx_form(params):
       params = _variables.plain_collections(params).get('params', {})
-    return _variables.with_keys_of(
-      getattr(self, 'params', None), _variables.unbox(params)
-    )
+    like = getattr(self, 'params', None)
+    if self._static_params and isinstance(params, Mapping):
+      table = self._static_params.items()  # A state dict has no functions.
+      functions = {names: x for names, x in table if _static.is_function(x)}
+      like = _static.removed(like, functions)
+    params = _variables.with_keys_of(like, _variables.unbox(params))
+    if self._graph is not None:
+      self._graph.check_ties({**self.flax_mutables, 'params': params})
+    return params
 
   def _own_fields(self) -> dict[str, PyTree]:
     """The pytree fields that a subclass added."""

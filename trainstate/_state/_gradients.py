@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 import re
 from typing import Any, TypeAlias
+import warnings
 
 from flax import traverse_util
+import jax
 import jax.numpy as jnp
 
 from trainstate import optimizers
 from trainstate._flax import _nnx
 from trainstate._flax import _variables
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
+from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
 from trainstate.optimizers import _selection
 
@@ -81,6 +85,19 @@ def _filtered(
   return chosen
 
 
+def without_static(grads: PyTree, static: _static.Table) -> PyTree:
+  """Returns `grads` without the entries for the model's static leaves."""
+  for names, x in _trees.flatten(grads).items() if static else ():
+    if isinstance(static.get(names), float) and _trees.is_array(x):
+      warnings.warn(
+        f'`{"/".join(names)}` has a gradient, but is a Python number, which an '
+        'Equinox module does not train. To train it, make it an array; or else '
+        'use `eqx.filter_grad`.',
+        stacklevel=4,
+      )
+  return _static.removed(grads, static)
+
+
 def with_frozen(
   tree: PyTree, optimizer: Any, stand_in: Callable[[Any], Any] = jnp.zeros_like
 ) -> PyTree:
@@ -90,9 +107,13 @@ def with_frozen(
     return tree
   params = optimizer.target
   frozen = _multi.frozen_paths(optimizer_def, params)
+  # `eqx.filter_grad` gives no gradient for an array of integers.
+  if len(jax.tree.leaves(tree)) < len(jax.tree.leaves(params)):
+    leaves = _trees.flatten(params)
+    frozen |= {n for n, x in leaves.items() if _leaf_kinds.is_integer(x)}
   if not frozen:
     return tree
-  given, leaves = _trees.flatten(tree), _trees.flatten(params)
+  given, leaves = _trees.flatten(_static.arrays(tree)), _trees.flatten(params)
   if not frozen <= given.keys():
     filled = {n: stand_in(leaves[n]) for n in frozen - given.keys()} | given
     return _trees.from_names(filled, params)

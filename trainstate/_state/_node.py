@@ -8,6 +8,7 @@ from flax import core
 import jax
 
 from trainstate._tree import _serialization
+from trainstate._tree import _static
 
 AXES_FIELDS = ('params_axes', 'flax_mutables_axes')
 _MAPPINGS = (dict, core.FrozenDict)
@@ -41,6 +42,12 @@ class _Axes:
 jax.tree_util.register_static(_Axes)
 
 
+def may_hold_model(field: dataclasses.Field) -> bool:
+  """Whether a field's value may have static leaves, such as functions."""
+  is_internal = field.name in ('_optimizer', *AXES_FIELDS)
+  return not (is_internal or _serialization.is_static_field(field))
+
+
 def register(cls: Any, kw_only: bool) -> None:
   """Turns `cls` into a dataclass and registers it with JAX."""
   dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
@@ -61,6 +68,9 @@ def register(cls: Any, kw_only: bool) -> None:
       # Not just `is not None`: JAX puts stand-ins for `None` into its trees.
       if isinstance(children[i], _MAPPINGS):
         children[i] = _Axes(children[i])
+    if (leaves := state._static_leaves) is not None:
+      for i, name in enumerate(dynamic):
+        children[i] = _static.removed(children[i], leaves.tables.get(name, {}))
     return children, tuple([getattr(state, name) for name in static])
 
   def flatten_with_keys(state: Any) -> tuple[list[Any], tuple[Any, ...]]:
@@ -75,6 +85,9 @@ def register(cls: Any, kw_only: bool) -> None:
     for name in AXES_FIELDS:
       if type(values[name]) is _Axes:
         values[name] = values[name].tree
+    if (leaves := state._static_leaves) is not None:
+      for name in leaves.tables.keys() & dynamic:
+        values[name] = _static.inserted(values[name], leaves.tables[name])
     return state
 
   jax.tree_util.register_pytree_with_keys(

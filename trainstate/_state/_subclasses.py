@@ -30,11 +30,16 @@ def implements_interface(cls: type, interface: type) -> bool:
   names = {*members}.union(*(getattr(c, '__annotations__', ()) for c in own))
   return (
     bool(names & {'__init__', 'params', 'step'})
-    or names >= {'state_dict', 'restore_state'}
+    or all(_replaces(members.get(x)) for x in ('state_dict', 'restore_state'))
     or any(map(dataclasses.is_dataclass, own))
     or abc.ABC in cls.__bases__
     or any(getattr(x, '__isabstractmethod__', False) for x in members.values())
   )
+
+
+def _replaces(method: Any) -> bool:
+  """Whether a method exists, and does not build on `super()`."""
+  return hasattr(method, '__code__') and 'super' not in method.__code__.co_names
 
 
 if typing.TYPE_CHECKING:

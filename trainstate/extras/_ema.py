@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from trainstate import train_state
 from trainstate._flax import _variables
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.extras import _parts
@@ -90,11 +91,11 @@ class Ema(struct.PyTreeNode):
       # In this form the average of a frozen parameter stays equal to it.
       return mean + (1 - self.decay) * (x.astype(mean.dtype) - mean)
 
-    params = _trees.conform(params, self.params)
+    params = _trees.conform(_static.arrays(params), self.params)
     return self.replace(params=jax.tree.map(moved, self.params, params))
 
   def for_inference(
-    self, state: train_state.FlaxOptimTrainState | train_state.InferenceState
+    self, state: train_state.TrainState
   ) -> train_state.InferenceState:
     """Makes an inference state with the averaged parameters.
 
@@ -104,5 +105,5 @@ class Ema(struct.PyTreeNode):
     Returns:
       `state.for_inference()`, with the average in place of its parameters.
     """
-    params = _trees.conform(self.params, state.params)
+    params = _trees.conform(self.params, _static.arrays(state.params))
     return state.for_inference().replace_params(params)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from trainstate._flax import _variables
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.extras import _ema
@@ -77,7 +78,7 @@ class Statistics(struct.PyTreeNode):
     """
     if _parts.is_updated(self, new_params):
       return self
-    count = self.count + 1
+    params, count = _static.arrays(params), self.count + 1
     # The newest step's share of a decayed average without start-up bias.
     weight = (1 - self.decay) / (1 - self.decay ** count.astype(jnp.float32))
     old_values = _trees.flatten(self.values)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from trainstate import optimizers
 from trainstate import train_state
 from trainstate._flax import _variables
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.extras import _ema
@@ -22,7 +23,7 @@ from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
 from trainstate.optimizers import _slots
 
-State = TypeVar('State', bound=train_state.FlaxOptimTrainState)
+State = TypeVar('State', bound=train_state.TrainState)
 
 _FOLLOWERS = (_ema.Ema, _statistics.Statistics)
 
@@ -55,7 +56,7 @@ def loss_scale(
 
 
 def step_rng(
-  state: train_state.FlaxOptimTrainState | train_state.InferenceState,
+  state: train_state.TrainState,
   name: str = 'rng',
 ) -> jax.Array:
   """Derives this step's random key, which a resumed run derives alike.
@@ -235,6 +236,7 @@ def _follows(
   def shapes(tree: PyTree) -> dict[_trees.Names, tuple[int, ...]]:
     return {n: _trees.shape_of(x) for n, x in _trees.flatten(tree).items()}
 
+  params = _static.arrays(params)
   if isinstance(follower, _ema.Ema):
     return shapes(follower.params) == shapes(params)
   return {n[:-1] for n in shapes(follower.values)} == shapes(params).keys()
