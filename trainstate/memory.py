@@ -10,6 +10,7 @@ import jax
 
 from trainstate import partitioning
 from trainstate import train_state
+from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _multi
@@ -102,13 +103,19 @@ def per_device(state: train_state.TrainState) -> dict[str, int]:
   return _by_part(jax.tree.map(_shard_bytes, state))
 
 
+def _field(state: Any, name: str) -> PyTree:
+  """Returns a part of a state, without the model's static leaves."""
+  static = _static.table_of(getattr(state, '_static_leaves', None), name)
+  return _static.removed(getattr(state, name), static)
+
+
 def _by_part(sizes: Any) -> dict[str, int]:
   """Sums a state whose leaves are numbers of bytes."""
 
   def total(*names: str) -> int:
     for name in names:
       try:
-        return sum(jax.tree.leaves(getattr(sizes, name)))
+        return sum(jax.tree.leaves(_field(sizes, name)))
       except (AttributeError, NotImplementedError):
         continue
     return 0
@@ -262,5 +269,5 @@ def _gradient_bytes(state: PyTree, sizes: PyTree) -> int:
   if not hasattr(state, '_optimizer'):
     return 0
   frozen = _multi.frozen_paths(state._optimizer.optimizer_def, state.params)
-  each = _trees.flatten(sizes.params)
+  each = _trees.flatten(_field(sizes, 'params'))
   return sum(size for names, size in each.items() if names not in frozen)

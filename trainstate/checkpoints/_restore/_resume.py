@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 import warnings
 
 from etils import epath
@@ -32,7 +32,7 @@ def restore_or_init(
   required: bool = False,
   step: int | None = None,
   iterator: iterators.Iterators | None = None,
-  **options: Any,
+  **options: Unpack[_rules.Options],
 ) -> _restore.Restored[T]:
   """Restores the latest step, or runs `make_state(*args)` if there is none.
 

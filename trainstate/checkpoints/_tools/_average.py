@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 import dataclasses
 import os
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 import warnings
 
 from etils import epath
@@ -25,7 +25,9 @@ T = TypeVar('T')
 
 
 def average(
-  paths: Iterable[epath.PathLike], target: T, **options: Any
+  paths: Iterable[epath.PathLike],
+  target: T,
+  **options: Unpack[_restore.StepOptions],
 ) -> _restore.Restored[T]:
   """Restores the mean of the parameters of several checkpoints into `target`.
 
@@ -60,8 +62,9 @@ def average(
     {'w': array([1.5, 1.5])}
   """
   with _hosts.Group('an average', joint=_restore.spans_hosts(target)) as group:
-    iterator = options.pop('iterator', None)
-    rules = _rules.Rules(**options)
+    given: dict[str, Any] = dict(options)
+    iterator = given.pop('iterator', None)
+    rules = _rules.Rules(**given)
     restorer = _restore.Restorer(target, rules, iterator, group=group)
     mean = Mean(
       open_all(paths, group), widened=_roles.MODEL if rules.cast else ()
