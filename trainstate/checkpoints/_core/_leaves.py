@@ -1,11 +1,12 @@
 """What every format supplies: a description of its leaves, and their data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 import contextlib
 import dataclasses
 import functools
 import itertools
 import math
+import re
 from typing import Any
 
 from flax import core
@@ -31,7 +32,8 @@ STEP = 'step'
 
 Keys = tuple[_serialization.Key, ...]
 
-_ARRAYS = ('array', 'numpy', 'numpy_scalar', 'key')
+ARRAY_KINDS = ('array', 'numpy', 'numpy_scalar', 'key')
+_DTYPE_NAME = re.compile(r'[<>|=]?[A-Za-z]\w{0,40}')
 _CONTAINERS = ('dict', 'FrozenDict', 'list', 'tuple')
 
 
@@ -67,11 +69,11 @@ class Leaf:
 
   @property
   def is_array(self) -> bool:
-    return self.kind in _ARRAYS
+    return self.kind in ARRAY_KINDS
 
   @property
   def is_value(self) -> bool:
-    return self.kind in _ARRAYS or self.kind == 'python'
+    return self.kind in ARRAY_KINDS or self.kind == 'python'
 
   @property
   def data_shape(self) -> tuple[int, ...]:
@@ -116,15 +118,26 @@ def python_leaf(keys: Keys, containers: tuple[str, ...], value: Any) -> Leaf:
   return Leaf(keys, containers, 'python', (), dtype, None, value)
 
 
+def named_dtype(name: Any) -> np.dtype:
+  """Returns the dtype that a file names, or raises a `TypeError`.
+
+  NumPy would also accept lists and expressions, which it evaluates.
+  """
+  if not (isinstance(name, str) and _DTYPE_NAME.fullmatch(name)):
+    raise TypeError(f'{name!r:.40} is not the name of a dtype')
+  return np.dtype(name)
+
+
 def array_leaf(
   keys: Keys, containers: tuple[str, ...], shape: Any, dtype: Any, file: Any
 ) -> Leaf:
   """A leaf from what a header claims, checked before anything is allocated."""
-  shape, dtype = tuple(shape), np.dtype(dtype)
+  shape = tuple(shape)
+  dtype = dtype if isinstance(dtype, np.dtype) else named_dtype(dtype)
   sized = all(type(n) is int and 0 <= n <= MAX_LEAF_BYTES for n in shape)
   if not sized or len(shape) > 32 or not is_number(dtype):
     problem = 'which no array of numbers has'
-  elif math.prod(shape) * dtype.itemsize > MAX_LEAF_BYTES:
+  elif math.prod(filter(None, shape)) * dtype.itemsize > MAX_LEAF_BYTES:
     problem = 'which is over the limit of 64 TiB for one array'
   else:
     return Leaf(keys, containers, 'array', shape, dtype.newbyteorder('='))
@@ -210,8 +223,10 @@ def nest(
   return core.FrozenDict(tree) if container == 'FrozenDict' else tree
 
 
-def first_clash(all_keys: Iterable[Keys]) -> tuple[str, ...] | None:
+def first_clash(all_keys: Collection[Keys]) -> tuple[str, ...] | None:
   """Returns the keys of an entry that has another below it, if there is one."""
+  if len(set(map(len, all_keys))) < 2:
+    return None
   ordered = sorted(tuple(map(str, keys)) for keys in all_keys)
   for keys, following in itertools.pairwise(ordered):
     if len(keys) < len(following) and following[: len(keys)] == keys:

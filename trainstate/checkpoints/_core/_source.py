@@ -14,6 +14,7 @@ import numpy as np
 from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
@@ -85,6 +86,14 @@ class Source:
       )
     self.entries[path] = leaf
     return path
+
+  def check_tree(self) -> None:
+    """Raises a `ValueError` unless the entries and metadata form trees."""
+    clash = _leaves.first_clash([x.keys for x in self.entries.values()])
+    if clash is not None:
+      raise ValueError(f'`{"/".join(clash):.200}` is a value and a container')
+    _json.check_types(vars(self), metadata=dict)
+    _json.check_depth(self.metadata)
 
   @property
   def nbytes(self) -> int:

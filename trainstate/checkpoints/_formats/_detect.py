@@ -212,6 +212,9 @@ def open_one(path: epath.Path) -> _source.Source:
       raise unsupported.explain(path)
     try:
       source = found.open()
+      is_ours = source.format == manifest.FORMAT
+      with (manifest.interpreting if is_ours else _errors.parsing)(path):
+        source.check_tree()
     except Exception:
       _versions.check(path, found.watched)
       raise

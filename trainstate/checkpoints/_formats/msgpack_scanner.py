@@ -11,7 +11,11 @@ import numpy as np
 
 from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._formats import flat_file
+
+#: The most entries that the maps and lists of one file may have together.
+MAX_ENTRIES = 2_000_000
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 # For each tag, the size of the length that follows it.
@@ -53,6 +57,7 @@ class _Scanner:
   def __init__(self, file: flat_file.File):
     self._file, self.position = file, 0
     self._buffer, self._start = file.head, 0
+    self._entries = 0
 
   def _take(self, count: int) -> bytes:
     if self.position + count > self._file.entry.size:
@@ -71,16 +76,36 @@ class _Scanner:
   def _number(self, size: int) -> int:
     return int.from_bytes(self._take(size), 'big')
 
+  def _count(self, count: int) -> range:
+    """Checks the length that a map or a list claims, before it is parsed."""
+    if count > self._file.entry.size - self.position:
+      raise ValueError('it is cut short, or is not msgpack')
+    self._entries += count
+    if self._entries > MAX_ENTRIES:
+      raise _errors.CheckpointError(
+        f'{self._file.path} has over {MAX_ENTRIES:,} entries, which is the '
+        'limit for msgpack. Store long lists of numbers as arrays.'
+      )
+    return range(count)
+
+  def _map(self, count: int, depth: int) -> dict[Any, Any]:
+    result = {}
+    for _ in self._count(count):
+      if (key := self.value(depth)) in result:
+        raise ValueError(f'the key {key!r:.200} occurs twice')
+      result[key] = self.value(depth)
+    return result
+
   def value(self, depth: int) -> Any:
     if depth > _serialization.MAX_DEPTH:
       raise ValueError(f'it is nested over {_serialization.MAX_DEPTH} deep')
     tag, depth = self._number(1), depth + 1
     if 0x80 <= tag < 0x90 or tag in _MAPS:
       count = self._number(_MAPS[tag]) if tag in _MAPS else tag - 0x80
-      return {self.value(depth): self.value(depth) for _ in range(count)}
+      return self._map(count, depth)
     if 0x90 <= tag < 0xA0 or tag in _LISTS:
       count = self._number(_LISTS[tag]) if tag in _LISTS else tag - 0x90
-      return [self.value(depth) for _ in range(count)]
+      return [self.value(depth) for _ in self._count(count)]
     if 0xA0 <= tag < 0xC0 or tag in _STRINGS:
       count = self._number(_STRINGS[tag]) if tag in _STRINGS else tag - 0xA0
       return self._take(count).decode()
@@ -95,10 +120,11 @@ class _Scanner:
     end = self.position + length
     if end > self._file.entry.size:
       raise ValueError('it is cut short, or claims a size that it has not')
-    if code == _COMPLEX:
-      return complex(*self.value(depth))
-    if code == _TUPLE:
-      return tuple(self.value(depth))
+    if code in (_COMPLEX, _TUPLE):
+      parts = self.value(depth)
+      if self.position != end or not isinstance(parts, list):
+        raise ValueError('a tuple or a complex number has the wrong length')
+      return complex(*parts) if code == _COMPLEX else tuple(parts)
     if code not in (_ARRAY, _SCALAR):
       raise self._unknown(f'the msgpack extension type {code}')
     if self._number(1) != 0x93:
@@ -109,7 +135,7 @@ class _Scanner:
       raise ValueError('an array has the wrong length')
     self.position = end
     try:
-      return Inline(shape, np.dtype(name), [(end - size, size)])
+      return Inline(shape, _leaves.named_dtype(name), [(end - size, size)])
     except TypeError:
       raise self._unknown(f'an array of the dtype {name!r:.40}') from None
 

@@ -9,6 +9,7 @@ import jax
 
 from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping._rule import Rule
 
@@ -180,7 +181,7 @@ class WeightMap:
         content = stream.read(_MAX_FILE_BYTES + 1)
       if len(content) > _MAX_FILE_BYTES:
         raise ValueError('It is over the limit of 16 MiB.')
-      table = json.loads(content, object_pairs_hook=_without_repeats)
+      table = _json.loads(content)
       if not isinstance(table, dict):
         table = {'rules': table}
       _check_keys(table, ('rules', 'ignore'), 1)
@@ -214,15 +215,6 @@ def _as_rule(line: object) -> Rule:
       f'(stored name, our path, pattern) tuples, but it holds {line!r:.200}.'
     )
   return Rule(*line)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-  result: dict[str, Any] = {}
-  for key, value in pairs:
-    if key in result:
-      raise ValueError(f'The key {key!r} occurs twice in one object.')
-    result[key] = value
-  return result
 
 
 def _check_keys(

@@ -77,7 +77,7 @@ class SourceSnapshot(Snapshot):
     finished: Callable[[], None] = lambda: None,
     remote: bool = False,
   ):
-    """Describes the checkpoint, and reads nothing yet.
+    """Describes the checkpoint.
 
     Args:
       source: The checkpoint.
@@ -96,6 +96,11 @@ class SourceSnapshot(Snapshot):
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
     self.iterator_files = iterator_files.read_all(source)
     self._source, self._finished = source, finished
+    # The layout takes time and memory for each chunk, so a false shape has to
+    # fail before that.
+    for path, leaf in source.entries.items():
+      if source.reads_parts and leaf.nbytes > 16 << 30:
+        source.read(path, tuple(slice(n - 1, n) for n in leaf.data_shape))
 
   @functools.cached_property
   def layout(self) -> layout_lib.Layout:

@@ -1,7 +1,6 @@
 """What readers need on top of a `Storage`: paths, JSON, spans and links."""
 
 from collections.abc import Sequence
-import json
 import os
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._storage import _base
 
@@ -72,7 +72,7 @@ def read_json(file: epath.Path, entry: _base.Entry | None = None) -> Any:
   if data is None:
     raise missing(file)
   with _errors.parsing(file):
-    return json.loads(data)
+    return _json.loads(data)
 
 
 def read_spans(

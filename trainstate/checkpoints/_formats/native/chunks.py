@@ -16,7 +16,7 @@ FILE = re.compile(r'(chunks|iterator)\.\d+\.\d+|(pack|table)\.\d+')
 # xxhash keeps the GIL up to this size. To take it back from a training loop
 # would take longer than the hash does.
 _MAX_BLOCK_BYTES = 64 << 10
-_MIN_BLOCK_BYTES = 4 << 10
+MIN_BLOCK_BYTES = 4 << 10
 _FEW_CHUNKS = 64
 
 
@@ -66,7 +66,7 @@ def grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
 def block_bytes(chunk_bytes: int) -> int:
   """How much one checksum covers, and so the least that can be read."""
   block = 1 << (chunk_bytes // 32).bit_length()
-  return min(max(block, _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
+  return min(max(block, MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
 
 
 def header_bytes(chunk_bytes: int, block: int) -> int:

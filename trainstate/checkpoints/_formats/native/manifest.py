@@ -13,6 +13,7 @@ import xxhash
 
 from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
@@ -21,6 +22,9 @@ FILE = 'manifest.json'
 FORMAT = 'trainstate'
 VERSION = 2
 ALGORITHM = 'xxh3_64'
+
+_REQUIRED = {'data', 'step', 'optimizer', 'metadata', 'metrics', 'iterators'}
+_VOID_KINDS = ('none', 'unused', 'empty', 'empty_mapping')
 
 # JSON has no NaN, no bytes, and in most readers no long integers.
 _CODECS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -84,7 +88,33 @@ def read(
       ALGORITHM,
     ):
       raise ValueError('it names an unknown format or checksum algorithm')
+    _check_types(document)
   return document
+
+
+def _check_types(document: dict[str, Any]) -> None:
+  """Raises a `ValueError` unless each key has the type that readers expect."""
+  if absent := _REQUIRED - document.keys():
+    raise ValueError(f'it lacks {sorted(absent)}')
+  _json.check_types(
+    document,
+    data=str,
+    step=int | None,
+    optimizer=str | None,
+    metadata=dict,
+    metrics=dict,
+    iterators=list,
+    leaves=list,
+    files=dict,
+  )
+  for entry in document['iterators']:
+    for position in entry.values() if isinstance(entry, dict) else [entry]:
+      for file in [] if isinstance(position, str) else position:
+        types = [type(file[x]) for x in ('name', 'file', 'size', 'checksum')]
+        if types != [str, str, int, str]:
+          raise ValueError('it lists the file of a data position wrongly')
+      if not isinstance(position, str | list):
+        raise ValueError('a data position is neither text nor a list of files')
 
 
 @contextlib.contextmanager
@@ -152,18 +182,26 @@ def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:
 def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
   keys, containers = tuple(record['keys']), tuple(record['containers'])
   kind, axes, value = record['kind'], record.get('axes'), record.get('type')
+  if len(keys) > _serialization.MAX_DEPTH or not (
+    set(map(type, keys)) <= {str, int}
+    and list(map(type, containers)) == [str] * len(keys)
+  ):
+    raise ValueError(f'a leaf has the keys {keys!r:.200}')
+  _json.check_types(record, type=str, role=str, owner=str, weak=bool)
   shape: tuple[int, ...] = ()
   dtype: Any = None
   if kind == 'python':
     _, decode = _CODECS[record['type']]
     value = decode(record['value'])
     dtype = np.dtype(type(value))
-  elif 'shape' in record:
+  elif kind in _leaves.ARRAY_KINDS:
     array = _leaves.array_leaf(
       keys, containers, record['shape'], record['dtype'], file
     )
     shape, value = array.shape, record.get('implementation')
     dtype = jax.random.key_dtype(value) if kind == 'key' else array.dtype
+  elif kind not in _VOID_KINDS:
+    raise ValueError(f'a leaf is of the unknown kind {kind!r:.40}')
   if axes is not None:
     axes = tuple([tuple(x) if isinstance(x, list) else x for x in axes])
   weak, role = record.get('weak', False), record.get('role')

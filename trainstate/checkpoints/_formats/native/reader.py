@@ -86,6 +86,7 @@ class NativeSource(ManifestSource):
     with manifest_lib.interpreting(folder / manifest_lib.FILE):
       self._seed = int(manifest['seed'], 16)
       for path, record in self._records.items():
+        _check_place(self.entries[path], record)
         if 'table' in record:
           host, offset = record['table']
           grid = chunks.grid(self.entries[path].data_shape, record['chunks'])
@@ -231,6 +232,23 @@ class NativeSource(ManifestSource):
       )
     if not direct:
       out[...] = array[part]
+
+
+def _check_place(leaf: _leaves.Leaf, record: dict[str, Any]) -> None:
+  """Raises a `ValueError` unless a record can describe an array's place."""
+  if 'pack' in record or not leaf.nbytes:
+    numbers = record.get('pack', (0, 0))
+    fits = 'table' not in record and len(numbers) == 2
+  else:
+    shape, chunk = leaf.data_shape, record['chunks']
+    numbers = *record['table'], *chunk, record['block']
+    fits = (
+      len(chunk) == len(shape)
+      and all(0 < n <= length for n, length in zip(chunk, shape))
+      and record['block'] >= chunks.MIN_BLOCK_BYTES
+    )
+  if not fits or not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
+    raise ValueError(f'the place of {leaf.keys!r:.200} does not fit its shape')
 
 
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

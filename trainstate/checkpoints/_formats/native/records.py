@@ -8,6 +8,8 @@ from etils import epath
 import jax
 import numpy as np
 
+from trainstate.checkpoints._core import _errors
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats.native import manifest
@@ -24,11 +26,21 @@ def encode(tree: Any) -> bytes:
 
 
 def decode(data: bytes, file: Any) -> Any:
-  """The tree, with NumPy arrays, and dicts for containers of other types."""
+  """Returns the tree, with NumPy arrays, and dicts for unknown containers."""
+  with _errors.parsing(file):
+    return _decode(data, file)
+
+
+def _decode(data: bytes, file: Any) -> Any:
   header, _, body = data.partition(b'\n')
+  outline = _source.Source(file)
+  for record in _json.loads(header):
+    outline.add(manifest.decode_leaf(record, file))
+  outline.check_tree()
+  if outline.nbytes != len(body):
+    raise ValueError("a record's length does not fit its arrays")
   items, offset = [], 0
-  for record in json.loads(header):
-    leaf = manifest.decode_leaf(record, file)
+  for leaf in outline.entries.values():
     value = leaf.value if leaf.is_value else _leaves.void_value(leaf)
     if leaf.is_array:
       count = math.prod(leaf.data_shape)
