@@ -11,6 +11,7 @@ from tests import stores
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _objects
+from trainstate.checkpoints._storage import _s3
 
 MIB = 1 << 20
 
@@ -152,8 +153,9 @@ class StorageTest(stores.TestCase):
   def test_tensorstore_reads_the_same_files(self):
     import tensorstore as ts
 
-    stores.write(self.root / 'a b/c', b'content')
-    spec = self.storage.tensorstore_spec(self.root / 'a b')
+    name = 'a b' if self.store != 's3' or _s3._tensorstore_reaches(' ') else 'a'
+    stores.write(self.root / name / 'c', b'content')
+    spec = self.storage.tensorstore_spec(self.root / name)
     if self.store == 's3':
       self.assertEqual(spec['endpoint'], os.environ['AWS_ENDPOINT_URL'])
     self.assertEqual(ts.KvStore.open(spec).result()['c'], b'content')

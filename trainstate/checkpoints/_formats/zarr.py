@@ -20,6 +20,7 @@ from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
+from trainstate.checkpoints._formats import ocdbt
 from trainstate.checkpoints._storage import _files
 
 MAX_CHUNK_BYTES = 32 << 30
@@ -38,7 +39,8 @@ _DAMAGE = (
   'OUT_OF_RANGE',
 )
 _OUTSIDE_ERROR = re.compile(
-  r'OS error|os_error_code|CURL error|curl_code|HTTP response code: (?!404|416)'
+  r'OS error|os_error_code|CURL error|curl_code|'
+  r"(HTTP response code: |http_response_code=')(?!404|416)"
 )
 
 
@@ -71,6 +73,25 @@ def open_store(folder: epath.Path, *, ocdbt: bool) -> Any:
   # The cache holds the database's index, which every read goes through.
   context = ts.Context({'cache_pool#index': {'total_bytes_limit': 1 << 28}})
   return ts.KvStore.open(spec, context=context).result()
+
+
+def read_value(store: ts.KvStore, key: str, **options: Any) -> bytes | None:
+  """Returns what is stored under a key, or `None` if nothing is.
+
+  TensorStore takes a reply of 304 or 412 to mean "unchanged" and reports no
+  error. If that reply was for a database's manifest, every key seems missing.
+  """
+  found = [store.read(key, **options).result()]
+  if found[0].state == 'missing':
+    if store.base is not None:
+      found.append(store.base.read(ocdbt.MANIFEST).result())
+    found.append(store.read(key, **options).result())
+  if any(result.state == 'unspecified' for result in found):
+    raise OSError(
+      f'The server did not send {key}, and gave no reason. Check the endpoint '
+      'and any proxy, or try again later.'
+    )
+  return found[-1].value if found[-1].state == 'value' else None
 
 
 def chunk_key(name: str, cell: Sequence[int], separator: str = '.') -> str:
@@ -177,6 +198,8 @@ class Arrays:
           if not self._ocdbt:  # In a database, a name is only a key.
             _files.check_name(name, self._folder)
             _files.check_links(self._folder / name, self._folder)
+            # This raises for a name that TensorStore cannot reach.
+            _storage.of(self._folder).tensorstore_spec(self._folder / name)
           key = f'{name}/{self._header_file}'
           self._headers[name] = self._store.read(key)
 
@@ -191,12 +214,13 @@ class Arrays:
 
   def _open(self, name: str, found: ts.KvStore.ReadResult) -> _Array:
     file = self._folder / name / self._header_file
-    if found.state == 'missing':
+    content = found.value or read_value(self._store, f'{name}/{file.name}')
+    if content is None:
       raise _errors.DamagedError(
         f'{file} is missing. Copy the checkpoint again, with its hidden files.'
       )
     with _errors.parsing(file):
-      document = _json.loads(found.value)
+      document = _json.loads(content)
       if self._zarr3:
         chunks = document['chunk_grid']['configuration']['chunk_shape']
         encoding = document['chunk_key_encoding'].get('configuration', {})
@@ -289,8 +313,8 @@ class Arrays:
     cell, _ = next(_regions.chunks_in(region, array.chunks))
     key = self._key(name, array, cell)
     # This fails if the chunk is too short to hold what the header claims.
-    last = self._store.read(key, byte_range=slice(least - 1, least)).result()
-    if last.state == 'missing' and not self._sparse:
+    last = read_value(self._store, key, byte_range=slice(least - 1, least))
+    if last is None and not self._sparse:
       raise _files.missing(self._folder / key)
     np.empty(
       array.unit_bytes + _regions.size(region) * array.dtype.itemsize, 'B'
@@ -305,8 +329,15 @@ class Arrays:
     needed: _regions.Region,
     out: np.ndarray,
   ) -> None:
-    copy = ts.array(out, copy=False, write=True).write(array.store[needed])
-    error = str(copy.exception())
-    if error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error):
-      raise _files.missing(self._folder / self._key(name, array, cell))
-    copy.result()
+    target = ts.array(out, copy=False, write=True)
+    error = str((copy := target.write(array.store[needed])).exception())
+    absent = error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error)
+    if not absent:
+      copy.result()
+    # A chunk that the server did not send is reported as absent, or as zeros.
+    if absent or (self._sparse and not out.any()):
+      key = self._key(name, array, cell)
+      if read_value(self._store, key, byte_range=slice(0, 1)) is not None:
+        target.write(array.store[needed]).result()
+      elif absent:
+        raise _files.missing(self._folder / key)

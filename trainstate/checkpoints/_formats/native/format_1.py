@@ -84,7 +84,7 @@ class Format1Source(reader.ManifestSource):
     name, size = record['name'], math.prod(shape) * out.itemsize
 
     def read(cell: tuple[int, ...]) -> bytes:
-      return self._store.read(zarr.chunk_key(name, cell)).result().value
+      return zarr.read_value(self._store, zarr.chunk_key(name, cell)) or b''
 
     if 'offset' in record:  # It is one of many small arrays in a pack.
       pack = self._cached(name, lambda: read((0,)))
