@@ -22,9 +22,11 @@ import pytest
 
 from tests import support
 from tests.checkpoints import failing
+from tests.checkpoints import rollback_sweep
 from trainstate import checkpoints
 from trainstate.checkpoints import _storage
 from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._run import _run_folder
 from trainstate.checkpoints._storage import _local
 
 ERRORS = {
@@ -137,22 +139,26 @@ OPERATIONS = (
   save_again,
   claim,
   restore,
+  rollback_sweep.roll_back,
 )
 
 
 @functools.cache
-def _first_files():
+def _first_files(rolls_back):
+  steps = (
+    rollback_sweep.first_steps() if rolls_back else {1: tree(1), 2: tree(2)}
+  )
   with tempfile.TemporaryDirectory() as run:
     with checkpoints.CheckpointManager(run) as manager:
-      for step in (1, 2):
-        manager.save(step, tree(step))
+      for step, content in steps.items():
+        manager.save(step, content)
     files = [x for x in pathlib.Path(run).rglob('*') if x.is_file()]
     return {str(x.relative_to(run)): x.read_bytes() for x in files}
 
 
-def _prepare(run):
+def _prepare(run, rolls_back):
   storage = _storage.of(run)
-  for name, content in _first_files().items():
+  for name, content in _first_files(rolls_back).items():
     storage.make_folder((run / name).parent)
     storage.write(run / name, [content])
   return Promise({1, 2}, {1: {1}, 2: {2}}, 2)
@@ -177,7 +183,8 @@ def _check(run, promise, tidy):
 def _case(root, operation, mode, at, locks):
   """Runs one case, and returns the number of calls that the operation made."""
   run, inner = root / 'run', _storage.of(root)
-  promise = _prepare(run)
+  rolls_back = operation is rollback_sweep.roll_back
+  promise = _prepare(run, rolls_back)
   options = ERRORS.get(mode, dict(lasting=True))
   storage = failing.Failing(inner, at=at, locks=locks, **options)
   is_local, at_crash = isinstance(inner, _local.LocalStorage), []
@@ -207,7 +214,11 @@ def _case(root, operation, mode, at, locks):
       promise, left = at_crash
       if disk:
         disk.replace_by(left)
-  _check(run, promise, tidy=is_local and locks and operation is not overwrite)
+  if rolls_back:
+    rollback_sweep.check(run, promise)
+  else:
+    tidy = is_local and locks and operation is not overwrite
+    _check(run, promise, tidy)
   return storage.calls
 
 
@@ -285,3 +296,13 @@ class PlantedFaultsTest(support.TestCase):
       self.assertRaisesRegex(AssertionError, 'DamagedError'),
     ):
       sweep(self.tmp, rewind, KILL, stride=2)
+
+  def test_a_rollback_that_deletes_the_newest_step_first(self):
+    real = _run_folder.RunFolder.rewind
+    with (
+      mock.patch.object(
+        _run_folder.RunFolder, 'rewind', lambda run, step, **_: real(run, step)
+      ),
+      self.assertRaisesRegex(AssertionError, r'Resumed \(3, 0, 0\)'),
+    ):
+      sweep(self.tmp, rollback_sweep.roll_back, KILL, stride=7)

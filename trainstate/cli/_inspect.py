@@ -33,6 +33,7 @@ def inspect(args: argparse.Namespace) -> int:
     'path': str(info.path),
     'format': info.format,
     'step': info.step,
+    'healthy': info.healthy,
     'steps': steps,
     'optimizer': info.optimizer,
     'metadata': info.metadata,

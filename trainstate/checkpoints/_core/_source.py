@@ -36,6 +36,8 @@ class CheckpointInfo:
     metrics: The metrics that were saved with it.
     optimizer: The optimizer's name, if it is known.
     leaves: Each value by path, with its `shape`, `dtype` and `axes`.
+    healthy: Whether its parameters and slots hold no NaN, and no guard was in a
+      streak of skipped steps; `None` if that was not recorded.
   """
 
   path: epath.Path
@@ -45,6 +47,7 @@ class CheckpointInfo:
   metrics: dict[str, float]
   optimizer: str | None
   leaves: dict[str, _leaves.Leaf] = dataclasses.field(repr=False)
+  healthy: bool | None = None
 
 
 class Source:
@@ -71,6 +74,7 @@ class Source:
     self.metadata: dict[str, Any] = {}
     self.metrics: dict[str, float] = {}
     self.optimizer: str | None = None
+    self.healthy: bool | None = None
     self.iterators: list[Any] = []
     self.iterator_folder = path
     self.identity: str | None = None
@@ -108,6 +112,7 @@ class Source:
       self.metrics,
       self.optimizer,
       {path: leaf for path, leaf in self.entries.items() if leaf.is_value},
+      self.healthy,
     )
 
   def read(

@@ -273,6 +273,13 @@ class Restorer:
   def _warn(
     self, source: _source.Source, plan: _plan.Plan, values: dict[str, Any]
   ) -> None:
+    if source.healthy is False:
+      warnings.warn(
+        f'{source.path} is unhealthy: its parameters or slots hold NaN, or a '
+        'guard was skipping steps. To go back to a healthy step, use the '
+        "`roll_back` or the `last_healthy_step` of the run's manager.",
+        stacklevel=6,
+      )
     if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:
       warnings.warn(
         f'{source.path} holds None, or nothing, where the target has '

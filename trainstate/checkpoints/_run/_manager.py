@@ -17,6 +17,7 @@ from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _restore
 from trainstate.checkpoints._run import _retention
+from trainstate.checkpoints._run import _rollback
 from trainstate.checkpoints._run import _run_folder
 from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._run import _schedule
@@ -46,8 +47,8 @@ class CheckpointManager:
   read with it, and gets an error if it tries to write.
 
   With no rule for keeping steps, all are kept. Otherwise those stay that any
-  rule names, the latest, those with a `PINNED` file, links, and those that
-  another library wrote.
+  rule names, the latest, the last healthy one, those with a `PINNED` file,
+  links, and those that another library wrote.
 
   Examples:
     >>> from trainstate import checkpoints
@@ -103,6 +104,7 @@ class CheckpointManager:
     self._run = _run_folder.RunFolder(_files.absolute(directory))
     self._saver = _saver.Saver(self._run, max_host_bytes, check_replicas)
     self._rated = self._preempted = self._wrote = False
+    self._iterator: iterators.Iterators | None = None  # For `roll_back`.
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -162,6 +164,7 @@ class CheckpointManager:
       options: dict[str, Any] = dict(
         metadata=metadata, metrics=metrics, iterator=iterator, select=select
       )
+      self._note_iterator(iterator)
       self._wrote = self._saver.save(step, tree, self._policy, options)
       if self._wrote:
         self._check_metrics(options['metrics'])
@@ -169,6 +172,10 @@ class CheckpointManager:
       # Once the program is ending, nothing may wait for the save later.
       if not threading.main_thread().is_alive():
         self.wait()
+
+  def _note_iterator(self, iterator: iterators.Iterators | None) -> None:
+    if iterator is not None:
+      self._iterator = iterator
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric
@@ -238,6 +245,7 @@ class CheckpointManager:
     step = _saver.as_step(step)
     self._saver.check_process()
     with self._saver.lock:
+      self._note_iterator(options.get('iterator'))
       self._schedule.tick(step)
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
@@ -281,6 +289,7 @@ class CheckpointManager:
       self._saver.settle()
       rules: dict[str, Any] = dict(options)
       step, iterator = rules.pop('step', None), rules.pop('iterator', None)
+      self._note_iterator(iterator)
       restorer = _restore.Restorer(
         target, _rules.Rules(**rules), iterator, group=group
       )
@@ -303,6 +312,50 @@ class CheckpointManager:
     with self._saver.lock, _errors.translated('list', self.directory):
       self._saver.settle()
       return self._run.best(self._policy)
+
+  def last_healthy_step(self) -> int | None:
+    """Returns the newest step that is marked as healthy, or `None`."""
+    with self._saver.lock, _errors.translated('list', self.directory):
+      self._saver.settle()
+      return self._run.last_healthy()
+
+  def roll_back(
+    self,
+    state: T,
+    margin: int = 0,
+    *,
+    iterator: iterators.Iterators | None = None,
+    **options: Any,
+  ) -> _restore.Restored[T]:
+    """Restores a healthy step of a diverged run, and deletes the later ones.
+
+    Each `extras.Guard` counts the rollback, and adds the steps that were undone
+    to its `offset`. The step is saved again with those two numbers, so that a
+    resumed run also goes on after the bad batches. If the job is killed during
+    the call, it resumes either from its newest step or from the finished
+    rollback. All processes have to call this.
+
+    Args:
+      state: The state that the run has reached.
+      margin: Go back at least this many steps before the guard's streak began.
+      iterator: The data iterator; by default the last that this manager was
+        given. It is not rewound, and its position is stored with the step.
+      **options: Rules for the restore, such as `allow_missing` or `cast`.
+
+    Returns:
+      The state to go on from, with its step, metadata and report.
+
+    Raises:
+      CheckpointError: There is no such step, it does not fit `state`, or a
+        later step cannot be deleted, as for `rewind`. Nothing is deleted then.
+    """
+    with self._saver.lock:
+      self._note_iterator(iterator)
+      restored = _rollback.roll_back(
+        self._run, self._saver, state, margin, self._iterator, options
+      )
+      self._schedule.resumed(restored.step)
+      return restored
 
   def rewind(self, step: int) -> None:
     """Deletes every later step, so that the run can go on from `step`.

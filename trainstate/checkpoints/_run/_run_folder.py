@@ -1,6 +1,7 @@
 """A run's folder, as its one writer sees it."""
 
 from collections.abc import Callable, Iterable, Mapping
+import math
 import time
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +35,7 @@ class _Summary(NamedTuple):
   metrics: dict[str, float]
   nbytes: int
   outline: dict[str, Any]
+  healthy: bool
 
 
 class RunFolder:
@@ -118,6 +120,17 @@ class RunFolder:
     self._summaries.pop(folder, None)
     return found
 
+  def admit_again(self, step: int) -> step_folder.StepFolder:
+    """Returns the folder of a step that a rollback is about to save again."""
+    path = self.path / _steps.folder_name(step)
+    if _steps.Run(self.path).own_folders().get(step) != path:
+      raise _errors.CheckpointError(
+        f'Cannot roll back to step {step}: it is a link or has been renamed, '
+        f'and so the rollback cannot be recorded in it. Put a copy at {path}.'
+      )
+    self._summaries.pop(path, None)
+    return step_folder.StepFolder(path)
+
   def draft(self, folder: step_folder.StepFolder) -> step_folder.Draft:
     """Prepares a save, after making room of what killed writers left behind."""
     claim = self.claim()
@@ -165,6 +178,7 @@ class RunFolder:
             manifest.metrics(content),
             nbytes,
             {key: content.get(key) for key in ('data', 'files')},
+            content.get('healthy') is True,
           )
       except _errors.CheckpointError:
         return None
@@ -219,8 +233,23 @@ class RunFolder:
     )
     return next(iter(policy.ranked(ratings)), None)
 
+  def last_healthy(self, limit: float = math.inf) -> int | None:
+    """Returns the newest complete step up to `limit` that is marked healthy."""
+    folders = {n: x for n, x in _steps.Run(self.path).numbered if n <= limit}
+    return self._last_healthy(self._ratings(folders), folders)
+
+  def _last_healthy(
+    self, steps: Iterable[int], folders: Mapping[int, epath.Path]
+  ) -> int | None:
+    for step in sorted(steps, reverse=True):
+      summary = self._summaries.get(path := folders[step])
+      marked = summary is not None and summary.healthy
+      if marked and self._is_complete(step_folder.StepFolder(path)):
+        return step
+    return None
+
   def prune(self, policy: _retention.Policy, latest: int) -> None:
-    """Deletes what `policy` does not keep, below the step just committed."""
+    """Deletes what `policy` does not keep, except the last healthy step."""
     claim, own = self.claim(), _steps.Run(self.path).own_folders()
     folders = {step: path for step, path in own.items() if step <= latest}
     ratings = self._ratings(folders)
@@ -235,6 +264,9 @@ class RunFolder:
     surplus += [
       step for step in policy.surplus(ratings) if step not in complete
     ]
+    if not self._summaries[folders[latest]].healthy:
+      spared = self._last_healthy(complete, folders)
+      surplus = [step for step in surplus if step != spared]
 
     def now() -> float:
       entry = _files.stat(folders[latest] / manifest.FILE)
@@ -262,9 +294,9 @@ class RunFolder:
           time.monotonic() - began,
         )
 
-  def rewind(self, step: int) -> None:
-    """Deletes the steps after `step`, or none if any of them has to stay."""
-    claim, run = self.claim(), _steps.Run(self.path)
+  def steps_after(self, step: int) -> list[step_folder.StepFolder]:
+    """Returns the steps after `step`, and raises if one cannot be deleted."""
+    run = _steps.Run(self.path)
     later = [path for n, path in run.numbered if n > step]
     finished = self._map(run.is_finished, later)
     later = [path for path, found in zip(later, finished) if found]
@@ -279,8 +311,13 @@ class RunFolder:
           f'Cannot rewind to step {step}: {folder.path} is pinned or a link, '
           'or another library wrote it. Move it away yourself.'
         )
-    self._swept = False
-    for folder in reversed(folders):
+    return folders
+
+  def rewind(self, step: int, *, oldest_first: bool = False) -> None:
+    """Deletes the steps after `step`, or none if any of them has to stay."""
+    claim, folders = self.claim(), self.steps_after(step)
+    later, self._swept = [folder.path for folder in folders], False
+    for folder in folders if oldest_first else reversed(folders):
       self._summaries.pop(folder.path, None)
       self._damaged.discard(folder.path)
       if not folder.remove(claim):

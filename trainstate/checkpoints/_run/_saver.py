@@ -96,11 +96,7 @@ class Saver:
       self.wait()
       step = as_step(step)
       group.operation = f'`manager.save` of step {step}'
-      fixed: dict[str, Any] = {
-        'step': step,
-        'max_host_bytes': self._max_host_bytes,
-        'remote': not _files.is_local(self._run.path),
-      }
+      fixed = self._snapshot_options(step)
       admitted: list[Any] = []  # Filled on the first host only.
 
       def admit(difference: str | None = None) -> str | None:
@@ -133,13 +129,32 @@ class Saver:
     )
     return True
 
+  def replace(self, step: int, tree: Any, **options: Any) -> None:
+    """Saves a step again, and waits. Its old content stays until the commit."""
+    began, admitted = time.monotonic(), []
+    with self.jointly('save to', f'saving step {step} again') as group:
+      group.lead(lambda: admitted.append(self._run.admit_again(step)))
+      options |= self._snapshot_options(step)
+      snapshot = _snapshot.LiveSnapshot(tree, **options)
+    self._start(
+      step, snapshot, group, lambda _: self._run.draft(admitted[0]), None, began
+    )
+    self.wait()
+
+  def _snapshot_options(self, step: int) -> dict[str, Any]:
+    return {
+      'step': step,
+      'max_host_bytes': self._max_host_bytes,
+      'remote': not _files.is_local(self._run.path),
+    }
+
   def _start(
     self,
     step: int,
     snapshot: _snapshot.LiveSnapshot,
     group: _hosts.Group,
     prepare: _write.Prepare,
-    policy: _retention.Policy,
+    policy: _retention.Policy | None,
     began: float,
   ) -> None:
     """Starts the thread that commits a snapshot and then prunes the run."""
@@ -154,7 +169,7 @@ class Saver:
         _write.log(
           folder, snapshot, began, max(started, snapshot.freed_at) - began
         )
-        if not policy.keeps_all:
+        if policy is not None and not policy.keeps_all:
           with _errors.translated(
             f'prune, after saving step {step},', directory
           ):

@@ -26,6 +26,7 @@ from trainstate.checkpoints._formats.native import layout as layout_lib
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._save import _arrays
 from trainstate.checkpoints._save import _header
+from trainstate.checkpoints._save import _health
 
 # Slices of device arrays take device memory until they are transferred.
 _TRANSFER_BYTES = 256 << 20
@@ -42,6 +43,8 @@ class Snapshot:
     header: The step, metadata, metrics and optimizer name.
     iterator: This process's data position, encoded.
     iterator_files: The name and the content of each file that it lists.
+    healthy: Whether the step is healthy, should its values hold no NaN. With
+      `None` it gets no mark.
     max_pending_bytes: How much fetched data may be waiting to be written.
   """
 
@@ -52,6 +55,7 @@ class Snapshot:
   ):
     manifest.check_readable(leaves.values())
     self.leaves, self.header = leaves, header
+    self.healthy: bool | None = None
     self.iterator: Any = None
     self.iterator_files: Iterable[tuple[str, Any]] = ()
 
@@ -94,6 +98,7 @@ class SourceSnapshot(Snapshot):
       source.step, source.optimizer, source.metadata, source.metrics
     )
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
+    self.healthy = source.healthy
     self.iterator_files = iterator_files.read_all(source)
     self._source, self._finished = source, finished
     # The layout takes time and memory for each chunk, so a false shape has to
@@ -185,6 +190,7 @@ class LiveSnapshot(Snapshot):
       self._copy_all()
     else:
       self._copy_the_end(self._limit)
+    self.healthy = not _health.longest_streak(flat)
     if self._last_live is None:
       self._free.set()
 

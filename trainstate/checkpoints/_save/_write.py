@@ -21,6 +21,7 @@ from trainstate.checkpoints._formats.native import iterator_files
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.native import writer
+from trainstate.checkpoints._save import _health
 from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._storage import _claim
 from trainstate.checkpoints._storage import _files
@@ -146,20 +147,23 @@ def commit(
   """Writes the data into a new subfolder, then the manifest that names it."""
   _check_same(snapshot, group)
   layout = snapshot.layout
+  judge = _health.Judge(snapshot.leaves, snapshot.healthy)
   with contextlib.ExitStack() as stack:
     draft: step_folder.Draft
     content: bytes
+    positions: list[Any]
     totals: dict[str, int]
 
     def begin(iterators: list[Any]) -> tuple[str, int]:
-      nonlocal draft, content, totals
+      nonlocal draft, content, positions, totals
+      positions = iterators
       totals = iterator_files.add_totals(layout.totals, iterators)
       draft, seed = prepare(stack), secrets.randbits(64)
       content = encode_manifest(snapshot, iterators, draft.name, seed)
       stack.enter_context(draft).begin()
       return draft.name, seed
 
-    def write() -> list[Any]:
+    def write() -> tuple[list[Any], bool | None]:
       mark = name + step_folder.UNFINISHED
       if group.index and not _soon(lambda: mark in _files.children(folder)):
         raise _errors.CheckpointError(
@@ -167,16 +171,23 @@ def commit(
           'processes need the same folder, on a shared disk or in a bucket.'
         )
       iterator_files.write(folder / name, snapshot.iterator_files)
-      return writer.write_share(
+      share = writer.write_share(
         folder / name,
         layout,
         snapshot.leaves,
         snapshot.fetch,
         seed=seed,
         max_pending_bytes=snapshot.max_pending_bytes,
+        look_at=judge.look_at,
       )
+      return share, judge.healthy
 
-    def finish(shares: list[list[Any]]) -> None:
+    def finish(reports: list[Any]) -> None:
+      nonlocal content
+      shares, verdicts = zip(*reports)
+      if snapshot.healthy and not all(verdicts):
+        snapshot.healthy = False
+        content = encode_manifest(snapshot, positions, name, seed)
       data = folder / name
       writer.write_files(
         data, layout.index.shared_files([x for share in shares for x in share])
@@ -207,6 +218,8 @@ def encode_manifest(
       'everywhere.'
     )
   header = {'iterators': given, **snapshot.header}
+  if snapshot.healthy is not None:
+    header['healthy'] = snapshot.healthy
   totals = snapshot.layout.totals
   return manifest.encode(
     {

@@ -113,6 +113,7 @@ class _View(_source.Source):
     super().__init__(source.path)
     self.step = source.step if isinstance(source.step, int) else None
     self.metadata, self.metrics = source.metadata, source.metrics
+    self.healthy = source.healthy
     self.watched, self.identity = source.watched, source.identity
     self.concurrency = source.concurrency
     if weight_map is not None:

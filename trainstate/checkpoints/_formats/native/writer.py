@@ -29,14 +29,19 @@ def write_share(
   *,
   seed: int,
   max_pending_bytes: int,
+  look_at: Callable[[str, np.ndarray], None] = lambda path, piece: None,
 ) -> list[ocdbt.Subtree]:
-  """Writes this host's files, and describes its share of Orbax's index."""
+  """Writes this host's files, and describes its share of Orbax's index.
+
+  The threads that write pass each piece, with its leaf's path, to `look_at`.
+  """
   storage = _storage.of(folder)
   subtrees: list[ocdbt.Subtree] = []
 
   def write_file(name: str, arrays: list[np.ndarray]) -> None:
     parts = []
     for (path, number, _), array in zip(layout.files[name].pieces, arrays):
+      look_at(path, array)
       place = layout.places[path]
       shape = place.get('chunks', array.shape)
       size = math.prod(shape) * leaves[path].data_dtype.itemsize
