@@ -102,7 +102,7 @@ def train(args: argparse.Namespace) -> int:
         say(f'step {step:>6}  ' + '  '.join(f'{k} {x:.4g}' for k, x in shown))
 
     try:
-      outcome = trainer.train(experiment, workdir, progress)
+      outcome = trainer.train(experiment, workdir, progress, say)
     except trainer.DivergedError as error:
       _output.say(f'trainstate: {error}', file=sys.stderr)
       return 1

@@ -5,7 +5,12 @@ import math
 from typing import Any
 
 
-def check_fields(config: Any, *, may_be_zero: tuple[str, ...] = ()) -> None:
+def check_fields(
+  config: Any,
+  *,
+  may_be_zero: tuple[str, ...] = (),
+  unbounded: tuple[str, ...] = (),
+) -> None:
   """Raises unless each `int`, `float`, `bool` and `str` field holds one."""
   for field in dataclasses.fields(config):
     value = getattr(config, field.name)
@@ -21,6 +26,8 @@ def check_fields(config: Any, *, may_be_zero: tuple[str, ...] = ()) -> None:
       bool: (type(value) is bool, 'True or False'),
       str: (type(value) is str, 'a string in quotes'),
     }.get(kinds[0], (True, ''))
+    if field.name in unbounded:
+      fits, expected = number and value > 0, 'a number above 0'
     if not fits and not (value is None and type(None) in kinds):
       raise ValueError(
         f'{type(config).__name__}.{field.name} is {value!r}. Give {expected}.'

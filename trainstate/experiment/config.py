@@ -48,9 +48,15 @@ class Experiment:
   param_dtype: str = 'float32'
   slots: Literal['bfloat16', 'int8'] | None = None
   master_weights: bool = False
+  guard: bool = False
+  guard_sigmas: float = 6.0
+  guard_patience: int = 16
+  rollback_margin: int = 0
+  max_rollbacks: int = 3
 
   def __post_init__(self) -> None:
-    checks.check_fields(self, may_be_zero=('seed', 'steps'))
+    counts = 'seed', 'steps', 'rollback_margin', 'max_rollbacks'
+    checks.check_fields(self, may_be_zero=counts, unbounded=('guard_sigmas',))
     needs = dict(
       model='emb_dim', task='pack', optimizer='create', partitioner='partition'
     )

@@ -34,9 +34,27 @@ class Records:
       self._mirror = _Mirror(workdir, _METRICS)
     folder = self._mirror.local if self._mirror else pathlib.Path(workdir)
     self._metrics = folder / _METRICS
+    self._rewinds = 0
     if tensorboard:
       self._events = _event_writer(folder / 'tensorboard', step)
     gin_utils.summarize_gin_config(workdir, None, step)
+    self._truncate(step)
+
+  def rewind(self, step: int) -> None:
+    """Forgets what was recorded after `step`, to which the run rolled back."""
+    if not self._active:
+      return
+    self._truncate(step)
+    self._rewinds += 1
+    if self._events is not None:
+      self._events.close()
+      # A file's name has the time in seconds, which may not have moved on.
+      folder, suffix = self._events.logdir, f'.{self._rewinds:06}'
+      self._events = _event_writer(folder, step, suffix)
+    if self._mirror:
+      self._mirror.upload()
+
+  def _truncate(self, step: int) -> None:
     self._statistics.truncate(step)
     self._metrics.touch()
     keep = 0
@@ -111,7 +129,7 @@ def _step_of(line: bytes) -> int:
     return 0  # Someone else's line, which stays.
 
 
-def _event_writer(folder: pathlib.Path, step: int) -> Any:
+def _event_writer(folder: pathlib.Path, step: int, suffix: str = '') -> Any:
   try:
     import tensorboardX
   except ImportError:
@@ -120,5 +138,5 @@ def _event_writer(folder: pathlib.Path, step: int) -> Any:
       "'.[tensorboard]'."
     ) from None
   return tensorboardX.SummaryWriter(
-    str(folder), purge_step=step + 1, flush_secs=10
+    str(folder), purge_step=step + 1, flush_secs=10, filename_suffix=suffix
   )

@@ -12,6 +12,10 @@ from trainstate.experiment import steps
 
 # Settings of the model that may change in the course of a run.
 _FREE = ('dropout_rate', 'dtype')
+#: Extras can be switched on and off between runs, and so can the precision.
+RESUME_RULES: dict[str, Any] = dict(
+  allow_missing='extras/.*', allow_unused='extras/.*', cast=True
+)
 
 
 def model_metadata(experiment: config.Experiment) -> dict[str, Any]:
@@ -25,17 +29,16 @@ def first_state(
   """The state, and the metadata of the step that it resumes from."""
   make_state = functools.partial(steps.make_state, experiment)
   if manager.latest_step() is not None:
-    _check_model(experiment, checkpoints.inspect(manager.directory))
+    info = checkpoints.inspect(manager.directory)
+    _check_model(experiment, info)
+    _check_guard(experiment, info)
   elif experiment.pretrained or experiment.init_checkpoint:
     return _warm_start(experiment), {}
   result = checkpoints.restore_or_init(
     manager.directory,
     make_state,
     partitioner=experiment.partitioner,
-    # Extras can be switched on and off between runs.
-    allow_missing='extras/.*',
-    allow_unused='extras/.*',
-    cast=True,  # And so can the precision.
+    **RESUME_RULES,
   )
   return result.state, result.metadata
 
@@ -84,4 +87,18 @@ def _check_model(
       f'Cannot resume from {info.path}, because the model has changed: '
       f'{"; ".join(changes)}. Pass the same gin files and bindings as before '
       "(the run's config.gin has them), or use another --workdir."
+    )
+
+
+def _check_guard(
+  experiment: config.Experiment, info: checkpoints.CheckpointInfo
+) -> None:
+  """Raises if switching the guard off would lose the position in the data."""
+  path = 'extras/guard/offset'
+  if experiment.guard or path not in info.leaves:
+    return
+  if checkpoints.load(info.path, select=path)['extras']['guard']['offset']:
+    raise ValueError(
+      f'{info.path} is of a run that has rolled back, and without its guard it '
+      'would read the same batches again. Keep GUARD = True.'
     )

@@ -48,6 +48,10 @@ def make_state(experiment: config.Experiment) -> State:
     more['loss_scale'] = extras.loss_scale()
   if experiment.statistics:
     more['statistics'] = extras.Statistics.create(state.params)
+  if experiment.guard:
+    more['guard'] = extras.Guard.create(
+      sigmas=experiment.guard_sigmas, patience=experiment.guard_patience
+    )
   return state.replace_extras(**more)
 
 
@@ -121,7 +125,8 @@ def train_step(
     batch: The examples.
 
   Returns:
-    The next state, and scalars about the step, such as `loss` and `finite`.
+    The next state, and scalars about the step, such as `loss`. Among them,
+    `finite` is false if the run has diverged.
   """
   (loss, grads), scale, finite = _gradients(experiment, state, batch)
   schedule = experiment.learning_rate
@@ -131,20 +136,28 @@ def train_step(
     'learning_rate': experiment.optimizer._applied_rate(rate, state.step),
     'gradient_norm': optax.tree.norm(optax.tree.cast(grads, jnp.float32)),
   }
+  value = loss if experiment.guard else None
   if scale is None:
-    state = extras.apply_gradient(state, grads, rate)
+    state = extras.apply_gradient(state, grads, rate, value=value)
     # A slot overflows only if the gradient's norm or a parameter does, and a
     # check of each one would take long to compile.
     checked = [loss, report['gradient_norm'], state.params]
   else:
     report['loss_scale'] = state.extras['loss_scale'].scale
     state = state.replace_extras(loss_scale=scale)
-    state = extras.apply_gradient(state, grads, rate, finite=finite)
+    state = extras.apply_gradient(
+      state, grads, rate, finite=finite, value=value
+    )
     checked = [state.params]
+  if guard := state.extras.get('guard'):
+    checked = [state.params]  # The guard deals with a bad loss or gradient.
   floats = [
     x for x in jax.tree.leaves(checked) if jnp.issubdtype(x.dtype, jnp.floating)
   ]
   report['finite'] = jnp.stack([jnp.isfinite(x).all() for x in floats]).all()
+  if guard:
+    report['finite'] &= ~guard.diverged
+    report |= {'skipped': guard.skipped, 'rollbacks': guard.rollbacks}
   return state, {name: x for name, x in report.items() if x is not None}
 
 

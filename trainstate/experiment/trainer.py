@@ -6,6 +6,7 @@ import dataclasses
 import time
 from typing import Any
 
+from absl import logging
 from etils import epath
 import jax
 
@@ -32,9 +33,15 @@ class Outcome:
 
 
 def train(
-  experiment: config.Experiment, workdir: epath.Path, progress: Progress
+  experiment: config.Experiment,
+  workdir: epath.Path,
+  progress: Progress,
+  announce: Callable[[str], None] = logging.warning,
 ) -> Outcome:
-  """Trains, or goes on training, up to `experiment.steps` or a signal."""
+  """Trains, or goes on training, up to `experiment.steps` or a signal.
+
+  `announce` is given a sentence on each skipped step and each rollback.
+  """
   began = time.monotonic()
   steps.check_batch_size(experiment)
   batches = _Batches(experiment)
@@ -62,17 +69,27 @@ def train(
         'seconds': past.get('seconds', 0) + time.monotonic() - began,
       }
 
-    step, batch = first, batches.get(first)
+    if experiment.guard and manager.latest_step() is None:
+      manager.save(first, state, metadata=metadata())  # To roll back to.
+    offset, skipped = _counts(state)
+    step, batch = first, batches.get(first + offset)
     while step < experiment.steps and not manager.preempted:
       state, report = train_step(state, batch)
       step += 1
-      batch = batches.get(step)  # The devices are busy meanwhile.
-      if not report.pop('finite'):
-        raise DivergedError(
-          f'Step {step} gave a loss of {float(report["loss"])}, and that or '
-          'the state is not finite. Stopped without saving it. Lower '
-          'LEARNING_RATE or, for float16, set LOSS_SCALE = True.'
+      batch = batches.get(step + offset)  # The devices are busy meanwhile.
+      if int(report.get('skipped', 0)) > skipped:
+        skipped += 1
+        announce(
+          f'Skipped step {step}, with a loss of {float(report["loss"]):.4g} '
+          f'and a gradient norm of {float(report["gradient_norm"]):.4g}.'
         )
+      if not report.pop('finite'):
+        state = _recover(experiment, manager, state, float(report['loss']))
+        announce(f'Diverged at step {step}. Rolled back to step {state.step}.')
+        step, (offset, skipped) = int(state.step), _counts(state)
+        batch = batches.get(step + offset)
+        log.rewind(step)
+        continue
       due, last = step % experiment.save_every == 0, step == experiment.steps
       scores = _evaluate(eval_step, state, batches) if due or last else {}
       values = None
@@ -86,6 +103,46 @@ def train(
         manager.wait()
       manager.maybe_save(step, state, metadata=metadata, metrics=scores)
     return Outcome(first, step, preempted=step < experiment.steps)
+
+
+def _counts(state: steps.State) -> tuple[int, int]:
+  """Returns the guard's `offset` and `skipped`, or zeros if there is none."""
+  guard = state.extras.get('guard')
+  return (0, 0) if guard is None else (int(guard.offset), int(guard.skipped))
+
+
+def _recover(
+  experiment: config.Experiment,
+  manager: checkpoints.CheckpointManager,
+  state: steps.State,
+  loss: float,
+) -> steps.State:
+  """Rolls a diverged run back, or raises if that is not allowed or possible."""
+  if not experiment.guard:
+    raise DivergedError(
+      f'Step {state.step} gave a loss of {loss}, and that or the state is not '
+      'finite. Stopped without saving it. Lower LEARNING_RATE or, for float16, '
+      'set LOSS_SCALE = True.'
+    )
+  advice = (
+    f'It has reached MAX_ROLLBACKS = {experiment.max_rollbacks}. Lower '
+    'LEARNING_RATE, or raise that limit.'
+  )
+  if int(state.extras['guard'].rollbacks) < experiment.max_rollbacks:
+    try:
+      margin = experiment.rollback_margin
+      return manager.roll_back(state, margin, **start.RESUME_RULES).state
+    except checkpoints.CheckpointError as error:
+      advice = str(error)
+      if 'margin' in error.advice:
+        advice = f'{error.problem} Lower ROLLBACK_MARGIN, or raise KEEP.'
+  last = manager.last_healthy_step()
+  healthy = 'No step is marked as healthy.'
+  if last is not None:
+    healthy = f'The last healthy step is {last}.'
+  raise DivergedError(
+    f'The run diverged at step {state.step}. {healthy} {advice}'
+  )
 
 
 class _Batches:
