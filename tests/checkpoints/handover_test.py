@@ -230,6 +230,22 @@ class LlamaTest(Case):
       assert_same_bits(result, back.params)
       assert_sharded_as(result, shardings)
 
+  def test_under_jit_nothing_is_gathered_that_stays_sharded(self):
+    table = WeightMap([('{l}', 'w', 'o i -> l i o')])
+    for _, types in MESHES:
+      mesh = make_mesh(types)
+      ours = jax.NamedSharding(mesh, jax.P(None, 'x', 'y'))
+      theirs = jax.NamedSharding(mesh, jax.P('y', 'x'))
+      state = {'w': jax.ShapeDtypeStruct((2, 8, 8), 'f', sharding=ours)}
+      tensor = jax.ShapeDtypeStruct((8, 8), 'f', sharding=theirs)
+      for lowered in (
+        jax.jit(table.to_stored, out_shardings=theirs).lower(state),
+        jax.jit(table.from_stored, out_shardings=ours).lower(
+          {'0': tensor, '1': tensor}, state
+        ),
+      ):
+        self.assertNotRegex(lowered.compile().as_text(), 'all-(gather|to-all)')
+
 
 class StateTest(Case):
   TABLE = WeightMap([('h.{l}', 'target/w', 'o i -> l i o')])

@@ -30,7 +30,7 @@ class CheckpointInfo:
 
   Attributes:
     path: The step folder or the file.
-    format: `trainstate`, `t5x`, `orbax`, `msgpack` or `safetensors`.
+    format: `trainstate`, `t5x`, `orbax`, `msgpack`, `safetensors` or `npz`.
     step: The step, if the checkpoint or its name tells.
     metadata: The JSON metadata that was saved with it.
     metrics: The metrics that were saved with it.

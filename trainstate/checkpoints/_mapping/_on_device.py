@@ -72,8 +72,11 @@ def run(program: Program, arrays: Arrays) -> dict[str, jax.Array]:
       axes = mesh.explicit_axes
       compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=out)
     results = compute(arrays)
-    for name, spec in wanted.items() if mesh.auto_axes else ():
-      results[name] = _shardings.constrain_auto(results[name], mesh, spec)
+    for name, spec in wanted.items():
+      # A tracer's type looks replicated along Auto axes, whatever it really is.
+      is_real = isinstance(program.shardings[name].mesh, jax.sharding.Mesh)
+      if mesh.auto_axes and is_real:
+        results[name] = _shardings.constrain_auto(results[name], mesh, spec)
     return results
 
 

@@ -21,6 +21,7 @@ from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.orbax import writer as orbax
 from trainstate.checkpoints._mapping import _roles
+from trainstate.checkpoints._mapping import _scales
 from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _weight_map
 from trainstate.checkpoints._restore import _read
@@ -117,7 +118,7 @@ class _View(_source.Source):
     self.watched, self.identity = source.watched, source.identity
     self.concurrency = source.concurrency
     if weight_map is not None:
-      source = _weight_map.view(source, _table.checked(weight_map))
+      source = _weight_map.view(source, _table.checked(weight_map), dtype)
     elif not params_only:
       self.optimizer, self.iterators = source.optimizer, source.iterators
       self.iterator_folder = source.iterator_folder
@@ -131,6 +132,9 @@ class _View(_source.Source):
       if dtype and is_param and leaf.is_array and _leaves.is_float(leaf.dtype):
         leaf = dataclasses.replace(leaf, dtype=dtype, weak=False)
       self.entries[path] = leaf
+    if weight_map is None:
+      reads = [((path,), leaf.dtype) for path, leaf in self.entries.items()]
+      _scales.check_copy(source, reads)
 
   def cost(self, path: str, region: _regions.Region) -> int:
     return self._source.cost(path, region)
