@@ -108,6 +108,29 @@ class CombinationTest(support.TestCase):
       self.assertEqual(result[1, 3], fill)
 
 
+class ResizeKeysTest(restore_test.RestoreCase):
+  @parameterized.product(count=[2, 8], impl=['threefry2x32', 'rbg'])
+  def test_old_keys_load_and_new_ones_keep_their_values(self, count, impl):
+    old, new = (
+      jax.random.split(jax.random.key(n, impl=impl), n) for n in (4, count)
+    )
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ('x',))
+    new = jax.device_put(new, jax.NamedSharding(mesh, jax.P('x')))
+    data = jax.random.key_data
+    expected = np.concatenate([data(old), np.asarray(data(new))[4:]])[:count]
+    resize = checkpoints.resize('k', axis=-1)
+    for stored in (old, data(old)):
+      state = self.restore({'k': stored}, {'k': new}, transforms=resize).state
+      self.assertEqual(state['k'].dtype, new.dtype)
+      np.testing.assert_array_equal(data(state['k']), expected)
+
+  def test_a_fill_is_refused(self):
+    keys = jax.random.split(jax.random.key(0), 3)
+    resize = checkpoints.resize('k', fill=0)
+    with self.assertSays('PRNG keys', 'Leave out `fill`', error=Error):
+      self.restore({'k': keys[:2]}, {'k': keys}, transforms=resize)
+
+
 class StackTest(restore_test.RestoreCase):
   def test_keys(self):
     keys = jax.random.split(jax.random.key(0), 3)

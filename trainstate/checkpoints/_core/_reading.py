@@ -7,6 +7,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _threads
@@ -72,6 +73,8 @@ def assemble(
 
 def from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
   """Returns a region that this process's shards cover. It may be read-only."""
+  if _trees.is_key(array):
+    array = jax.random.key_data(array)
   shards = {}
   for shard in array.addressable_shards:
     held = _regions.bounded(shard.index, array.shape)

@@ -52,7 +52,8 @@ def resize(
     pattern: Matches paths of the target.
     axis: The only axis that may differ; by default any may.
     fill: The value of new elements. By default they keep the target's initial
-      values. With a `fill`, the new elements of slots are zero.
+      values. With a `fill`, the new elements of slots are zero. PRNG keys
+      take none, since all new keys would be the same.
 
   Returns:
     An entry for the `transforms` of `restore`.
