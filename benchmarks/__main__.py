@@ -14,6 +14,7 @@ NAMES = (
   'scale',
   'buckets',
   'runs',
+  'guard',
   'weights',
   'handover',
   'memory',

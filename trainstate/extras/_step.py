@@ -167,7 +167,7 @@ def _judged(
   norm, routine = _gradient_norm(state, grads), jnp.logical_not(finite)
   for scale in _parts.find(state, dynamic_scale.DynamicScale).values():
     routine &= scale.scale > 1
-  applied = finite
+  applied: bool | jax.Array = True
   for names, guard in guards.items():
     passed, guards[names] = _guard.judge(guard, value, norm, finite, routine)
     applied &= passed

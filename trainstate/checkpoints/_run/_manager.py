@@ -104,7 +104,6 @@ class CheckpointManager:
     self._run = _run_folder.RunFolder(_files.absolute(directory))
     self._saver = _saver.Saver(self._run, max_host_bytes, check_replicas)
     self._rated = self._preempted = self._wrote = False
-    self._iterator: iterators.Iterators | None = None  # For `roll_back`.
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -164,7 +163,6 @@ class CheckpointManager:
       options: dict[str, Any] = dict(
         metadata=metadata, metrics=metrics, iterator=iterator, select=select
       )
-      self._note_iterator(iterator)
       self._wrote = self._saver.save(step, tree, self._policy, options)
       if self._wrote:
         self._check_metrics(options['metrics'])
@@ -172,10 +170,6 @@ class CheckpointManager:
       # Once the program is ending, nothing may wait for the save later.
       if not threading.main_thread().is_alive():
         self.wait()
-
-  def _note_iterator(self, iterator: iterators.Iterators | None) -> None:
-    if iterator is not None:
-      self._iterator = iterator
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
     name = self._policy.best_metric
@@ -245,7 +239,7 @@ class CheckpointManager:
     step = _saver.as_step(step)
     self._saver.check_process()
     with self._saver.lock:
-      self._note_iterator(options.get('iterator'))
+      self._saver.note_iterator(options.get('iterator'))
       self._schedule.tick(step)
       self._preempted = self._schedule.preempted
       if not (is_due(step) or self._preempted):
@@ -289,7 +283,7 @@ class CheckpointManager:
       self._saver.settle()
       rules: dict[str, Any] = dict(options)
       step, iterator = rules.pop('step', None), rules.pop('iterator', None)
-      self._note_iterator(iterator)
+      self._saver.note_iterator(iterator)
       restorer = _restore.Restorer(
         target, _rules.Rules(**rules), iterator, group=group
       )
@@ -325,7 +319,7 @@ class CheckpointManager:
     margin: int = 0,
     *,
     iterator: iterators.Iterators | None = None,
-    **options: Any,
+    **options: Unpack[_rules.Options],
   ) -> _restore.Restored[T]:
     """Restores a healthy step of a diverged run, and deletes the later ones.
 
@@ -350,9 +344,9 @@ class CheckpointManager:
         later step cannot be deleted, as for `rewind`. Nothing is deleted then.
     """
     with self._saver.lock:
-      self._note_iterator(iterator)
+      self._saver.note_iterator(iterator)
       restored = _rollback.roll_back(
-        self._run, self._saver, state, margin, self._iterator, options
+        self._run, self._saver, state, margin, options
       )
       self._schedule.resumed(restored.step)
       return restored

@@ -36,10 +36,10 @@ def roll_back(
   saver: _saver.Saver,
   tree: Any,
   margin: int,
-  iterator: Any,
   options: Mapping[str, Any],
 ) -> _restore.Restored:
   """Carries out `CheckpointManager.roll_back`, on all hosts."""
+  iterator = saver.iterator
   with saver.jointly('roll back', '`roll_back`') as group:
     saver.wait()
     if not hasattr(margin, '__index__') or margin < 0:

@@ -31,6 +31,8 @@ class Saver:
 
   Attributes:
     lock: Held during each call of the manager, which any thread may make.
+    iterator: The last data iterator that the manager was given, whose position
+      a rollback has to store.
   """
 
   def __init__(
@@ -42,6 +44,7 @@ class Saver:
     _retention.check_count('max_host_bytes', max_host_bytes)
     self._run, self._max_host_bytes = run, max_host_bytes
     self._check_replicas = check_replicas
+    self.iterator: Any = None
     self._task: _background.Task | None = None
     self.lock = threading.RLock()
     self._inherited = False
@@ -72,6 +75,10 @@ class Saver:
     ):
       yield group
 
+  def note_iterator(self, iterator: Any) -> None:
+    if iterator is not None:
+      self.iterator = iterator
+
   def save(
     self,
     step: int,
@@ -92,6 +99,7 @@ class Saver:
       False if the step holds this tree already, so that nothing is written.
     """
     began = time.monotonic()
+    self.note_iterator(options.get('iterator'))
     with self.jointly('save to', '`manager.save`') as group:
       self.wait()
       step = as_step(step)
