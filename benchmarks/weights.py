@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+import safetensors.flax
 import safetensors.numpy
 
 from benchmarks import timing
@@ -168,7 +169,40 @@ def compare(file: pathlib.Path) -> None:
   )
 
 
+def tiny_tensors(file: pathlib.Path, _: str) -> None:
+  """Times a file in which the work for each tensor is all that counts."""
+  file, rng = file.with_name('tiny.safetensors'), np.random.default_rng(0)
+  tensors = {
+    f'layers.{n // 10}.w{n % 10}': rng.random((8, 8), np.float32)
+    for n in range(2000)
+  }
+  safetensors.numpy.save_file(tensors, file)
+  like = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in tensors.items()}
+  rivals = {
+    'load': lambda: checkpoints.load(file),
+    'safetensors.numpy': lambda: safetensors.numpy.load_file(file),
+    'restore': lambda: checkpoints.restore(file, like).state,
+    'safetensors.flax': lambda: safetensors.flax.load_file(file),
+  }
+
+  def seconds(name: str) -> float:
+    results = []
+    time = timing.seconds(lambda: results.append(rivals[name]()))
+    if name in ('restore', 'safetensors.flax'):
+      time += timing.seconds(lambda: jax.block_until_ready(results), False)
+    return time
+
+  times = timing.in_turn({k: lambda k=k: seconds(k) for k in rivals}, rounds=11)
+  for ours, theirs in (
+    ('load', 'safetensors.numpy'),
+    ('restore', 'safetensors.flax'),
+  ):
+    label = f'2,000 tiny tensors: {ours} / {theirs}'
+    timing.report(label, times[ours], times[theirs], '<= 2')
+
+
 TASKS = {
+  'tiny tensors': tiny_tensors,
   'compare': lambda file, _: compare(file),
   'load': measure_load,
   'load by hand': measure_load,

@@ -125,8 +125,11 @@ class Source:
     region = _regions.entire(leaf.data_shape) if region is None else region
     if 0 in _regions.extent(region):
       return np.zeros(_regions.extent(region), leaf.data_dtype)
-    with _errors.translated('read', f'`{path}` from {self.path}'):
+    try:
       return np.asarray(self._read(path, region))
+    except Exception:  # To word the message takes longer than a small read.
+      with _errors.translated('read', f'`{path}` from {self.path}'):
+        raise
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
     raise NotImplementedError

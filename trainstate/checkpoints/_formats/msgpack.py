@@ -108,7 +108,7 @@ class MsgpackSource(_source.Source):
     name = _files.check_name(
       spec.get('path') or spec['kvstore']['path'], self.path
     )
-    dtype = np.dtype(spec.get('dtype') or spec['metadata']['dtype'])
+    dtype = _leaves.named_dtype(spec.get('dtype') or spec['metadata']['dtype'])
     if dtype == np.uint16 and self._version in (1, 2):
       dtype = np.dtype('bfloat16')
     shape = spec['metadata']['shape']

@@ -247,8 +247,7 @@ def keys_of(names: Collection[str]) -> dict[str, tuple[str, ...]]:
     split[name] = tuple(
       map(_serialization.unescape, keys) if '%' in name else keys
     )
-  is_nested = any(len(keys) > 1 for keys in split.values())
-  if is_nested and _leaves.first_clash(split.values()):
+  if _leaves.first_clash(split.values()):
     return {name: (name,) for name in names}
   return split
 

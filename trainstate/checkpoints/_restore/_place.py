@@ -1,7 +1,7 @@
 """Reads planned arrays, each process its own part, and puts them on devices."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 import contextlib
 import functools
 from typing import Any
@@ -190,9 +190,11 @@ def _weakly_typed(array: Any) -> jax.Array:
 
 def _put(transfers: Sequence[_Transfer]) -> list[jax.Array]:
   """Puts host arrays on devices, in buffers that can be donated."""
-  arrays, shardings = [x for x, _ in transfers], [x for _, x in transfers]
-  results = jax.device_put(arrays, shardings if any(shardings) else None)
   # On CPU, JAX may take over an aligned host buffer, and cannot donate that.
+  # For a small array, it is cheaper to prevent this than to copy afterwards.
+  arrays = [_unaligned(x) if x.nbytes <= 64 << 10 else x for x, _ in transfers]
+  shardings = [sharding for _, sharding in transfers]
+  results = jax.device_put(arrays, shardings if any(shardings) else None)
   borrowed = [
     i
     for i, (array, result) in enumerate(zip(arrays, results))
@@ -201,10 +203,14 @@ def _put(transfers: Sequence[_Transfer]) -> list[jax.Array]:
     and _on_cpu(result)
     and result.unsafe_buffer_pointer() == address
   ]
-  copies = jax.device_put([results[i] for i in borrowed], may_alias=False)
-  for i, copy in zip(borrowed, copies):
-    results[i] = copy
+  for i in borrowed:
+    results[i] = jax.device_put(results[i], may_alias=False)
   return results
+
+
+def _unaligned(array: np.ndarray) -> np.ndarray:
+  """Returns a copy whose address is 8 bytes past that of a new allocation."""
+  return np.ndarray(array.shape, array.dtype, bytes(8) + array.tobytes(), 8)
 
 
 def _on_cpu(array: Any) -> bool:
@@ -259,7 +265,7 @@ def _read_all(
     stored = [jobs[path].feed.paths[0] for path in paths]
     return [[array] for array in source.read_many(stored)]
 
-  batches = list(_batches(source, jobs))
+  batches = _batches(source, jobs)
   reads = [(size, functools.partial(read, paths)) for size, paths in batches]
   values: dict[str, Any] = {}
   moving: list[jax.Array] = []
@@ -277,9 +283,9 @@ def _read_all(
 
 def _batches(
   source: _source.Source, jobs: Mapping[str, Job]
-) -> Iterator[tuple[int, list[str]]]:
-  """Yields the size and the paths of the jobs that are done together."""
-  # Large ones first, while there is room for their host copies. Those from one
+) -> list[tuple[int, list[str]]]:
+  """Returns the size and the paths of the jobs that are done together."""
+  # Large ones early, while there is room for their host copies. Those from one
   # stored array stay together, and small ones in the order of their packs.
   position = {path: i for i, path in enumerate(source.entries)}
   sizes = {path: job.nbytes for path, job in jobs.items()}
@@ -291,19 +297,20 @@ def _batches(
     first = jobs[path].feed.paths[0]
     return -(totals[first] // _reading.THREAD_BYTES), position[first]
 
-  size, batch = 0, []
+  small: list[tuple[int, list[str]]] = []
+  others = []
   for path in sorted(jobs, key=order):
     job = jobs[path]
     if not job.is_plain or totals[job.feed.paths[0]] >= _reading.THREAD_BYTES:
-      yield sizes[path], [path]
+      others.append((sizes[path], [path]))
       continue
-    size += sizes[path]
+    size, batch = (
+      small.pop() if small and small[-1][0] < _BATCH_BYTES else (0, [])
+    )
     batch.append(path)
-    if size >= _BATCH_BYTES:
-      yield size, batch
-      size, batch = 0, []
-  if batch:
-    yield size, batch
+    small.append((size + sizes[path], batch))
+  # A batch keeps the interpreter busy, so the first large reads run meanwhile.
+  return small[:1] + others + small[1:]
 
 
 @_trees.collector_paused()
