@@ -9,14 +9,12 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from trainstate._flax import _axes
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _adafactor
 from trainstate.optimizers import _base
-from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _selection
 from trainstate.optimizers._selection import Paths
 from trainstate.optimizers._selection import Selector
@@ -178,31 +176,9 @@ class MultiOptimizer(_base.OptimizerDef):
         member.set_param_axes(_selection.subtree(axes, paths))
 
   def _assign(self, tree: Any) -> list[tuple[Any, Paths]]:
-    """Each member, with the paths of its parameters."""
-    pairs = jax.tree.leaves_with_path(tree)
-    leaves = {_trees.names_of(path): x for path, x in pairs}
-    keys = {
-      _trees.names_of(path): tuple(map(_trees.key_of, path))
-      for path, _ in pairs
-    }
-    owner: dict[_trees.Names, int] = {}
-    result = []
-    for index, selector in enumerate(self.traversals):
-      paths = _selection.select(selector, leaves)
-      if not paths:
-        raise ValueError(
-          f'Member {index} of the MultiOptimizer, {selector!r}, matches no '
-          'parameter. A regex has to match a whole path, such as '
-          f'{"/".join(next(iter(leaves), ()))!r}.'
-        )
-      for path in paths:
-        if owner.setdefault(path, index) != index:
-          raise ValueError(
-            f'Members {owner[path]} and {index} of the MultiOptimizer overlap: '
-            f'both match `{"/".join(path)}`. Narrow one of them.'
-          )
-      result.append((self.sub_optimizers[index], {n: keys[n] for n in paths}))
-    return result
+    """Returns each member, with the paths of its parameters."""
+    paths = _selection.divide(tree, self.traversals)
+    return list(zip(self.sub_optimizers, paths))
 
   @property
   def _mirrors_params(self) -> bool:
@@ -321,7 +297,9 @@ class MultiOptimizer(_base.OptimizerDef):
     flat_grads = _trees.flatten(grads)
     if self.clip_by_global_norm is not None:
       frozen = frozen_paths(self, params)
-      flat_grads = _clipped(flat_grads, frozen, self.clip_by_global_norm)
+      flat_grads = _selection.clip_jointly(
+        flat_grads, frozen, self.clip_by_global_norm
+      )
     updated: dict[_trees.Names, Any] = {}
     slots = []
     for (paths, member), own in zip(self._members(params, state), hyper_params):
@@ -423,20 +401,3 @@ def frozen_paths(optimizer_def: Any, params: PyTree) -> set[_trees.Names]:
       member, _selection.subtree(leaves, paths)
     )
   return frozen
-
-
-def _clipped(
-  grads: dict[_trees.Names, Any], frozen: set[_trees.Names], limit: float
-) -> dict[_trees.Names, Any]:
-  """Scales the gradients that are used, so that their norm is within limit."""
-  used = {
-    names: jnp.asarray(x)
-    for names, x in grads.items()
-    if names not in frozen and not _leaf_kinds.is_integer(x)
-  }
-  # The squares of float16 or bfloat16 values would overflow or lose precision.
-  norm = optax.tree.norm(
-    [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in used.values()]
-  )
-  scale = limit / jnp.maximum(norm, limit)
-  return grads | {n: (x * scale).astype(x.dtype) for n, x in used.items()}

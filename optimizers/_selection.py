@@ -1,16 +1,19 @@
-"""Selects some of the parameters, by a regex or a Flax traversal."""
+"""Divides parameters and their gradients among several optimizers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 import functools
 import re
 from typing import Any, TypeAlias
 
 from flax import traverse_util
 import jax
+import jax.numpy as jnp
+import optax
 
 from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
+from trainstate.optimizers import _leaf_kinds
 
 #: Maps the path of each selected parameter to its keys, which may be integers.
 Paths: TypeAlias = dict[_trees.Names, tuple[Any, ...]]
@@ -57,6 +60,37 @@ def select(
   return [path for path, x in _trees.flatten(visited).items() if x is mark]
 
 
+def divide(tree: PyTree, selectors: Sequence[Selector]) -> list[Paths]:
+  """Returns the paths that each member of a `MultiOptimizer` selects.
+
+  Raises:
+    ValueError: If two members overlap, or one selects nothing.
+  """
+  pairs = jax.tree.leaves_with_path(tree)
+  leaves = {_trees.names_of(path): x for path, x in pairs}
+  keys = {
+    _trees.names_of(path): tuple(map(_trees.key_of, path)) for path, _ in pairs
+  }
+  owner: dict[_trees.Names, int] = {}
+  result = []
+  for index, selector in enumerate(selectors):
+    paths = select(selector, leaves)
+    if not paths:
+      raise ValueError(
+        f'Member {index} of the MultiOptimizer, {selector!r}, matches no '
+        'parameter. A regex has to match a whole path, such as '
+        f'{"/".join(next(iter(leaves), ()))!r}.'
+      )
+    for path in paths:
+      if owner.setdefault(path, index) != index:
+        raise ValueError(
+          f'Members {owner[path]} and {index} of the MultiOptimizer overlap: '
+          f'both match `{"/".join(path)}`. Narrow one of them.'
+        )
+    result.append({names: keys[names] for names in paths})
+  return result
+
+
 def extra_args_for(extra: Any, params: Any, paths: Paths) -> Any:
   """Restates a line search's arguments in terms of one member's parameters."""
   extra = dict(extra)
@@ -74,3 +108,20 @@ def extra_args_for(extra: Any, params: Any, paths: Paths) -> Any:
   for name in extra.keys() & {'value_fn', 'obj_fn'}:
     extra[name] = extra[name] and narrowed(extra[name])
   return extra
+
+
+def clip_jointly(
+  grads: dict[_trees.Names, Any], frozen: set[_trees.Names], limit: float
+) -> dict[_trees.Names, Any]:
+  """Scales the gradients that are used, so that their norm is within limit."""
+  used = {
+    names: jnp.asarray(x)
+    for names, x in grads.items()
+    if names not in frozen and not _leaf_kinds.is_integer(x)
+  }
+  # The squares of float16 or bfloat16 values would overflow or lose precision.
+  norm = optax.tree.norm(
+    [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in used.values()]
+  )
+  scale = limit / jnp.maximum(norm, limit)
+  return grads | {n: (x * scale).astype(x.dtype) for n, x in used.items()}

@@ -196,10 +196,10 @@ class Init:
       if not _honours(given, asked, leaf.ndim)
     ]
     if paths:
-      more = f' and {len(paths) - 5} more' if len(paths) > 5 else ''
+      shown = _trees.listing(paths, limit=5)
       warnings.warn(
         f'The partitioner does not keep the sharding that the function gave to '
-        f'{", ".join(paths[:5])}{more}. It keeps one that is on its own mesh, '
+        f'{shown}. It keeps one that is on its own mesh, '
         'is the last thing done to the array, and has no axis names against '
         'it. Name the axes, and give their rules as `logical_axis_rules`.',
         stacklevel=4,

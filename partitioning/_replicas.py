@@ -119,8 +119,5 @@ def _compare(
 
 
 def _named(devices: Sequence[jax.Device] | np.ndarray) -> str:
-  names = [
-    f'device {d.id} of process {d.process_index}' for d in devices[:_SHOWN]
-  ]
-  more = f' and {len(devices) - _SHOWN} more' if len(devices) > _SHOWN else ''
-  return ', '.join(names) + more
+  names = (f'device {d.id} of process {d.process_index}' for d in devices)
+  return _trees.listing(names, limit=_SHOWN)

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from trainstate._flax import _axes
 from trainstate._tree import _shardings
+from trainstate._tree import _trees
 
 #: Ordered `(logical axis, mesh axes)` pairs. Earlier ones take precedence.
 LogicalAxisRules: TypeAlias = _axes.Rules
@@ -135,11 +136,10 @@ def unknown_axis_message(
 ) -> str:
   names = [logical for logical, _ in rules]
   nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)
-  where = ', '.join(f'`{path}`' for path in paths[:5])
-  more = f' and {len(paths) - 5} more' if len(paths) > 5 else ''
+  where = _trees.listing((f'`{path}`' for path in paths), limit=5)
   hint = f" The nearest rule is for '{nearest[0]}'." if nearest else ''
   return (
-    f"No rule covers the axis '{name}' of {where}{more}, so it is not split."
+    f"No rule covers the axis '{name}' of {where}, so it is not split."
     f"{hint} If that is intended, add ('{name}', None) to `logical_axis_rules`."
   )
 

@@ -71,9 +71,9 @@ def warn_if_written(params: PyTree, model: Any) -> None:
     if tracing.differs(new, old):
       written.append('/'.join(names))
   if written:
-    more = f' and {len(written) - 1} more' if written[1:] else ''
+    paths = _trees.listing((f'`{path}`' for path in written), limit=1)
     warnings.warn(
-      f'The model has a new value for the parameter `{written[0]}`{more}, '
+      f'The model has a new value for the parameter {paths}, '
       'which `flax_mutables` does not keep. To keep it, call '
       '`state.replace_params` first, with the module or its parameters. To '
       'drop it, pass only the other variables, as in `nnx.state(model, '

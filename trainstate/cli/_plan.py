@@ -10,6 +10,7 @@ import jax
 from trainstate import memory
 from trainstate import partitioning
 from trainstate._state import _summary
+from trainstate._tree import _trees
 from trainstate.cli import _charts
 from trainstate.cli import _gin
 from trainstate.cli import _output
@@ -135,10 +136,10 @@ def _say_bars(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
 def _replicated(layout: memory.Layout) -> str:
   if not layout.replicated:
     return ''
-  path, size = max(layout.replicated.items(), key=lambda item: item[1])
-  more = len(layout.replicated) - 1
-  return f'{path} ({_summary.format_bytes(size)})' + f' and {more} more' * bool(
-    more
+  leaves = sorted(layout.replicated.items(), key=lambda item: -item[1])
+  return _trees.listing(
+    (f'{path} ({_summary.format_bytes(size)})' for path, size in leaves),
+    limit=1,
   )
 
 

@@ -4,6 +4,7 @@ import re
 
 from etils import epath
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _weights
 from trainstate.checkpoints._formats.native import step_folder
@@ -121,7 +122,7 @@ def explain(path: epath.Path) -> _errors.CheckpointError:
 
 
 def _few(names: list[str]) -> str:
-  return ', '.join(names[:8]) + (', ...' if len(names) > 8 else '')
+  return _trees.listing(names, limit=8)
 
 
 def _about_weights(path: epath.Path, found: list[epath.Path]) -> str:

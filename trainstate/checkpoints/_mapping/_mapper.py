@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import itertools
 import re
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _links
 from trainstate.checkpoints._mapping import _names
@@ -178,9 +179,8 @@ class Mapper:
     return 'allow_unused' if self._exporting else 'ignore'
 
   def _untaken(self, paths: list[str]) -> str:
-    more = f' and {len(paths) - 8} more' if len(paths) > 8 else ''
     return (
-      f'No rule takes {", ".join(paths[:8])}{more}.'
+      f'No rule takes {_trees.listing(paths, limit=8)}.'
       f'{self._nearest_rule(paths[0], "source")} To leave those out, match '
       f'them in `{self._argument}`.'
     )

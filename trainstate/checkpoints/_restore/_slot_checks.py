@@ -132,8 +132,7 @@ def training_weights(
 
 
 def _few(paths: list[str]) -> str:
-  first, *others = dict.fromkeys(paths)
-  return f'`{first}`' + (f' and {len(others)} more' if others else '')
+  return _trees.listing((f'`{x}`' for x in dict.fromkeys(paths)), limit=1)
 
 
 def _is_positive(count: Any) -> bool:
