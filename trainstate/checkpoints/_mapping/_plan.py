@@ -3,21 +3,18 @@
 from collections.abc import Iterable, Mapping
 import dataclasses
 import itertools
-import math
 import re
 import warnings
 
 import jax
-import numpy as np
 
-from trainstate._tree import _serialization
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _patterns
+from trainstate.checkpoints._mapping import _differences
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._mapping import _followers
 from trainstate.checkpoints._mapping import _params_only
 from trainstate.checkpoints._mapping import _precision
-from trainstate.checkpoints._mapping import _report
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _routes
 from trainstate.checkpoints._mapping import _rules
@@ -27,10 +24,8 @@ from trainstate.checkpoints._mapping import _target_slots
 Leaves = Mapping[str, _leaves.Leaf]
 
 _LAZY = ('none', 'empty_mapping')
-NEW_OPTIMIZER = 'To start a new optimizer, pass params_only=True.'
 _DOUBLED = (('float32', 'float64'), ('complex64', 'complex128'))
 _TRAINING_ONLY = ('state/param_states/', 'extras/', 'fields/')
-_SHOWN_PARTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +95,12 @@ class Plan:
     self.adopted: dict[str, list[str]] = {}
     self.unfilled: list[str] = []
     self.loads_slots = False
-    self.report = _report.Report()
-    self.problems = rules.problems(self._stored, self._wanted)
+    self._differences = _differences.Differences(
+      self._stored, self._wanted, self._router, rules.params_only
+    )
+    self.report = self._differences.report
+    self.problems = self._differences.problems
+    self.problems += rules.problems(self._stored, self._wanted)
     self._used: set[str] = set()
     self._passed_over: set[str | None] = set()
     self._followers = _followers.Followers(
@@ -113,14 +112,14 @@ class Plan:
     # A weight map names every leaf itself, and so needs no guess.
     if rules.params_only and self._ours.ambiguity and not rules.weight_map:
       self.problems.append(f'In the target, {self._ours.ambiguity}')
-      self._advise(
+      self._differences.advise(
         'params_only',
         'In place of params_only, name what keeps its value in '
         '`assignment_map`, with the source None.',
       )
     else:
       self._compare()
-      self._leave_view()
+      self._expand_quantised()
 
   def _compare(self) -> None:
     roles = {
@@ -134,13 +133,16 @@ class Plan:
         self._plan_stored(path, leaf)
     self.loads_slots = any(roles[path] == _leaves.SLOT for path in self.feeds)
     self._continue_counters()
-    self._check_shares()
+    self._differences.add_unread_parts(self._may_drop)
     self._check_scales()
-    self._list_differences()
-    self._check_something_loads(roles)
+    self._differences.add_unpaired(self._missing, self._surplus)
+    if not self.report.mismatched:
+      self._differences.check_something_loads(
+        roles, self.unfilled, self.adopted
+      )
 
-  def _leave_view(self) -> None:
-    """Restates the plan for codes and scales, which it saw as one leaf."""
+  def _expand_quantised(self) -> None:
+    """Lists the codes and scales of int8 slots, which were planned as one."""
     forms, report = self._forms, self.report
     self.feeds = forms.feeds(self.feeds)
     self.adopted = {k: forms.stored_paths(v) for k, v in self.adopted.items()}
@@ -153,15 +155,13 @@ class Plan:
     for path in (*self._allowed_missing, *self._missing):
       feed = self._followers.count(path)
       if feed and path in self._missing:
-        self._advise('allow_missing', _followers.COUNTER_NOTE.format(path=path))
+        self._differences.advise(
+          'allow_missing', _followers.COUNTER_NOTE.format(path=path)
+        )
       elif feed:
         self.report.kept.remove(path)
         self._load(path, feed)
         warnings.warn(_followers.COUNTER_NOTE.format(path=path), stacklevel=2)
-
-  def _advise(self, argument: str, sentence: str) -> None:
-    lines = self.report.advice.get(argument, '').splitlines()
-    self.report.advice[argument] = '\n'.join(dict.fromkeys([*lines, sentence]))
 
   def _plan_wanted(self, path: str, role: str) -> None:
     loader = self._router.loader
@@ -177,7 +177,9 @@ class Plan:
       return self._plan_absent(path, absent.path)
     except _feeds.Misfit as misfit:
       self._used.update(misfit.paths)
-      return self._mismatch(path, f'`{path}` cannot be rearranged. {misfit}')
+      return self._differences.add(
+        path, f'`{path}` cannot be rearranged. {misfit}'
+      )
     self._used.update(feed.paths)
     self._followers.uncast[path] = feed
     if self._followers.is_integer_average(path):
@@ -187,8 +189,8 @@ class Plan:
 
   def _plan_absent(self, path: str, source: str) -> None:
     self.absent[path] = source
-    void = _nearest_void(self._stored, source)
-    lazy = void is not None and self._stored[void].kind in (*_LAZY, 'unused')
+    empty = _nearest_empty(self._stored, source)
+    lazy = empty is not None and self._stored[empty].kind in (*_LAZY, 'unused')
     is_master = _precision.is_master(path, self._ours)
     if lazy and not self._ours.is_trained(path):
       self.unfilled.append(path)
@@ -199,7 +201,7 @@ class Plan:
     elif self._rules.cast and is_master and self._followers.copy(path):
       self._keep(path)
     elif source != path and self._ours.owner(path) is None:
-      self._mismatch(
+      self._differences.add(
         path,
         f"Parameter '{source}' does not exist in restore checkpoint. It is the "
         f'source of `{path}`.',
@@ -233,7 +235,7 @@ class Plan:
       if raw == (want.data_shape, want.data_dtype):
         return feed
     if have.shape != want.shape:
-      self._refuse_shape(path, have.shape)
+      self._differences.add_shape(path, have.shape)
       return None
     if have.dtype == want.dtype and not self._forms.recodes(feed, path):
       return feed
@@ -268,7 +270,7 @@ class Plan:
       if widens and slots.is_kept_exact(path):
         self.report.cast[path] = f'{old} to {new}'
         return feed.astype(want.dtype)
-    self._mismatch(
+    self._differences.add(
       path,
       f'Dtype of `{path}` in checkpoint ({old}) does not match '
       f'expected ({new}).',
@@ -279,36 +281,10 @@ class Plan:
     )
     return None
 
-  def _refuse_shape(self, path: str, stored: tuple[int, ...]) -> None:
-    wanted = self._wanted[path].shape
-    message = _serialization.shape_message(path, stored, wanted)
-    argument, advice = (
-      'transforms',
-      'To cut or grow an array, pass a `checkpoints.resize` in `transforms`; '
-      'to start it afresh, map it to None in `assignment_map`.',
-    )
-    self._mismatch(path, message, argument, advice)
-    if stored == wanted[::-1]:
-      self._advise(
-        'weight_map', 'To load a transposed array, use `weight_map`.'
-      )
-
-  def _mismatch(
-    self, path: str, message: str, argument: str = '', advice: str = ''
-  ) -> None:
-    self.report.mismatched[path] = message
-    self.problems.append(message)
-    if self._ours.owner(path) in self.report.mismatched:
-      return
-    if advice:
-      self._advise(argument, advice)
-    if self._ours.role(path) == _leaves.SLOT:
-      self._advise('params_only', NEW_OPTIMIZER)
-
   def _plan_stored(self, path: str, leaf: _leaves.Leaf) -> None:
     """Decides on a stored entry that no value of the target asked for."""
-    void = _nearest_void(self._wanted, path)
-    kind = None if void is None else self._wanted[void].kind
+    empty = _nearest_empty(self._wanted, path)
+    kind = None if empty is None else self._wanted[empty].kind
     skipped = (
       kind == 'unused'
       or path in self._passed_over
@@ -320,12 +296,12 @@ class Plan:
       )
     )
     lazy = kind in _LAZY and not skipped and not self._router.loader
-    if lazy and void is not None and self._rules.params_only:
+    if lazy and empty is not None and self._rules.params_only:
       # The target's role counts too, as the stored one may be a guess.
-      lazy = self._ours.role(void) not in (_leaves.CACHE, _leaves.RANDOM)
+      lazy = self._ours.role(empty) not in (_leaves.CACHE, _leaves.RANDOM)
       skipped = not lazy
-    if lazy and void is not None and not self._ours.is_trained(void):
-      return self._adopt(void, path, leaf)
+    if lazy and empty is not None and not self._ours.is_trained(empty):
+      return self._adopt(empty, path, leaf)
     if not leaf.is_value:
       return None
     stored = self._stored, self._theirs, self._rules.cast
@@ -339,39 +315,25 @@ class Plan:
       return True
     return _allowed([*self._rules.unused, *fresh], path, self._theirs)
 
-  def _adopt(self, void: str, path: str, leaf: _leaves.Leaf) -> None:
-    if path == void and not leaf.is_value:
+  def _adopt(self, empty: str, path: str, leaf: _leaves.Leaf) -> None:
+    if path == empty and not leaf.is_value:
       return
-    name = _leaves.foreign_container(leaf, len(self._wanted[void].keys))
+    name = _leaves.foreign_container(leaf, len(self._wanted[empty].keys))
     if name is None:
-      self.adopted.setdefault(void, []).append(path)
+      self.adopted.setdefault(empty, []).append(path)
       if leaf.is_value:
         self.report.loaded.append(path)
     elif self._may_drop(path) or not leaf.is_value:
-      self.report.dropped.extend([path] * leaf.is_value)
-    elif void not in self.report.mismatched:
-      self._mismatch(
-        void,
-        f'`{void}` is stored as a tree with a {name} in it, and the target has '
-        'nothing there to build one from.',
+      if leaf.is_value:
+        self.report.dropped.append(path)
+    elif empty not in self.report.mismatched:
+      self._differences.add(
+        empty,
+        f'`{empty}` is stored as a tree with a {name} in it, and the target '
+        'has nothing there to build one from.',
         'target',
         'Give the target a value of that type, which may be abstract, or '
         '`trainstate.UNUSED` to leave it unread.',
-      )
-
-  def _check_shares(self) -> None:
-    """Finds stored arrays of which the target takes only some parts."""
-    for (path, counts), taken in self._router.shares.items():
-      if len(taken) == math.prod(counts) or self._may_drop(path):
-        continue
-      left = (at for at in np.ndindex(*counts) if at not in taken)
-      shown = itertools.islice(left, _SHOWN_PARTS)
-      rest = [at if len(at) > 1 else at[0] for at in shown]
-      what = 'parts' if self._router.loader else 'layers'
-      self.report.mismatched[path] = f'The target lacks the {what} {rest}.'
-      self.problems.append(f'Not in the target: {what} {rest} of {path}')
-      self._advise(
-        'allow_unused', f'To leave {what} unread, pass them in `allow_unused`.'
       )
 
   def _check_scales(self) -> None:
@@ -389,69 +351,9 @@ class Plan:
     if problem := _scales.check(self._stored, reads, computed):
       self.problems.append(problem)
 
-  def _list_differences(self) -> None:
-    sides = (
-      (self._missing, self._ours, self._wanted, 'checkpoint', 'allow_missing'),
-      (self._surplus, self._theirs, self._stored, 'target', 'allow_unused'),
-    )
-    for paths, roles, leaves, side, argument in sides:
-      if not paths:
-        continue
-      self.report.mismatched.update(dict.fromkeys(paths, f'Not in the {side}.'))
-      self.problems.append(
-        f'Not in the {side}: {_report.listing(paths, roles)}'
-      )
-      values = [path for path, leaf in leaves.items() if leaf.is_value]
-      effect = {
-        'allow_missing': 'start those from their initial values',
-        'allow_unused': 'leave the stored ones unread',
-      }[argument]
-      if any(_precision.is_master(path, roles) for path in paths):
-        self._advise('cast', 'To add or drop master weights, pass cast=True.')
-      patterns = _report.suggestion(paths, roles, values)
-      self._advise(argument, f'To {effect}, pass {argument}={patterns}.')
-      if any(
-        roles.role(p) == _leaves.SLOT for p in _report.principals(paths, roles)
-      ):
-        self._advise('params_only', NEW_OPTIMIZER)
-    if self._surplus and self._rules.params_only and self._theirs.ambiguity:
-      self._advise(
-        'allow_unused', f'In the checkpoint, {self._theirs.ambiguity}'
-      )
-    if self._router.loader:
-      for line in self._router.loader.explain(self._missing, self._surplus):
-        self._advise('weight_map', line)
-    elif self._missing and self._surplus:
-      self._advise(
-        'assignment_map',
-        'To load a leaf from another path, pass `assignment_map`; for scanned '
-        'layers, a `stack` or an `unstack` in `transforms`.',
-      )
 
-  def _check_something_loads(self, roles: Mapping[str, str]) -> None:
-    if self.report.mismatched:
-      return
-    stored = [path for path, leaf in self._stored.items() if leaf.is_value]
-    needed = {path for path, role in roles.items() if role == _leaves.PARAMETER}
-    if not needed or _leaves.PARAMETER not in map(self._theirs.role, stored):
-      needed = {path for path, role in roles.items() if role != _leaves.STEP}
-      needed -= set(self.unfilled)
-      if self.adopted:
-        return
-    loaded = self.report.loaded
-    if needed.isdisjoint(loaded) if needed else stored and not loaded:
-      self.problems.append(
-        'Nothing would be loaded, or no parameter: the checkpoint has paths '
-        f'such as {next(iter(stored), None)!r}, and the target such as '
-        f'{min(needed, default=None)!r}.'
-      )
-      self._advise(
-        'assignment_map', 'If they differ in a prefix, pass `assignment_map`.'
-      )
-
-
-def _nearest_void(leaves: Leaves, path: str) -> str | None:
-  """The entry at or above `path`, if there is one and it holds nothing."""
+def _nearest_empty(leaves: Leaves, path: str) -> str | None:
+  """Returns the nearest entry at or above `path`, if it holds no value."""
   for candidate in (path, *_patterns.ancestors(path), ''):
     leaf = leaves.get(candidate)
     if leaf is not None and (candidate or not path or not leaf.keys):
