@@ -2,26 +2,24 @@
 
 import abc
 from collections.abc import Mapping
-import copy
 import dataclasses
 import inspect
 import typing
 from typing import Any, NoReturn, Self, TypeAlias
-import warnings
 
 from flax import core
 import jax
 import jax.numpy as jnp
 
 from trainstate import optimizers
-from trainstate._flax import _axes
 from trainstate._flax import _module
 from trainstate._flax import _variables
-from trainstate._flax import _writes
 from trainstate._state import _base
 from trainstate._state import _gradients
 from trainstate._state import _interface
 from trainstate._state import _logical_axes
+from trainstate._state import _mutables
+from trainstate._state import _restoring
 from trainstate._state import _steady
 from trainstate._state import _subclasses
 from trainstate._state._base import EMPTY_DICT
@@ -104,8 +102,8 @@ class TrainState(_Members, abc.ABC):
     Args:
       optimizer_def: The optimizer, or `None` for an `InferenceState`.
       model_variables: The result of `model.init`, an `nnx.Module` or an
-        `nnx.State`; or any pytree as `{'params': model}`. Its functions, and
-        all but the arrays of an Equinox module, are static and not trained.
+        `nnx.State`; or any pytree as `{'params': model}`. Its functions and
+        strings, and all but the arrays of an Equinox module, are static.
       extras: Named pytrees to carry along; see `trainstate.extras`.
       wrt: The parameters to train, by default all: an NNX filter, or a regex
         for a whole path, in which a '/' inside a key may be spelt '%2F' as in a
@@ -117,7 +115,7 @@ class TrainState(_Members, abc.ABC):
     Raises:
       TypeError: If the optimizer or the variables are of the wrong kind.
       ValueError: If there are no parameters, `wrt` matches none, or axis names
-        are missing or do not fit the mesh in force.
+        are missing or do not fit the current mesh.
 
     Examples:
       >>> from flax import nnx
@@ -192,7 +190,7 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
         optimizer_def, wrt, read.params, model_variables
       )
     return cls._of_model(
-      _with_axes(optimizer_def, read).create(
+      _logical_axes.given_to(optimizer_def, read).create(
         _shardings.on_devices(read.params)
       ),
       model=model_variables,
@@ -224,7 +222,9 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
       schedule-free optimizer, which evaluates an average.
     """
     params = self._optimizer.target
-    if _has_values(params) and _has_values(self._optimizer.state):
+    parts = map(jax.tree.leaves, (params, self._optimizer.state))
+    # An abstract or a donated state has no values to compute the average from.
+    if all(part and all(map(_trees.has_value, part)) for part in parts):
       params = _multi.evaluation_params(
         self._optimizer.optimizer_def, params, self._optimizer.state
       )
@@ -237,24 +237,7 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
     return {**self._optimizer.state_dict(), **side}
 
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
-    side = ('flax_mutables', 'extras', 'fields')
-    main = {k: v for k, v in state_dict.items() if k not in side}
-    if jax.tree.leaves(self.flax_mutables):
-      known = _trees.flatten_specs(self.state_dict()['flax_mutables'])
-      given = _trees.flatten(state_dict.get('flax_mutables'))
-      unknown = [n for n in given if _trees.find_prefix(known, n) is None]
-      _serialization.check_keys(
-        'flax_mutables', (), ['/'.join(n) for n in unknown]
-      )
-    state = self
-    if self._static_params and 'target' in main:
-      target = main['target']
-      state = self.replace_params(
-        _serialization.from_state_dict(self.params, target, 'target')
-      )
-      main['target'] = _serialization.to_state_dict(state._optimizer.target)
-    state = state.replace(_optimizer=state._optimizer.restore_state(main))
-    return state._restore_side_parts(state_dict)
+    return _restoring.training_state(self, state_dict)
 
   def replace_params(self, params: PyTree) -> Self:
     params = self._plain_params(params)
@@ -288,42 +271,8 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
       learning_rate=learning_rate,
       **extra,
     )
-    state = self._with_collections(flax_mutables, overwritten)
+    state = _mutables.after_step(self, flax_mutables, overwritten)
     return state.replace(_optimizer=optimizer)
-
-  def _plain_gradients(self, grads: PyTree) -> tuple[PyTree, PyTree]:
-    """A gradient for every parameter, and fp8's next values or `None`."""
-    if _variables.is_nnx(grads) and not self._is_nnx_form(grads):
-      return grads, None
-    grads, overwritten = _variables.split_gradients(grads)
-    grads = _gradients.without_static(grads, self._static_params)
-    return _gradients.with_frozen(grads, self._optimizer), overwritten
-
-  def _with_collections(self, given: PyTree, overwritten: PyTree) -> Self:
-    """Replaces the collections that a step changed, and keeps the others."""
-    state = self
-    if given is not None:
-      _writes.hand_out(self.params)
-      state = self.replace_flax_mutables(given)
-    old = self.flax_mutables or {}
-    new = {} if given is None else state.flax_mutables
-    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
-      return state
-    new = {name: tree for name, tree in new.items() if name != 'params'}
-    if overwritten is not None:
-      new[_variables.OVERWRITTEN] = overwritten
-    elif _variables.OVERWRITTEN in old.keys() - new.keys():
-      warnings.warn(
-        f"The fp8 scales in '{_variables.OVERWRITTEN}' do not change. "
-        'Differentiate with respect to `state.variables()`, and pass that as '
-        'the gradient; or pass their new values in `flax_mutables`.',
-        stacklevel=3,
-      )
-    if not new:
-      return self
-    merged = _variables.plain_mutables({**old, **new}, self.flax_mutables)
-    merged = _steady.mutables(merged, old, state.flax_mutables_axes)
-    return state.replace(flax_mutables=merged)
 
   @_trees.collector_paused()
   def as_logical_axes(self) -> Self:
@@ -416,21 +365,7 @@ class InferenceState(TrainState, _base.StateBase):
     return _serialization.to_state_dict({**main, **self._side_parts()})
 
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
-    if 'target' not in state_dict or 'step' not in state_dict.get('state', {}):
-      raise ValueError(
-        'A state dict needs `target` and `state/step`; this one has '
-        f'{sorted(state_dict)}.'
-      )
-    # A training state's dict fits too: what only training needs is passed by.
-    side = {'flax_mutables': state_dict.get('flax_mutables')}
-    for name, own in self._side_parts().items():
-      if name not in side:
-        given = state_dict.get(name, {})
-        side[name] = {key: given[key] for key in own if key in given}
-    return self._restore_side_parts(side).replace(
-      step=state_dict['state']['step'],
-      params=_base.adopt(self.params, state_dict['target'], 'target'),
-    )
+    return _restoring.inference_state(self, state_dict)
 
   def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
     state = self.restore_state(state_dict)  # It freezes the parameters.
@@ -447,30 +382,6 @@ class InferenceState(TrainState, _base.StateBase):
     axes = _logical_axes.of_params(self)
     side = _logical_axes.of_side_parts(self, axes, **self._own_fields())
     return side.replace(step=None, params=axes)
-
-
-def _with_axes(optimizer_def: Any, read: _variables.Variables) -> Any:
-  """Tells an optimizer that asks for them the parameters' axis names."""
-  table = _axes.in_collection(read.params, read.params_axes)
-  axes = {names: table.get(names) for names in _trees.flatten(read.params)}
-  optimizer_def = _multi.for_model(optimizer_def, axes)
-  if not hasattr(optimizer_def, 'set_param_axes'):
-    return optimizer_def
-  if read.params_axes is None:
-    raise ValueError(
-      'The optimizer supports params_axes for model-based partitioning, '
-      'but the model is not emitting them.'
-    )
-  optimizer_def.set_param_axes(_axes.specs(read.params, table, 'names'))
-  # The caller's def changes again when it meets another model.
-  ours = isinstance(optimizer_def, optimizers.OptimizerDef)
-  return copy.copy(optimizer_def) if ours else optimizer_def
-
-
-def _has_values(tree: PyTree) -> bool:
-  """Whether `tree` holds arrays that are neither abstract nor donated."""
-  leaves = jax.tree.leaves(tree)
-  return bool(leaves) and all(map(_trees.has_value, leaves))
 
 
 def _for_inference(state: _base.StateBase, params: PyTree) -> InferenceState:

@@ -8,7 +8,6 @@ from typing import Any, Self
 from flax import core
 from flax import serialization as flax_serialization
 from flax import struct
-import jax
 
 from trainstate._flax import _module
 from trainstate._flax import _nnx
@@ -32,11 +31,6 @@ EMPTY_DICT: core.FrozenDict = core.freeze({})
 def static_field() -> Any:
   """Returns a field for what a state keeps of its model, beside the arrays."""
   return struct.field(pytree_node=False, default=None, kw_only=True)
-
-
-def adopt(like: PyTree, given: PyTree, path: str) -> PyTree:
-  tree = _serialization.from_state_dict(like, given, path, adopt=True)
-  return core.freeze(tree) if isinstance(tree, dict) else tree
 
 
 @typing.dataclass_transform(
@@ -231,6 +225,14 @@ class StateBase(_interface.Interface):
       self._graph.check_ties({**self.flax_mutables, 'params': params})
     return params
 
+  def _plain_gradients(self, grads: PyTree) -> tuple[PyTree, PyTree]:
+    """Returns a gradient for each parameter, and fp8's next values if any."""
+    if _variables.is_nnx(grads) and not self._is_nnx_form(grads):
+      return grads, None
+    grads, overwritten = _variables.split_gradients(grads)
+    grads = _gradients.without_static(grads, self._static_params)
+    return _gradients.with_frozen(grads, self._optimizer), overwritten
+
   def _own_fields(self) -> dict[str, PyTree]:
     """The pytree fields that a subclass added."""
     # The library's class is the last in the order to be a dataclass.
@@ -253,28 +255,6 @@ class StateBase(_interface.Interface):
       flax_mutables=self.flax_mutables, extras=self.extras, fields=fields
     )
     return {name: part for name, part in parts.items() if part}
-
-  def _restore_side_parts(self, state_dict: Mapping[str, Any]) -> Self:
-    own = self._side_parts()
-
-    def restore(name: str) -> Any:
-      like, given = own.get(name, {}), state_dict.get(name, {})
-      if like is _serialization.UNUSED:
-        return like
-      _serialization.check_keys(name, like, given)
-      return {
-        key: _serialization.from_state_dict(
-          value, given[key], f'{name}/{key}', adopt=not jax.tree.leaves(value)
-        )
-        for key, value in like.items()
-      }
-
-    mutables = state_dict.get('flax_mutables') or EMPTY_DICT
-    return self.replace(
-      flax_mutables=adopt(self.flax_mutables, mutables, 'flax_mutables'),
-      extras=restore('extras'),
-      **restore('fields'),
-    )
 
   def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
     """`restore_state`, with the parameters in the containers that they had."""

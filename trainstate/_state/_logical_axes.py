@@ -1,5 +1,6 @@
 """The logical axes of a state's parts, and where a new state lies."""
 
+import copy
 from typing import Any, TypeVar
 
 import jax
@@ -11,10 +12,29 @@ from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base as optimizer_base
+from trainstate.optimizers import _multi
 from trainstate.partitioning import _jit
 from trainstate.partitioning import _specs
 
 State = TypeVar('State')
+
+
+def given_to(optimizer_def: Any, read: _variables.Variables) -> Any:
+  """Tells an optimizer that asks for them the parameters' axis names."""
+  table = _axes.in_collection(read.params, read.params_axes)
+  axes = {names: table.get(names) for names in _trees.flatten(read.params)}
+  optimizer_def = _multi.for_model(optimizer_def, axes)
+  if not hasattr(optimizer_def, 'set_param_axes'):
+    return optimizer_def
+  if read.params_axes is None:
+    raise ValueError(
+      'The optimizer supports params_axes for model-based partitioning, '
+      'but the model is not emitting them.'
+    )
+  optimizer_def.set_param_axes(_axes.specs(read.params, table, 'names'))
+  # The caller's def changes again when it meets another model.
+  ours = isinstance(optimizer_def, optimizer_base.OptimizerDef)
+  return copy.copy(optimizer_def) if ours else optimizer_def
 
 
 def of_optimizer(optimizer: Any, params_axes: PyTree) -> tuple[Any, PyTree]:

@@ -1,0 +1,40 @@
+"""Updates a state's mutable collections at the end of a step."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+import warnings
+
+from trainstate._flax import _variables
+from trainstate._flax import _writes
+from trainstate._state import _base
+from trainstate._state import _steady
+from trainstate._tree._types import PyTree
+
+State = TypeVar('State', bound=_base.StateBase)
+
+
+def after_step(before: State, given: PyTree, overwritten: PyTree) -> State:
+  """Replaces the collections that a step changed, and keeps the others."""
+  state = before
+  if given is not None:
+    _writes.hand_out(getattr(before, 'params', None))
+    state = before.replace_flax_mutables(given)
+  old = before.flax_mutables or {}
+  new = {} if given is None else state.flax_mutables
+  if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+    return state
+  new = {name: tree for name, tree in new.items() if name != 'params'}
+  if overwritten is not None:
+    new[_variables.OVERWRITTEN] = overwritten
+  elif _variables.OVERWRITTEN in old.keys() - new.keys():
+    warnings.warn(
+      f"The fp8 scales in '{_variables.OVERWRITTEN}' do not change. "
+      'Differentiate with respect to `state.variables()`, and pass that as '
+      'the gradient; or pass their new values in `flax_mutables`.',
+      stacklevel=3,
+    )
+  if not new:
+    return before
+  merged = _variables.plain_mutables({**old, **new}, before.flax_mutables)
+  merged = _steady.mutables(merged, old, state.flax_mutables_axes)
+  return state.replace(flax_mutables=merged)
