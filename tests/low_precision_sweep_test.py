@@ -35,8 +35,9 @@ OPTIMIZERS = {
   **{
     name: functools.partial(optax_catalogue.OPTIMIZERS[name], rate=rate)
     for name, rate in RATES.items()
+    if name in optax_catalogue.OPTIMIZERS  # Older releases of optax have fewer.
   },
-  'dpsgd': lambda: optax.contrib.dpsgd(0.3, 1.0, 0.01, key=0),
+  'dpsgd': lambda: optax.contrib.dpsgd(0.3, 1.0, 0.01, 0),
   'noisy_sgd': lambda: optax.noisy_sgd(0.3, eta=1e-4, key=0),
   'schedule_free': lambda: optax.contrib.schedule_free(optax.sgd(0.3), 0.3),
 }

@@ -29,6 +29,8 @@ def _optimizers():
         and not name.startswith('scale_by')  # Each is part of an optimizer.
       ):
         found[name] = lambda f=factory, rate=0.01: f(learning_rate=rate)
+  if 'galore' in found:  # optax 0.2.6 lacks it.
+    found['galore'] = lambda: contrib.galore(0.01, rank=4)
   return found | {
     'noisy_sgd': lambda: optax.noisy_sgd(0.01, key=0),
     'polyak_sgd': optax.polyak_sgd,
@@ -36,7 +38,6 @@ def _optimizers():
     'adafactor_factored': lambda: optax.adafactor(
       0.01, min_dim_size_to_factor=8, momentum=0.9
     ),
-    'galore': lambda: contrib.galore(0.01, rank=4),
     'dog': contrib.dog,
     'dowg': contrib.dowg,
     'mechanize': lambda: contrib.mechanize(adam),
@@ -44,7 +45,7 @@ def _optimizers():
     'schedule_free': lambda: contrib.schedule_free(optax.sgd(0.01), 0.01),
     'reduce_on_plateau': lambda: optax.chain(adam, contrib.reduce_on_plateau()),
     'split_real_and_imaginary': lambda: contrib.split_real_and_imaginary(adam),
-    'dpsgd': lambda: contrib.dpsgd(0.01, 1.0, 0.1, key=0),
+    'dpsgd': lambda: contrib.dpsgd(0.01, 1.0, 0.1, 0),
     'masked': lambda: optax.masked(adam, _matrices),
     'mask_on_sizes': lambda: optax.masked(
       optax.adafactor(0.01, min_dim_size_to_factor=8),

@@ -45,7 +45,7 @@ def _recorded_optimizers():
   return {
     **{name: getattr(optimizers, name)(0.1) for name in plain.split()},
     'noisy_sgd': optimizers.noisy_sgd(0.1, key=0),
-    'dpsgd': optimizers.dpsgd(0.1, 1.0, 0.1, key=0),
+    'dpsgd': optimizers.dpsgd(0.1, 1.0, 0.1, 0),
     'sgd_momentum': optimizers.sgd(0.1, momentum=0.9),
     'rmsprop_centered': optimizers.rmsprop(0.1, centered=True, momentum=0.9),
     'adamw_schedule_mask': optimizers.adamw(schedule, mask=_matrices),

@@ -256,9 +256,11 @@ class MissingSlotsTest(Case):
     (optax.contrib.schedule_free_adamw(0.1), 'z'),
     (optax.contrib.dog(), 'init_params'),
     (optax.contrib.prodigy(), 'params0'),
-    (optax.contrib.madgrad(0.1), 'x0'),
     (optax.contrib.cocob(), 'init_particles'),
     (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)), 'cache'),
+    *[(optax.contrib.madgrad(0.1), 'x0')]
+    if hasattr(optax.contrib, 'madgrad')
+    else [],
   )
   def test_a_copy_of_the_weights_starts_from_the_restored_ones(self, tx, name):
     state = self.resumed(optax.sgd(0.5), tx, params_only=True)

@@ -133,7 +133,8 @@ def of_box(box: Any) -> Axes | None:
 
 def _of_variable(variable: Any) -> Axes | None:
   metadata = variable.get_metadata()
-  names = metadata.get('out_sharding')
+  # Flax 0.12.3 has the second name for it.
+  names = metadata.get('out_sharding', metadata.get('sharding_names'))
   if names is None and 'optimizer_sharding' not in metadata:
     return None
   rank = rank_of(variable.get_raw_value())

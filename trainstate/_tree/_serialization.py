@@ -380,7 +380,7 @@ def _checked_leaf(like: Any, leaf: Any, path: str) -> Any:
     return leaf
   raw = isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype == np.uint32
   if raw and _trees.is_key(like) and leaf.ndim > like.ndim:
-    leaf = jax.random.wrap_key_data(leaf, dtype=like.dtype)
+    leaf = _trees.wrap_key_data(leaf, like.dtype)
   if tuple(leaf.shape) != tuple(like.shape):
     raise ValueError(shape_message(path, leaf.shape, like.shape))
   return leaf

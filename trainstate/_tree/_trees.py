@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 import contextlib
+import functools
 import gc
 from typing import Any
 
@@ -139,6 +140,28 @@ def is_key(leaf: Any) -> bool:
   return is_array(leaf) and jax.dtypes.issubdtype(
     leaf.dtype, jax.dtypes.prng_key
   )
+
+
+@functools.cache
+def key_dtype(implementation: str) -> Any:
+  """Like `jax.random.key_dtype`, which JAX 0.8 lacks."""
+  return jax.eval_shape(lambda: jax.random.key(0, impl=implementation)).dtype
+
+
+def wrap_key_data(data: Any, dtype: Any) -> jax.Array:
+  """Like `jax.random.wrap_key_data`, which in JAX 0.8 takes no dtype."""
+  return jax.random.wrap_key_data(data, impl=_key_implementation(dtype))
+
+
+@functools.cache
+def _key_implementation(dtype: Any) -> Any:
+  # JAX tells the implementation of a key, and tracing gives us one for free.
+  found = []
+  jax.eval_shape(
+    lambda key: found.append(jax.random.key_impl(key)),
+    jax.ShapeDtypeStruct((), dtype),
+  )
+  return found[0]
 
 
 def same_values(a: Any, b: Any) -> bool:

@@ -140,7 +140,7 @@ class Job:
         dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
       )
     if self._leaf.kind == 'key':
-      return jax.random.wrap_key_data(result, dtype=self._leaf.dtype)
+      return _trees.wrap_key_data(result, self._leaf.dtype)
     return _weakly_typed(result) if self.feed.leaf.weak else result
 
   def after_exchange(self, shares: jax.Array) -> jax.Array:

@@ -125,7 +125,7 @@ def _check_dtype(name: str, dtype: Any) -> None:
 def _like(data: jax.Array, like: Any) -> jax.Array:
   """A result with the key type and the sharding of the target's leaf."""
   if _trees.is_key(like):
-    data = jax.random.wrap_key_data(data, dtype=like.dtype)
+    data = _trees.wrap_key_data(data, like.dtype)
   is_traced = isinstance(like, jax.core.Tracer)
   sharding = None if is_traced else _targets.sharding_of(like)
   return data if sharding is None else jax.device_put(data, sharding)

@@ -7,11 +7,11 @@ import json
 from typing import Any
 
 from etils import epath
-import jax
 import numpy as np
 import xxhash
 
 from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
@@ -199,7 +199,7 @@ def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
       keys, containers, record['shape'], record['dtype'], file
     )
     shape, value = array.shape, record.get('implementation')
-    dtype = jax.random.key_dtype(value) if kind == 'key' else array.dtype
+    dtype = _trees.key_dtype(value) if kind == 'key' else array.dtype
   elif kind not in _VOID_KINDS:
     raise ValueError(f'a leaf is of the unknown kind {kind!r:.40}')
   if axes is not None:

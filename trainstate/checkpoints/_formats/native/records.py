@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from etils import epath
-import jax
 import numpy as np
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._core import _leaves
@@ -48,6 +48,6 @@ def _decode(data: bytes, file: Any) -> Any:
       value = flat.reshape(leaf.data_shape).copy()
       offset += leaf.nbytes
     if leaf.kind == 'key':
-      value = jax.random.wrap_key_data(value, dtype=leaf.dtype)
+      value = _trees.wrap_key_data(value, leaf.dtype)
     items.append((leaf, value[()] if leaf.kind == 'numpy_scalar' else value))
   return _leaves.nest(items, typed=True)
