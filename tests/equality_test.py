@@ -1,5 +1,6 @@
 """Static data shares a compilation only if it is known to be equal."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -9,6 +10,7 @@ from unittest import mock
 
 from absl.testing import parameterized
 import cloudpickle
+from flax import linen as nn
 from flax import nnx
 import jax
 import jax.numpy as jnp
@@ -127,6 +129,76 @@ class Holder(nnx.Module):
     self.w, self.function = nnx.Param(jnp.ones(())), function
 
 
+class AttributeDict(dict):
+  def __call__(self, x):
+    return self['rate']
+
+
+class Queue(collections.deque):
+  def __call__(self, x):
+    return self[0]
+
+
+class Ordered(collections.OrderedDict):
+  def __call__(self, x):
+    return next(iter(self))
+
+
+class ListWithAttribute(list):
+  def __init__(self, rate):
+    self.rate = rate
+
+  def __call__(self, x):
+    return self.rate
+
+
+class Slotted:
+  __slots__ = ('rate',)
+
+  def __init__(self, rate):
+    self.rate = rate
+
+  def __call__(self, x):
+    return self.rate
+
+
+class SlottedWithEquality(Slotted):
+  def __eq__(self, other):
+    return self.rate == other.rate
+
+
+@dataclasses.dataclass
+class WithInitVar:
+  value: dataclasses.InitVar[float]
+
+  def __post_init__(self, value):
+    self._rate = value
+
+  def __call__(self, x):
+    return self._rate
+
+
+def changed_in_place(rate, shared=Slotted(0.0)):  # noqa: B008
+  shared.rate = rate
+  return shared
+
+
+# Each makes a callable object that keeps a rate in its own way.
+KEEPERS = {
+  'dict': lambda rate: AttributeDict(rate=rate),
+  'deque': lambda rate: Queue([rate]),
+  'order': lambda rate: Ordered.fromkeys([rate, 0.5, 0.25]),
+  'list': ListWithAttribute,
+  'slots': SlottedWithEquality,
+  'slots_in_place': changed_in_place,
+  'init_var': WithInitVar,
+}
+
+
+class Dense(nn.Dense):
+  """A Linen module of the user's."""
+
+
 class SweepTest(support.TestCase):
   def setUp(self):
     self.enter_context(mock.patch.dict(os.environ))
@@ -163,6 +235,14 @@ class SweepTest(support.TestCase):
       state, result = call(TrainState.create(None, model))
       self.assertEqual(result, rate)
       self.assertIs(state.to_module().function, model.function)
+
+  @parameterized.parameters(*KEEPERS)
+  def test_objects_that_keep_other_settings_do_not_share(self, name):
+    step, call = jitted_step(), jax.jit(lambda s: s.to_module().function(0))
+    for rate in (0.5, 0.25):
+      keeper = KEEPERS[name](rate)
+      self.assertEqual(step(state_of(optimizers.sgd(keeper))), rate)
+      self.assertEqual(call(TrainState.create(None, Holder(keeper))), rate)
 
   def test_a_config_that_a_module_holds_may_change_in_place(self):
     call = jax.jit(lambda s: s.to_module().function.rate)
@@ -220,6 +300,8 @@ class SharingTest(support.TestCase):
     (lambda: Holder(functools.partial(nnx.gelu, approximate=False)),),
     (lambda: Holder(lambda x: nnx.relu(x) * np.pi + pure_schedule(x)),),
     (lambda: Holder(Mutable(0.5)),),
+    (lambda: Holder(AttributeDict(rate=0.5)),),
+    (lambda: Holder(Dense(2)),),
   )
   def test_modules_from_the_same_arguments_share(self, make):
     self.assert_shared(lambda: TrainState.create(optimizers.sgd(0.1), make()))

@@ -12,7 +12,8 @@ description of all that can affect a trace:
   config that was changed in place no longer matches what it was.
 """
 
-from collections.abc import Iterator, Mapping
+import collections
+from collections.abc import Collection, Iterator, Mapping
 import dataclasses
 import dis
 import enum
@@ -184,22 +185,18 @@ class _Describer:
     return cls, description
 
   def _contents(self, x: Any) -> Any:
-    if isinstance(x, tuple | list):
-      self._mutables += isinstance(x, list)
-      return [self.describe(item) for item in x]
-    if isinstance(x, Mapping) and _is_library(type(x).__module__):
-      self._mutables += 1
-      return {(type(k), k): self.describe(v) for k, v in x.items()}
+    if (items := self._items(x)) is not None:
+      self._mutables += not isinstance(x, tuple)
+      return items, self._subclass(x)
     if isinstance(x, type):
       return self._class(x) if self._in_function else _Same(x)
     if isinstance(x, ByValue):
       return x._description()
     if dataclasses.is_dataclass(x) and x.__dataclass_params__.eq:  # type: ignore[attr-defined]
       self._mutables += not x.__dataclass_params__.frozen  # type: ignore[attr-defined]
-      values = [
-        getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare
-      ]
-      return self._methods(x), [self.describe(value) for value in values]
+      fields = {f.name: f.compare for f in dataclasses.fields(x)}
+      values = [getattr(x, name, None) for name in fields if fields[name]]
+      return list(map(self.describe, values)), self._subclass(x, fields)
     if _is_library_constant(x):
       return _Same(x)
     if isinstance(x, types.FunctionType | types.MethodType | functools.partial):
@@ -210,10 +207,19 @@ class _Describer:
     if isinstance(x, np.ndarray) and not x.dtype.hasobject:
       self._mutables += 1
       return x.dtype, x.shape, xxhash.xxh3_128_digest(x.tobytes())
-    if isinstance(x, set):
-      self._mutables += 1
-      return frozenset(x)
     return self._object(x)
+
+  def _items(self, x: Any) -> Any:
+    """Describes the items of a container, or returns `None` if it is none."""
+    if isinstance(x, tuple | list | collections.deque):
+      return [self.describe(item) for item in x]
+    if isinstance(x, set):
+      return frozenset(x)
+    is_mapping = isinstance(x, Mapping) and _is_library(type(x).__module__)
+    if not (is_mapping or isinstance(x, dict)):
+      return None
+    items = {(type(k), k): self.describe(v) for k, v in x.items()}
+    return [*items.items()] if isinstance(x, collections.OrderedDict) else items
 
   def _function(self, fn: Any) -> Any:
     before, outer = self._mutables, self._in_function
@@ -266,12 +272,19 @@ class _Describer:
       if name == '__call__' or not name.startswith(('__', '_abc_'))
     ]
 
-  def _methods(self, x: Any) -> Any:
-    """Describes the class of a callable, such as a schedule."""
+  def _subclass(self, x: Any, fields: Collection[str] = ()) -> Any:
+    """Describes what a user's class adds to a container or to its fields."""
+    if _is_library(type(x).__module__):
+      return None
     before = self._mutables
-    description = self._class(type(x)) if callable(x) else None
+    methods = self._class(type(x)) if callable(x) else None
     self._mutables = before
-    return description
+    return methods, {
+      name: self.describe(value)
+      for name, value in _attributes(x).items()
+      # Linen gives each module an id, which is no setting.
+      if name not in fields and not type(value).__module__.startswith('flax.')
+    }
 
   def _object(self, x: Any) -> Any:
     if isinstance(x, types.BuiltinMethodType):  # Such as `config.get`.
@@ -283,10 +296,11 @@ class _Describer:
       except TypeError:  # It can change, so its attributes are compared.
         pass
     self._objects += 1
-    readable = hasattr(x, '__dict__') and not isinstance(x, types.ModuleType)
-    if not readable or self._objects > _MAX_OBJECTS:
+    if isinstance(x, types.ModuleType) or self._objects > _MAX_OBJECTS:
       return self._unreadable(x)
-    contents = self._class(type(x)), self.describe(dict(vars(x)))
+    if not (attributes := _attributes(x)) and not hasattr(x, '__dict__'):
+      return self._unreadable(x)
+    contents = self._class(type(x)), self.describe(attributes)
     return contents if declares_equality else (contents, _Same(x))
 
   def _unreadable(self, x: Any) -> _Same:
@@ -310,6 +324,13 @@ def _is_library_constant(x: Any) -> bool:
   if not _is_library(module):
     return False
   return getattr(sys.modules.get(module), getattr(x, '__name__', ''), None) is x
+
+
+def _attributes(x: Any) -> dict[str, Any]:
+  """Returns what an object holds in its `__dict__` and its `__slots__`."""
+  state: Any = object.__getstate__(x)
+  in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+  return {**(in_dict or {}), **in_slots}
 
 
 def _captured(fn: types.FunctionType) -> Iterator[Any]:
