@@ -1,11 +1,15 @@
 """Subclasses of `TrainState`, at run time and under mypy."""
 
 import abc
+import pickle
 import re
 import subprocess
 import sys
+from typing import ClassVar
 
 from absl.testing import parameterized
+import cloudpickle
+from flax import linen as nn
 from flax import struct
 import jax
 import jax.numpy as jnp
@@ -38,12 +42,24 @@ class WithTarget(TrainState, kw_only=True):
   epsilon: float
 
 
+class Required(TrainState):
+  count: ClassVar[int]
+  name: str = struct.field(pytree_node=False, default='agent')
+  epsilon: float
+
+
+class RequiredField(FlaxOptimTrainState):
+  epsilon: float = struct.field(pytree_node=True)
+
+
 class Grandchild(Agent):
   pass
 
 
 class SubclassTest(support.TestCase):
-  @parameterized.parameters(Agent, Decorated, WithTarget, Grandchild)
+  @parameterized.parameters(
+    Agent, Decorated, WithTarget, Required, RequiredField, Grandchild
+  )
   def test_a_subclass_is_created_stepped_and_restored(self, cls):
     def make(epsilon):
       return cls.create(optimizers.sgd(0.1), VARIABLES, epsilon=epsilon)
@@ -54,9 +70,29 @@ class SubclassTest(support.TestCase):
     for restored in (
       checkpoints.restore(self.tmp / 'step', make(1.0)).state,
       checkpoints.restore_or_init(self.tmp / 'step', make, 1.0).state,
+      pickle.loads(cloudpickle.dumps(state)),
     ):
       self.assertIs(type(restored), cls)
       self.assertEqual((restored.step, restored.epsilon), (1, state.epsilon))
+
+  def test_a_field_that_mirrors_the_parameters_is_sharded_like_them(self):
+    class Learner(TrainState):
+      target_params: dict
+
+    def make():
+      kernel = nn.LogicallyPartitioned(jnp.ones((4, 8)), ('embed', 'mlp'))
+      return Learner.create(
+        optimizers.sgd(0.1),
+        {'params': {'w': kernel}},
+        target_params={'w': jnp.ones((4, 8))},
+      )
+
+    state = support.partitioner(4, 2).init(make)
+    self.assertIs(type(state), Learner)
+    self.assertFalse(state.params['w'].is_fully_replicated)
+    self.assertEqual(
+      state.target_params['w'].sharding, state.params['w'].sharding
+    )
 
   def test_a_class_with_values_of_its_own_only_declares_the_interface(self):
     class Plain(TrainState):
@@ -83,6 +119,9 @@ from trainstate import checkpoints, extras, optimizers
 
 class Agent(TrainState):
   epsilon: float = 0.1
+
+class Learner(TrainState):
+  target_params: dict
 
 class Critic(FlaxOptimTrainState):
   tau: float = 0.1

@@ -1,7 +1,9 @@
 """Makes a state class a frozen dataclass and a pytree that is cheap to pass."""
 
 import dataclasses
+import inspect
 import operator
+import re
 from typing import Any
 
 from flax import core
@@ -48,8 +50,27 @@ def may_hold_model(field: dataclasses.Field) -> bool:
   return not (is_internal or _serialization.is_static_field(field))
 
 
+def _allow_required_fields(cls: Any) -> None:
+  """Makes each new field without a default keyword-only.
+
+  A dataclass would refuse it, since the inherited fields have defaults.
+  """
+  for name, annotation in inspect.get_annotations(cls).items():
+    inherited = name in cls.__dataclass_fields__
+    if inherited or re.search('ClassVar|KW_ONLY', str(annotation)):
+      continue
+    field = getattr(cls, name, dataclasses.field())
+    if isinstance(field, dataclasses.Field) and (
+      field.default is field.default_factory is dataclasses.MISSING
+    ):
+      field.kw_only = True
+      setattr(cls, name, field)
+
+
 def register(cls: Any, kw_only: bool) -> None:
   """Turns `cls` into a dataclass and registers it with JAX."""
+  if dataclasses.is_dataclass(cls):
+    _allow_required_fields(cls)
   dataclasses.dataclass(frozen=True, repr=False, kw_only=kw_only)(cls)
   # Tells `flax.struct.dataclass`, with which users may decorate a subclass,
   # that its work is done.
