@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+from typing import Any, NamedTuple
 
 from absl.testing import parameterized
 import cloudpickle
@@ -181,6 +182,37 @@ class EquinoxTest(support.TestCase):
     for tree in (state.params, state.param_states[0].mu):
       weight = tree.layers[0].weight
       self.assertEqual(weight.sharding.shard_shape((32, 8)), (8, 8))
+
+
+class Layer(NamedTuple):
+  weight: jax.Array
+  activation: Any
+  mode: str
+
+
+class OtherPytreesTest(support.TestCase):
+  @parameterized.parameters(
+    (lambda layer: layer,),
+    (lambda layer: {'params': [layer, ()]},),
+    (lambda layer: {'params': layer._asdict()},),
+  )
+  def test_functions_and_strings_are_static(self, wrap):
+    def make(value):
+      model = wrap(Layer(jnp.full(2, value), jnp.tanh, 'sum'))
+      params = model['params'] if isinstance(model, dict) else model
+      ema = {'ema': extras.Ema.create(params)}
+      return TrainState.create(optimizers.adam(0.1), model, extras=ema)
+
+    state = jax.jit(lambda s: extras.apply_gradient(s, s.params))(make(1.0))
+    # A function that `jax.jit` made loses some attributes in a pickle.
+    checkpoints.save(self.tmp / 'step', pickle.loads(cloudpickle.dumps(state)))
+    for restored in (
+      checkpoints.restore(self.tmp / 'step', make(2.0)).state,
+      checkpoints.restore_or_init(self.tmp / 'step', make, 2.0).state,
+      make(2.0).restore_state(state.state_dict()),
+    ):
+      testing.assert_states_equal(restored, state)
+      self.assertEqual(jax.tree.structure(restored), jax.tree.structure(state))
 
 
 class NumpyTest(support.TestCase):

@@ -27,6 +27,7 @@ _FUNCTIONS = (
   functools.partial,
   np.ufunc,
   jax.numpy.ufunc,
+  type(jax.jit(abs)),
   type,
 )
 _SPECS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
@@ -35,7 +36,7 @@ _SPECS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
 def is_function(x: Any) -> bool:
   """Whether `x` is a function, and not a callable object that may hold data."""
   return isinstance(x, _FUNCTIONS) or (
-    callable(x) and hasattr(x, '__wrapped__')  # As `jax.jit` makes.
+    callable(x) and hasattr(x, '__wrapped__')  # As `jax.custom_jvp` makes.
   )
 
 
@@ -43,8 +44,8 @@ def _is_equinox_module(x: Any) -> bool:
   return isinstance(x, getattr(sys.modules.get('equinox'), 'Module', ()))
 
 
-def find(tree: PyTree) -> dict[_trees.Names, Any]:
-  """Returns the functions, and all but the arrays of any Equinox module."""
+def find(tree: PyTree, strings: bool = True) -> dict[_trees.Names, Any]:
+  """Returns functions, strings, and all but the arrays of Equinox modules."""
   one_of_each_type = {type(x): x for x in jax.tree.leaves(tree)}.values()
   if all(_trees.is_array(x) and not is_function(x) for x in one_of_each_type):
     return {}
@@ -52,7 +53,8 @@ def find(tree: PyTree) -> dict[_trees.Names, Any]:
   for names, node in _trees.flatten(tree, _is_equinox_module).items():
     for below, x in _trees.flatten(node).items():
       is_data = _trees.is_array(x) or isinstance(x, _SPECS)
-      if is_function(x) or (_is_equinox_module(node) and not is_data):
+      is_static = is_function(x) or (strings and isinstance(x, str))
+      if is_static or (_is_equinox_module(node) and not is_data):
         table[names + below] = x
   return table
 
@@ -111,7 +113,9 @@ def updated(
   """
   changes = {}
   for field, tree in fields.items():
-    old, new = table_of(leaves, field), find(tree)
+    old = table_of(leaves, field)
+    # Programs also fill states with names, such as axis names, as their leaves.
+    new = find(tree, strings=any(isinstance(x, str) for x in old.values()))
     if old:
       holes = {n for n, x in _trees.flatten_specs(tree).items() if x is None}
       new = {n: x for n, x in old.items() if n in holes} | new
