@@ -15,6 +15,7 @@ from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
 from trainstate.optimizers import _leaf_kinds
+from trainstate.optimizers import _nnx_masks
 from trainstate.optimizers import _optax_axes
 from trainstate.optimizers import _optax_states
 
@@ -44,6 +45,8 @@ class OptaxWrapper(_base.OptimizerDef):
     >>> state.apply_gradient({'w': jnp.full(2, 9.0)}).params['w'].tolist()
     [0.5, 0.5]
   """
+
+  _nnx_variables: _nnx_masks.Variables | None = None
 
   def __init__(self, optax_optimizer: optax.GradientTransformation):
     if not hasattr(optax_optimizer, 'update'):
@@ -102,8 +105,11 @@ class OptaxWrapper(_base.OptimizerDef):
     """Whether this is one of optax's optimizers, with no part of the user's."""
     return False
 
-  def _init(self, params: Any) -> Any:
-    return init_slots(self.optax_optimizer, params)
+  def _init(self, params: Any, tx: Any = None) -> Any:
+    """Returns the slots for the parameters that are not integers."""
+    tx = _nnx_masks.adapted(tx or self.optax_optimizer, self._nnx_variables)
+    floats = _leaf_kinds.hide_integers(params, params)
+    return _in_either_container(tx.init, floats)
 
   def update_hyper_params(
     self, **hyper_param_overrides: Any
@@ -167,6 +173,7 @@ class OptaxWrapper(_base.OptimizerDef):
     extra = dict(hyper_params or {})
     tx = self._for_step(extra.pop(RATE, None), params)
     extra = self._accepted(tx, extra)
+    tx = _nnx_masks.adapted(tx, self._nnx_variables)
     self._warn_if_narrow(params)
 
     def update(own: PyTree) -> Any:
@@ -224,12 +231,6 @@ class OptaxWrapper(_base.OptimizerDef):
       'target': _serialization.to_state_dict(target),
       'state': _serialization.to_state_dict(state, keep_empty=False),
     }
-
-
-def init_slots(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
-  """The transformation's state for the parameters that are not integers."""
-  floats = _leaf_kinds.hide_integers(params, params)
-  return _in_either_container(tx.init, floats)
 
 
 def _update(tx: Any, /, *args: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:

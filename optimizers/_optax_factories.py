@@ -75,7 +75,7 @@ class _RatePerStep(_Built):
 
   def _stores_rate(self, params: Any) -> bool:
     def init(rate: Any, params: PyTree) -> tuple[PyTree]:
-      return (_optax.init_slots(self._build(rate), params),)
+      return (self._init(params, self._build(rate)),)
 
     graph = _dataflow.Graph(init, 1.0, params)
     rate = graph.args[0][()]
@@ -89,7 +89,7 @@ class _RatePerStep(_Built):
       tx = self._build(default)
       own, other = (
         jax.tree.structure(
-          jax.eval_shape(functools.partial(_optax.init_slots, each), params)
+          jax.eval_shape(functools.partial(self._init, tx=each), params)
         )
         for each in (self.optax_optimizer, tx)
       )

@@ -30,6 +30,7 @@ from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate._tree._types import Step
 from trainstate.optimizers import _multi
+from trainstate.optimizers import _nnx_masks
 
 __all__ = ['EMPTY_DICT', 'FlaxOptimTrainState', 'InferenceState', 'TrainState']
 
@@ -189,10 +190,10 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
       optimizer_def = _gradients.restricted(
         optimizer_def, wrt, read.params, model_variables
       )
+    optimizer_def = _logical_axes.given_to(optimizer_def, read)
+    params = _shardings.on_devices(read.params)
     return cls._of_model(
-      _logical_axes.given_to(optimizer_def, read).create(
-        _shardings.on_devices(read.params)
-      ),
+      _nnx_masks.create(optimizer_def, params, model_variables),
       model=model_variables,
       read=read,
       extras=extras,
