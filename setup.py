@@ -15,6 +15,7 @@ setuptools.setup(
       for name in setuptools.find_packages('trainstate/checkpoints')
     ],
     'trainstate.cli',
+    'trainstate.cli._check',
     'trainstate.configs',
     'trainstate.experiment',
     'trainstate.extras',

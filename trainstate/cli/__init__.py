@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-import importlib.metadata
 import os
 import sys
 from typing import Any, NoReturn
@@ -11,6 +10,7 @@ import warnings
 import jax
 
 from trainstate import gin_utils
+from trainstate.cli import _check
 from trainstate.cli import _convert
 from trainstate.cli import _inspect
 from trainstate.cli import _output
@@ -23,6 +23,7 @@ __all__ = ['main']
 _COMMANDS = {
   'train': (_train.add_arguments, _train.train),
   'plan': (_plan.add_arguments, _plan.plan),
+  'check': (_check.add_arguments, _check.check),
   'inspect': (_inspect.add_arguments, _inspect.inspect),
   'verify': (_verify.add_verify_arguments, _verify.verify),
   'diff': (_verify.add_diff_arguments, _verify.diff),
@@ -44,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     description='Train a T5, plan its memory, and work with checkpoints.',
     allow_abbrev=False,
   )
-  parser.add_argument('--version', action='version', version=_version())
+  version = _output.version('trainstate')
+  parser.add_argument('--version', action='version', version=version)
   commands = parser.add_subparsers(
     dest='command', required=True, metavar='COMMAND'
   )
@@ -56,13 +58,6 @@ def _parser() -> argparse.ArgumentParser:
       )
     )
   return parser
-
-
-def _version() -> str:
-  try:
-    return importlib.metadata.version('trainstate')
-  except importlib.metadata.PackageNotFoundError:
-    return 'not installed'
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -83,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
   try:
     given = sys.argv[1:] if argv is None else argv
     args = _parser().parse_args(gin_utils.rewrite_gin_args(given))
-    if args.command != 'train':  # Leave the accelerators to whoever trains.
+    # The other commands leave the accelerators to whoever trains.
+    if args.command not in ('train', 'check'):
       jax.config.update('jax_platforms', 'cpu')
     with warnings.catch_warnings():
       warnings.showwarning = _show_warning

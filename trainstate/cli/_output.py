@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 import contextlib
+import importlib.metadata
 import json
 import math
 import re
@@ -19,6 +20,13 @@ _UNPRINTABLE = re.compile('[\0-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]')
 def _plain(value: Any) -> str:
   """Names come from files, and must not reach the terminal as commands."""
   return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def version(package: str) -> str:
+  try:
+    return importlib.metadata.version(package)
+  except importlib.metadata.PackageNotFoundError:
+    return 'not installed'
 
 
 def say(line: str = '', file: Any = None) -> None:

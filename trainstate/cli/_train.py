@@ -11,10 +11,9 @@ import jax
 
 from trainstate.checkpoints._storage import plain_files
 from trainstate.cli import _gin
+from trainstate.cli import _launch
 from trainstate.cli import _output
 from trainstate.experiment import trainer
-
-_MAX_CPU_DEVICES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,44 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   )
   add('--steps', type=int, metavar='N', help='the step to stop at')
   add('--data', metavar='FILE', help='text, or .jsonl with input and target')
-  add(
-    '--cpu_devices',
-    type=int,
-    default=4,
-    metavar='N',
-    help='devices to simulate in each process, without an accelerator (4)',
-  )
   _gin.add_arguments(parser)
-  add('--distributed', action='store_true', help='be one of several processes')
-  add(
-    '--coordinator',
-    metavar='HOST:PORT',
-    help='process 0, where JAX cannot tell',
-  )
-  add('--num_processes', type=int, metavar='N', help='with --coordinator')
-  add('--process_id', type=int, metavar='I', help='with --coordinator')
-
-
-def _start_jax(args: argparse.Namespace) -> None:
-  if not 0 < args.cpu_devices <= _MAX_CPU_DEVICES:
-    raise ValueError(f'--cpu_devices has to be from 1 to {_MAX_CPU_DEVICES}.')
-  jax.config.update('jax_num_cpu_devices', args.cpu_devices)
-  place = args.coordinator, args.num_processes, args.process_id
-  if place == (None, None, None):
-    if args.distributed:
-      jax.distributed.initialize()
-    return
-  if None in place or not args.distributed or not 0 <= place[2] < place[1]:
-    raise ValueError(
-      '--coordinator, --num_processes and a --process_id below that go '
-      'together, and with --distributed.'
-    )
-  local = args.coordinator.startswith(('127.', 'localhost:'))
-  jax.distributed.initialize(
-    *place,
-    cluster_detection_method='deactivate',
-    coordinator_bind_address=args.coordinator if local else None,
-  )
+  _launch.add_arguments(parser)
 
 
 def train(args: argparse.Namespace) -> int:
@@ -72,7 +35,7 @@ def train(args: argparse.Namespace) -> int:
   if not args.workdir:
     raise ValueError('--workdir has to be a folder, or a gs:// or s3:// path.')
   workdir = plain_files.absolute(args.workdir)
-  _start_jax(args)
+  _launch.start_jax(args)
   data = (
     []
     if args.data is None

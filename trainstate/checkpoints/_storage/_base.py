@@ -155,6 +155,9 @@ class Storage(abc.ABC):
   def make_folder(self, folder: epath.Path) -> None:  # noqa: B027
     """Makes a folder and its parents, durably, unless they exist."""
 
+  def assume_folder(self, folder: epath.Path) -> None:  # noqa: B027
+    """Keeps `make_folder` from writing placeholders at or above `folder`."""
+
   def delete_if_empty(self, folder: epath.Path) -> None:  # noqa: B027
     """Deletes a folder that holds nothing."""
 

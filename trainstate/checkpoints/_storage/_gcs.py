@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import contextlib
 import datetime
 import itertools
+import math
 import os
 import threading
 import time
@@ -113,9 +114,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     By default, gcsfuse shows only the folders that have such a placeholder.
     """
     with self._about(folder) as key:
-      names = key.split('/') if key else []
-      keys = ['/'.join(names[: n + 1]) + '/' for n in range(len(names))]
-      now = time.monotonic()
+      keys, now = _placeholder_keys(key), time.monotonic()
       with self._connecting:
         recent = {
           name: then
@@ -125,6 +124,10 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
         self._placeholders = {**dict.fromkeys(keys, now), **recent}
       keys = [name for name in keys if name not in recent]
       _threads.map(self._write_placeholder, keys, self.concurrency)
+
+  def assume_folder(self, folder: epath.Path) -> None:
+    with self._about(folder) as key, self._connecting:
+      self._placeholders |= dict.fromkeys(_placeholder_keys(key), math.inf)
 
   def _write_placeholder(self, key: str) -> None:
     try:
@@ -265,6 +268,12 @@ class _Signer(requests.auth.AuthBase):
 def _url(variable: str) -> str:
   url = os.environ.get(variable, '').rstrip('/')
   return url if '://' in url or not url else f'http://{url}'
+
+
+def _placeholder_keys(key: str) -> list[str]:
+  """Returns the names of the placeholders of a folder and of its parents."""
+  names = key.split('/') if key else []
+  return ['/'.join(names[: n + 1]) + '/' for n in range(len(names))]
 
 
 def _quote(name: str) -> str:
