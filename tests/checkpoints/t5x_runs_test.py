@@ -77,6 +77,12 @@ class RetentionTest(support.TestCase):
       self.kept(self.tmp, saves, keep=1, metric_mode=mode), [2, 4]
     )
 
+  def test_the_last_healthy_step_is_kept_on_top(self):
+    saver = checkpointer(self.tmp, checkpoints.SaveBestCheckpointer, keep=1)
+    for step, value in {1: 1.0, 2: 1.0, 3: math.nan, 4: math.nan}.items():
+      saver.save(at(step, value), metrics={METRIC: -step})
+    self.assertEqual(saver.all_steps(), [1, 2, 4])
+
   def test_a_metric_that_is_logged_after_its_save_counts(self):
     saver = checkpointer(self.tmp, checkpoints.SaveBestCheckpointer, keep=1)
     for step, accuracy in {1: 0.25, 2: 0.75, 3: 0.5, 4: 1}.items():
