@@ -153,7 +153,7 @@ class PjittedFnWithContext:
 
   def __init__(
     self,
-    fn: Any = None,
+    fn: Callable[..., Any] | None = None,
     in_specs: PyTree = None,
     out_specs: PyTree = None,
     *,
@@ -167,7 +167,7 @@ class PjittedFnWithContext:
     logical_axis_rules: _rules.LogicalAxisRules = (),
   ):
     self._pjitted_fn: Any = None
-    if mesh is None:
+    if mesh is None or fn is None:
       self._pjitted_fn = pjitted_fn or fn
       self._mesh: Any = in_specs if partition_mesh is None else partition_mesh
       self._logical_axis_rules: Any = out_specs or logical_axis_rules

@@ -57,6 +57,12 @@ def _public():
 
 
 def _syntax(x):
+  if inspect.isclass(x) and hasattr(x.__init__, '__wrapped__'):
+    # A class that gin knows names its public module, and not its own file.
+    module = inspect.getmodule(inspect.unwrap(x.__init__))
+    for node in ast.parse(inspect.getsource(module)).body:
+      if isinstance(node, ast.ClassDef) and node.name == x.__name__:
+        return node
   return ast.parse(textwrap.dedent(inspect.getsource(x))).body[0]
 
 

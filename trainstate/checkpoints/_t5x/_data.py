@@ -1,6 +1,6 @@
 """T5X's wrappers around CLU's data iterators."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from clu import data
@@ -11,6 +11,7 @@ import numpy as np
 
 from trainstate import partitioning
 from trainstate._tree import _types
+from trainstate.checkpoints._t5x import _configs
 
 
 class ShardedDatasetIterator(data.DatasetIterator):
@@ -44,7 +45,7 @@ class ShardedDatasetIterator(data.DatasetIterator):
     return jax.tree.map(join, next(self._iterator), self._global_shapes)
 
   @property
-  def iterator(self) -> Any:
+  def iterator(self) -> Iterator[_types.PyTree]:
     """The iterator of this host's parts; for tf.data, TensorFlow's own."""
     is_tensorflow = isinstance(self._iterator, data.TfDatasetIterator)
     return self._iterator.iterator if is_tensorflow else self._iterator
@@ -79,7 +80,7 @@ def prepare_train_iter(
   train_iter: data.DatasetIterator,
   *,
   partitioner: partitioning.BasePartitioner,
-  checkpoint_cfg: Any,
+  checkpoint_cfg: _configs.CheckpointConfig | None,
   data_layout: partitioning.DataLayout,
 ) -> data.PeekableDatasetIterator:
   """Wraps this host's data in the iterator that T5X's trainer expects.

@@ -42,7 +42,10 @@ class LazyArray:
   """
 
   def __init__(
-    self, shape: Sequence[int], dtype: Any, get_fn: Callable[[], Any]
+    self,
+    shape: Sequence[int],
+    dtype: jax.typing.DTypeLike,
+    get_fn: Callable[[], Any],
   ):
     if not jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
       dtype = np.dtype(dtype)
@@ -53,8 +56,8 @@ class LazyArray:
     """The number of dimensions."""
     return len(self.shape)
 
-  def get(self) -> Any:
-    """Reads all of the array onto this host, each time that it is called."""
+  def get(self) -> np.ndarray:
+    """Returns all of the array, which it reads onto this host at each call."""
 
     async def awaited(pending: Any) -> Any:
       return await pending
@@ -62,8 +65,8 @@ class LazyArray:
     value = self._get()
     return asyncio.run(awaited(value)) if inspect.isawaitable(value) else value
 
-  async def get_async(self) -> Any:
-    """Reads the array as `get` does, on another thread."""
+  async def get_async(self) -> np.ndarray:
+    """Returns the result of `get`, which it calls on another thread."""
     return await asyncio.to_thread(self.get)
 
   def astype(self, dtype: jax.typing.DTypeLike) -> 'LazyArray':

@@ -20,7 +20,9 @@ def register_ts_spec_for_serialization() -> None:
   )
 
 
-def fake_param_info(maybe_tspec: Any) -> Any:
+def fake_param_info(
+  maybe_tspec: object,
+) -> _transformations.ParameterInfo | None:
   """Describes a read of the whole of one leaf of a T5X index.
 
   Args:

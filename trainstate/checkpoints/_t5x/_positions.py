@@ -9,6 +9,7 @@ from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats.native import iterator_files
+from trainstate.checkpoints._formats.native import iterators
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._storage import _files
 
@@ -68,7 +69,7 @@ class DatasetArgs:
     item: A data iterator with `save` and `restore`, as CLU's have.
   """
 
-  item: Any = None
+  item: iterators.FileIterator | None = None
 
 
 class DatasetCheckpointHandler:
@@ -92,11 +93,11 @@ class DatasetCheckpointHandler:
       args: Holds the iterator.
     """
     if self._writes:
-      args.item.save(epath.Path(directory) / self._name)
+      _iterator(args).save(epath.Path(directory) / self._name)
 
   def restore(
     self, directory: epath.PathLike, args: DatasetArgs | None = None
-  ) -> Any:
+  ) -> iterators.FileIterator:
     """Sets the position.
 
     Args:
@@ -109,9 +110,14 @@ class DatasetCheckpointHandler:
     Raises:
       CheckpointError: There is no iterator.
     """
-    if args is None or args.item is None:
-      raise _errors.CheckpointError(
-        'There is no iterator to restore. Pass DatasetArgs(iterator).'
-      )
-    args.item.restore(epath.Path(directory) / self._name)
-    return args.item
+    iterator = _iterator(args)
+    iterator.restore(epath.Path(directory) / self._name)
+    return iterator
+
+
+def _iterator(args: DatasetArgs | None) -> iterators.FileIterator:
+  if args is None or args.item is None:
+    raise _errors.CheckpointError(
+      'There is no data iterator. Pass DatasetArgs(iterator).'
+    )
+  return args.item
