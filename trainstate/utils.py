@@ -27,11 +27,11 @@ from trainstate.checkpoints._t5x._loop import find_next_checkpoint_step
 from trainstate.checkpoints._t5x._loop import import_module
 from trainstate.checkpoints._t5x._loop import run_main
 from trainstate.checkpoints._t5x._loop import set_hardware_rng_ops
+from trainstate.checkpoints._t5x._restoring import get_fallback_state
 from trainstate.checkpoints._t5x._trainer import (
   create_checkpoint_manager_and_restore,
 )
 from trainstate.checkpoints._t5x._trainer import create_orbax_checkpoint_manager
-from trainstate.checkpoints._t5x._trainer import get_fallback_state
 from trainstate.checkpoints._t5x._trainer import (
   get_first_valid_restore_config_and_paths,
 )

@@ -96,6 +96,17 @@ class RetentionTest(support.TestCase):
       {1: 0.25, 3: 0.5},
     )
 
+  def test_damaged_event_file_gives_a_warning_and_no_wrong_metric(self):
+    with tensorboardX.SummaryWriter(str(self.tmp / 'train')) as log:
+      log.add_scalar('accuracy', 0.25, 1)
+      log.add_scalar('accuracy', 0.75, 2)
+    (file,) = (self.tmp / 'train').iterdir()
+    good, bad = np.float32(0.75).tobytes(), np.float32(0.125).tobytes()
+    file.write_bytes(file.read_bytes().replace(good, bad))
+    with self.assertWarnsRegex(UserWarning, 'is damaged'):
+      found = checkpoints.populate_metrics_for_steps(self.tmp, METRIC, [1, 2])
+    self.assertEqual(found, {1: 0.25})
+
 
 class AttributesTest(support.TestCase):
   def test_keep_and_folder_and_dtype(self):
@@ -187,6 +198,17 @@ class SavingAgainTest(support.TestCase):
     with self.assertSays('other content', 'remove_checkpoint_dir', error=Error):
       saver.save(at(1, 2.0))
     self.assertEqual(sorted(self.tmp.glob('checkpoint_1/**/*')), files)
+
+  def test_unforced_save_raises_if_a_due_step_holds_another_state(
+    self,
+  ):
+    checkpointer(self.tmp).save(at(4))
+    saver = manager(self.tmp, period=2)
+    self.addCleanup(saver.close)
+    for state in (at(2), at(3), at(4)):
+      self.assertFalse(saver.save(state, force=False))
+    with self.assertSays('other content', error=Error):
+      saver.save(at(4, 2.0), force=False)
 
   def test_a_run_may_resume_in_another_dtype(self):
     checkpointer(self.tmp).save(at(1, 0.1))

@@ -14,6 +14,7 @@ from trainstate._compat import _left_out
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._formats import _steps
 from trainstate.checkpoints._formats.native import iterators
+from trainstate.checkpoints._run import _retention
 from trainstate.checkpoints._run import _saver
 from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
@@ -52,7 +53,7 @@ class Base:
     self._saved_iterator = self._restored_iterator = iterator
     self._save_dtype, self.restore_dtype = save_dtype, restore_dtype
     self.keep, self.keep_dataset_checkpoints = keep, keep_dataset_checkpoints
-    self._check_keeping()
+    self._policy()  # Raises now if a setting is out of its range.
 
   def _keeping(self) -> dict[str, Any]:
     """Returns the arguments that say which steps to keep, as they are now."""
@@ -64,8 +65,8 @@ class Base:
       keep_checkpoints_without_metrics=self._keep_checkpoints_without_metrics,
     )
 
-  def _check_keeping(self) -> None:
-    _keeping.policy(self._folder, **self._keeping())
+  def _policy(self) -> _retention.Policy:
+    return _keeping.policy(self._folder, **self._keeping())
 
   @property
   def _template(self) -> _template.Template:
@@ -114,7 +115,7 @@ class Base:
     """Starts a save, and returns false if the step holds this state already."""
     with _hosts.Group('the transformations of a save'):
       self._warn_of_idle_settings(options['metrics'])
-      policy = _keeping.policy(self._folder, **self._keeping())
+      policy = self._policy()
       if (step := int(state.step)) < 0:
         raise _errors.CheckpointError(
           f'Cannot save step {step}, which is negative. Set it with '

@@ -219,6 +219,10 @@ class SaveBestCheckpointer(Checkpointer):
     Raises:
       CheckpointError: An argument is out of its range.
     """
+    self._force_keep_period = force_keep_period
+    self._metric_name_to_monitor = metric_name_to_monitor
+    self._metric_mode = metric_mode
+    self._keep_checkpoints_without_metrics = keep_checkpoints_without_metrics
     super().__init__(
       train_state,
       partitioner,
@@ -229,11 +233,6 @@ class SaveBestCheckpointer(Checkpointer):
       restore_dtype=restore_dtype,
       keep_dataset_checkpoints=keep_dataset_checkpoints,
     )
-    self._force_keep_period = force_keep_period
-    self._metric_name_to_monitor = metric_name_to_monitor
-    self._metric_mode = metric_mode
-    self._keep_checkpoints_without_metrics = keep_checkpoints_without_metrics
-    self._check_keeping()
 
 
 def _max_host_bytes(concurrent_gb: float | None) -> int | None:

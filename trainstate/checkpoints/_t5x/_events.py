@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator
 import struct
 from typing import Any
+import warnings
 
 from etils import epath
+import google_crc32c
 import numpy as np
 
 from trainstate.checkpoints import _storage
@@ -13,7 +15,7 @@ from trainstate.checkpoints._storage import _files
 
 # A record is its length, that length's checksum, the data and its checksum.
 _HEADER = struct.Struct('<QI')
-_FOOTER_BYTES = 4
+_FOOTER = struct.Struct('<I')
 _DOUBLE = 2
 
 
@@ -44,9 +46,8 @@ def scalars(folder: epath.Path, name: str) -> dict[int, float]:
   parts, found = name.split('/'), {}
   for cut in range(len(parts)):
     run, tag = folder.joinpath(*parts[:cut]), '/'.join(parts[cut:])
-    for file in [
-      run / x for x in sorted(_files.children(run)) if 'tfevents' in x
-    ]:
+    files = [run / x for x in sorted(_files.children(run)) if 'tfevents' in x]
+    for file in files:
       for event in _events(file):
         for value in event.summary.value:
           if value.tag == tag:
@@ -65,10 +66,24 @@ def _events(file: epath.Path) -> Iterator[Any]:
   while start + _HEADER.size <= len(data):
     length, _ = _HEADER.unpack_from(data, start)
     start += _HEADER.size
-    if start + length > len(data):  # The trainer is still writing it.
+    end = start + length
+    if end + _FOOTER.size > len(data):  # The trainer is still writing it.
       return
-    yield event_pb2.Event.FromString(data[start : start + length])
-    start += length + _FOOTER_BYTES
+    if _FOOTER.unpack_from(data, end)[0] != _checksum(data[start:end]):
+      warnings.warn(
+        f'{file} is damaged at byte {start}. The steps that it logs from there '
+        'on count as steps without metrics.',
+        stacklevel=2,
+      )
+      return
+    yield event_pb2.Event.FromString(data[start:end])
+    start = end + _FOOTER.size
+
+
+def _checksum(record: bytes) -> int:
+  """Returns the masked CRC-32C that the TFRecord format stores."""
+  crc = google_crc32c.value(record)
+  return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _number(value: Any) -> float:

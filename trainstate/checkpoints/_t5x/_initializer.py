@@ -176,10 +176,12 @@ class TrainStateInitializer:
     self,
     config: _configs.RestoreCheckpointConfig,
     ds_iter: iterators.Iterators | None,
-    rng: Any,
+    rng: jax.Array | None,
     path: str,
   ) -> tuple[train_state.TrainState, str]:
-    _restoring.check_fallback(config, rng)
+    fallback = _restoring.get_fallback_state(
+      config, lambda key: self.from_scratch(key).state_dict(), rng
+    )
     checkpointer = config.checkpointer_cls(
       train_state=self.global_train_state_shape,
       partitioner=self._partitioner,
@@ -187,9 +189,6 @@ class TrainStateInitializer:
       dataset_iterator=ds_iter if config.restore_dataset else None,
       restore_dtype=config.dtype,
     )
-    fallback = None
-    if config.fallback_to_scratch:
-      fallback = self.from_scratch(rng).state_dict()
     return _restoring.restore(checkpointer, config, fallback, path), path
 
 

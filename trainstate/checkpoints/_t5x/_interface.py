@@ -120,12 +120,21 @@ class OrbaxCheckpointManagerInterface(_base.Base):
       CheckpointError: The run cannot be listed.
     """
     step = int(step)
-    if not (step in self._steps or (self._period and step % self._period == 0)):
+    if not self._is_due(step):
       return False
     if self._last_step is None:
       with _hosts.Group('`should_save`') as group:
         self._last_step = group.lead(self._last_intact_step)
     return step > self._last_step
+
+  def _is_due(self, step: int) -> bool:
+    period = self._period
+    return step in self._steps or bool(period and step % period == 0)
+
+  def _holds(self, step: int) -> bool:
+    self._settle()
+    with _hosts.Group(f'the save of step {step}') as group:
+      return group.lead(lambda: self._run.holds(step))
 
   def _last_intact_step(self) -> int:
     steps = reversed(self.all_steps())
@@ -163,7 +172,12 @@ class OrbaxCheckpointManagerInterface(_base.Base):
         later step exists, or another job writes to the folder.
     """
     step, functions = int(train_state.step), state_transformation_fns
-    if self._is_resumed(train_state) or not (force or self.should_save(step)):
+    if self._is_resumed(train_state) or not (
+      force
+      or self.should_save(step)
+      # The save compares an existing step, which may be from another run.
+      or (self._is_due(step) and self._holds(step))
+    ):
       return False
     # Once the program is ending, nothing may wait for the save later.
     blocks = self._blocks or not threading.main_thread().is_alive()
@@ -171,8 +185,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
       if self._writer is not None:
         self._warn_of_idle_settings(None)
         # A subclass's `save` does not say whether it wrote anything.
-        with _hosts.Group(f'the save of step {step}') as group:
-          saved = not group.lead(lambda: self._run.holds(step))
+        saved = not self._holds(step)
         options: Any = {} if metrics is None else {'metrics': metrics}
         self._writer.save(train_state, functions, **options)
       else:

@@ -29,12 +29,28 @@ class Recipe:
   def manager(self, use_orbax: bool) -> _Manager:
     """The manager; without `use_orbax`, one that uses the checkpointers."""
     save, restore = self.save, self.restore
-    saver, reader = self._saver(use_orbax), self._reader(use_orbax)
+    saves_data = save is not None and save.save_dataset
+    restores_data = restore is not None and restore.restore_dataset
+    saver = reader = None
     settings = _given(
-      dataset_iterator=self._iterator(self._saves_data or self._restores_data),
-      restore_dtype=restore and restore.dtype,
+      dataset_iterator=self._iterator(saves_data or restores_data)
     )
+    if restore is not None:
+      reader = self._checkpointer(
+        restore.checkpointer_cls,
+        use_orbax,
+        dataset_iterator=self.iterator if restores_data else None,
+        restore_dtype=restore.dtype,
+      )
+      settings |= _given(restore_dtype=restore.dtype)
     if save is not None:
+      saver = self._checkpointer(
+        save.checkpointer_cls,
+        use_orbax,
+        dataset_iterator=self.iterator if saves_data else None,
+        save_dtype=save.dtype,
+        keep=save.keep,
+      )
       settings |= {'period': save.period} | _given(
         save_dtype=save.dtype,
         keep=save.keep,
@@ -66,14 +82,6 @@ class Recipe:
         manager._blocks, manager._writer, manager._reader = True, saver, reader
     return manager
 
-  @property
-  def _saves_data(self) -> bool:
-    return self.save is not None and self.save.save_dataset
-
-  @property
-  def _restores_data(self) -> bool:
-    return self.restore is not None and self.restore.restore_dataset
-
   def _iterator(self, wanted: bool) -> Any:
     if wanted and self.iterator is None:
       warnings.warn(
@@ -100,28 +108,6 @@ class Recipe:
       )
     bound = [each for each in classes if each is not _Manager]
     return bound[0] if bound else _Manager
-
-  def _saver(self, use_orbax: bool) -> Any:
-    """The save config's checkpointer, which alone knows what gin has bound."""
-    if self.save is None:
-      return None
-    return self._checkpointer(
-      self.save.checkpointer_cls,
-      use_orbax,
-      dataset_iterator=self.iterator if self._saves_data else None,
-      save_dtype=self.save.dtype,
-      keep=self.save.keep,
-    )
-
-  def _reader(self, use_orbax: bool) -> Any:
-    if self.restore is None:
-      return None
-    return self._checkpointer(
-      self.restore.checkpointer_cls,
-      use_orbax,
-      dataset_iterator=self.iterator if self._restores_data else None,
-      restore_dtype=self.restore.dtype,
-    )
 
   def _checkpointer(
     self, cls: _configs.CheckpointerFactory, use_orbax: bool, **settings: Any

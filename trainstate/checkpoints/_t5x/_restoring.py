@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import warnings
 
 from etils import epath
+import jax
 
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
@@ -85,21 +86,40 @@ def _functions(config: _configs.RestoreCheckpointConfig) -> list[Any]:
   return _transformations.effective(functions)
 
 
-def check_fallback(config: _configs.RestoreCheckpointConfig, rng: Any) -> None:
-  """Raises if a config asks for a fallback that cannot be had."""
-  if config.fallback_to_scratch and not (
-    config.state_transformation_fns or config.assignment_map is not None
-  ):
+def get_fallback_state(
+  restore_cfg: _configs.RestoreCheckpointConfig | None,
+  init_fn: Callable[[jax.Array], T],
+  init_rng: jax.Array | None,
+) -> T | None:
+  """Initialises the state dict that fills a checkpoint's gaps, if one is due.
+
+  Args:
+    restore_cfg: The config, if any.
+    init_fn: Makes a state dict from a key.
+    init_rng: The key.
+
+  Returns:
+    `init_fn(init_rng)` if the config has `fallback_to_scratch`, else `None`.
+
+  Raises:
+    CheckpointError: It has, and there is no key, or neither an
+      `assignment_map` nor `state_transformation_fns`.
+  """
+  if restore_cfg is None or not restore_cfg.fallback_to_scratch:
+    return None
+  no_map = restore_cfg.assignment_map is None
+  if no_map and not restore_cfg.state_transformation_fns:
     raise _errors.CheckpointError(
       '`fallback_to_scratch` needs an `init_rng`, and an `assignment_map` or '
       '`state_transformation_fns`. To load what matches and initialise the '
       'rest, set assignment_map=().'
     )
-  if config.fallback_to_scratch and rng is None:
+  if init_rng is None:
     raise _errors.CheckpointError(
       '`fallback_to_scratch` needs an `init_rng`, and that is None. Pass the '
       'key with which to initialise what the checkpoint lacks.'
     )
+  return init_fn(init_rng)
 
 
 def restore(

@@ -1,8 +1,8 @@
 """The functions with which T5X's training script starts a run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 from etils import epath
 import jax
@@ -20,8 +20,6 @@ from trainstate.checkpoints._t5x import _initializer
 from trainstate.checkpoints._t5x import _interface
 from trainstate.checkpoints._t5x import _managers
 from trainstate.checkpoints._t5x import _restoring
-
-T = TypeVar('T')
 
 
 def get_first_valid_restore_config_and_paths(
@@ -64,32 +62,6 @@ def _check_folder(path: epath.PathLike, mode: str) -> None:
       f'{root} is not a folder, which the mode {mode!r} needs. Correct `path`, '
       "make the folder for a new run, or set mode='specific' for a file."
     )
-
-
-def get_fallback_state(
-  restore_cfg: _configs.RestoreCheckpointConfig | None,
-  init_fn: Callable[[jax.Array], T],
-  init_rng: jax.Array | None,
-) -> T | None:
-  """Initialises the state dict that fills a checkpoint's gaps, if one is due.
-
-  Args:
-    restore_cfg: The config, if any.
-    init_fn: Makes a state dict from a key.
-    init_rng: The key.
-
-  Returns:
-    `init_fn(init_rng)` if the config has `fallback_to_scratch`, else `None`.
-
-  Raises:
-    CheckpointError: It has, and there is no key, or neither an
-      `assignment_map` nor `state_transformation_fns`.
-  """
-  if restore_cfg is None or not restore_cfg.fallback_to_scratch:
-    return None
-  _restoring.check_fallback(restore_cfg, init_rng)
-  assert init_rng is not None
-  return init_fn(init_rng)
 
 
 def restore(
@@ -250,7 +222,7 @@ def create_checkpoint_manager_and_restore(
     ds_iter,
     model_dir,
   ).manager(use_orbax)
-  fallback = get_fallback_state(
+  fallback = _restoring.get_fallback_state(
     config if restore_path else None,
     lambda rng: initializer.from_scratch(rng).state_dict(),
     fallback_init_rng,

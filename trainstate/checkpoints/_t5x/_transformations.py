@@ -75,9 +75,8 @@ class ApplyAssignmentMap:
     return isinstance(other, ApplyAssignmentMap) and self._is(other.pairs)
 
   def _is(self, pairs: _rules.AssignmentMap | None) -> bool:
-    return pairs is not None and [*map(tuple, pairs)] == [
-      *map(tuple, self.pairs)
-    ]
+    own = [tuple(pair) for pair in self.pairs]
+    return pairs is not None and [tuple(pair) for pair in pairs] == own
 
   def __repr__(self) -> str:
     return f'ApplyAssignmentMap({self.pairs!r})'
