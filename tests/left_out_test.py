@@ -1,4 +1,4 @@
-"""T5X's names in gin, and the errors for those that are left out."""
+"""Tests T5X's names in gin, and the errors for those that are left out."""
 
 from absl.testing import parameterized
 import gin
@@ -21,7 +21,7 @@ class LeftOutTest(support.TestCase):
     gin.clear_config()
     self.addCleanup(gin.clear_config)
 
-  def test_in_python(self):
+  def test_attribute_access_and_import_explain_a_left_out_name(self):
     with self.assertSays(*SAYS, error=AttributeError):
       _ = utils.DatasetConfig
     with self.assertSays(*SAYS, error=ImportError):
@@ -35,7 +35,7 @@ class LeftOutTest(support.TestCase):
     with self.assertSays("cannot import name 'typo'", error=ImportError):
       from trainstate.utils import typo  # noqa: F401
 
-  def test_a_program_can_still_ask(self):
+  def test_hasattr_returns_false_for_a_left_out_name(self):
     self.assertFalse(hasattr(utils, 'DatasetConfig'))
     self.assertIsNone(getattr(checkpoints, 'Dataset', None))
 
@@ -47,17 +47,17 @@ class LeftOutTest(support.TestCase):
       'DATA = @train/utils.DatasetConfig()',
     ],
   )
-  def test_in_gin(self, header, line):
+  def test_gin_error_explains_a_left_out_name(self, header, line):
     with self.assertSays(*SAYS):
       gin_utils.parse_gin_flags([], [], [header + line])
 
-  def test_gin_may_skip_it(self):
+  def test_skip_unknown_skips_a_left_out_name(self):
     gin.parse_config(STATIC + 'DatasetConfig.seed = 1', skip_unknown=True)
     self.assertNotIn('DatasetConfig', gin.config_str())
     with self.assertSays(*SAYS):
       gin_utils.parse_gin_flags([], [], ['DatasetConfig.seed = 1'])
 
-  def test_what_static_gin_knows(self):
+  def test_t5x_names_work_without_dynamic_registration(self):
     gin.parse_config("""
       OrbaxCheckpointManagerInterface.checkpoint_steps = [3]
       gin_utils.get_gin_config_str.show_provenance = False

@@ -1,4 +1,4 @@
-"""Holds the code to the list of T5X's public names, and tries its helpers."""
+"""Checks the code against the list of T5X's public names, and tests helpers."""
 
 import asyncio
 import importlib
@@ -109,7 +109,9 @@ class LoopTest(support.TestCase):
     (4, [], 0, 0, 4),
     (4, None, 0, 0, 4),
   )
-  def test_find_first_checkpoint_step(self, index, steps, first, host, found):
+  def test_find_first_checkpoint_step_skips_past_steps(
+    self, index, steps, first, host, found
+  ):
     self.assertEqual(
       utils.find_first_checkpoint_step(index, steps, first, host), found
     )
@@ -124,7 +126,9 @@ class LoopTest(support.TestCase):
     ('first_step', 0, [20, 23], 100, (3, True)),
     ('no_steps', 0, None, 100, (10, False)),
   )
-  def test_find_next_checkpoint_step(self, index, steps, end, found):
+  def test_find_next_checkpoint_step_stops_at_a_listed_step(
+    self, index, steps, end, found
+  ):
     self.assertEqual(
       utils.find_next_checkpoint_step(index, 10, False, 20, steps, end, 4, 20),
       found,
@@ -177,7 +181,7 @@ class PartitioningTest(support.TestCase):
     with self.assertSays("['by']", error=TypeError):
       double(1, by=3)
 
-  def test_use_shardy_partitioner_is_that_of_jax(self):
+  def test_use_shardy_partitioner_follows_the_jax_setting(self):
     self.assertIs(support.partitioner(1, 1).use_shardy_partitioner, True)
 
   def test_a_spec_of_none_is_replicated(self):
@@ -189,7 +193,7 @@ class PartitioningTest(support.TestCase):
     self.assertTrue(result['b'][0].is_fully_replicated)
 
   @pytest.mark.slow
-  def test_hosts_join_their_batches(self):
+  def test_batches_of_two_hosts_form_one_global_array(self):
     with hosts.Job(2) as job:
       self.assertEqual(job.call(joins_a_batch), [[8, 4.0, 4]] * 2)
 
@@ -218,7 +222,7 @@ class LowLevelTest(support.TestCase):
       self.assertEqual(lazy.get().tolist(), [1, 1])
       self.assertEqual(asyncio.run(lazy.astype('i4').get_async()).dtype, 'i4')
 
-  def test_tensorstore_specs(self):
+  def test_tensorstore_specs_are_serialised_and_described(self):
     spec = ts.Spec(
       {'driver': 'zarr', 'kvstore': 'memory://', 'metadata': {'shape': [2, 3]}}
     )

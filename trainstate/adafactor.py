@@ -24,7 +24,7 @@ __all__ = [
   'standard_logical_factor_rules',
 ]
 
-# The names of types that T5X has here.
+# T5X's type aliases.
 Dtype = jax.typing.DTypeLike
 HeuristicRule = type(HEURISTIC_RULE)
 FactorRule = HeuristicRule | Sequence[FactorDim]

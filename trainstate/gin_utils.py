@@ -32,7 +32,7 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 class _TextWriter(Protocol):
-  """What is used of CLU's `MetricWriter`."""
+  """The methods of CLU's `MetricWriter` that this module calls."""
 
   def write_texts(self, step: int, texts: Mapping[str, str]) -> None: ...
 
@@ -40,7 +40,9 @@ class _TextWriter(Protocol):
 
 
 def _find(name: str) -> str | None:
-  # Left to search by itself, gin logs an error for each place without the file.
+  """Returns the path of a gin file in the search paths, or `None`."""
+  # If gin did the search, it would log an error for each folder that lacks the
+  # file. It has no public way to list its search paths.
   places = [*gin.config._LOCATION_PREFIXES, os.path.dirname(configs.__file__)]
   if not plain_files.is_local(name):
     return name if plain_files.is_file(name) else None
@@ -48,13 +50,14 @@ def _find(name: str) -> str | None:
 
 
 def _is_file(path: str) -> bool:
-  # A local place that cannot be searched is passed over, as gin does.
+  # Like gin, skip a local folder that cannot be searched.
   return (
     os.path.isfile if plain_files.is_local(path) else plain_files.is_file
   )(path)
 
 
 def _open(name: str) -> IO[str]:
+  """Opens a gin file on a disk or in a bucket, and skips a byte order mark."""
   path = _find(name) or name
   if plain_files.size(path) > _MAX_FILE_BYTES:
     raise ValueError(f'{path} is over 1 MiB, too large for a gin file.')
@@ -66,8 +69,9 @@ def _open(name: str) -> IO[str]:
 
 @functools.cache
 def _install_reader() -> None:
-  # Gin's own reader trips over a BOM, and `register_file_reader` would put ours
-  # behind it.
+  """Makes gin read files, including those in `include` lines, with `_open`."""
+  # Gin's own reader fails on a byte order mark, and the public
+  # `register_file_reader` would give that reader priority over ours.
   gin.config._FILE_READERS.insert(0, (_open, _find))
 
 
@@ -142,7 +146,7 @@ def rewrite_gin_args(args: Sequence[str]) -> list[str]:
 
 @_gin.configurable(__name__)
 def get_gin_config_str(show_provenance: bool = False) -> str:
-  """The current config, as text that gin can parse again.
+  """Returns the current config, as text that gin can parse again.
 
   Args:
     show_provenance: Note where each value was set, if gin can; 0.5 cannot.
@@ -178,7 +182,7 @@ def summarize_gin_config(
 
 
 def run(main: Callable[[Sequence[str]], Any]) -> None:
-  """`absl.app.run`, with `--gin.NAME=VALUE` rewritten first.
+  """Rewrites the `--gin.NAME=VALUE` flags, and calls `absl.app.run`.
 
   Args:
     main: Is called with the arguments that are not flags.
@@ -196,7 +200,7 @@ def run(main: Callable[[Sequence[str]], Any]) -> None:
 
 @_gin.configurable(__name__)
 def sum_fn(var1: Any = gin.REQUIRED, var2: Any = gin.REQUIRED) -> Any:
-  """Addition, for config files.
+  """Adds two values, for use in config files.
 
   Args:
     var1: The left operand.
@@ -210,7 +214,7 @@ def sum_fn(var1: Any = gin.REQUIRED, var2: Any = gin.REQUIRED) -> Any:
 
 @_gin.configurable(__name__)
 def bool_fn(var1: Any = gin.REQUIRED) -> bool:
-  """Conversion to `bool`, for config files.
+  """Converts a value to `bool`, for use in config files.
 
   Args:
     var1: Any value.
@@ -228,7 +232,7 @@ def string_split_fn(
   maxsplit: int = -1,
   index: int | None = None,
 ) -> str | list[str]:
-  """`str.split`, for config files.
+  """Calls `str.split`, for use in config files.
 
   Args:
     text: What to split.

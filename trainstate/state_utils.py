@@ -44,7 +44,7 @@ def _join(keys: tuple[Any, ...]) -> str:
 
 
 def _unflatten(flat: _Flat) -> dict[str, Any]:
-  """Nests `flat`; an empty node gives way to whatever lies beneath it."""
+  """Builds nested dicts, and drops an empty node if it now has children."""
   parents = {keys[:end] for keys in flat for end in range(len(keys))}
   return traverse_util.unflatten_dict(
     {

@@ -1,4 +1,4 @@
-"""What T5X keeps in `utils` for making, saving and restoring a state."""
+"""T5X's `utils` functions that create, save and restore a training state."""
 
 from collections.abc import Callable, Sequence
 
@@ -68,7 +68,7 @@ __all__ = [
   'sync_global_devices',
 ]
 
-# The names that T5X has here for types, and for what other libraries define.
+# T5X's type aliases, and its aliases for names from other libraries.
 Array = np.ndarray | jax.Array
 DType = jax.typing.DTypeLike
 FLAGS = flags.FLAGS

@@ -1,3 +1,5 @@
+"""Tests T5X's checkpointers, checkpoint functions and state initializer."""
+
 import functools
 
 from absl.testing import parameterized
@@ -39,7 +41,7 @@ class T5xCase(support.TestCase):
 
 
 class CheckpointerTest(T5xCase):
-  def test_save_keep_and_restore(self):
+  def test_keeps_the_latest_steps_and_restores_them_sharded(self):
     checkpointer = self.checkpointer(0, 1, 5, keep=2)
     self.assertEqual(
       (checkpointer.all_steps(), checkpointer.latest_step()), ([1, 5], 5)
@@ -56,7 +58,7 @@ class CheckpointerTest(T5xCase):
     with self.assertSays('At most one of `step` or `path`'):
       checkpointer.restore(step=1, path=self.tmp)
 
-  def test_to_the_host(self):
+  def test_restores_numpy_arrays_if_params_are_not_on_devices(self):
     self.partitioner = support.partitioner(2, 4, params_on_devices=False)
     restored = self.checkpointer(1).restore()
     self.assertIsInstance(restored.params['mlp']['bias'], np.ndarray)
@@ -72,7 +74,7 @@ class CheckpointerTest(T5xCase):
     )
     testing.assert_states_equal(restored, self.state.replace_params(params))
 
-  def test_transformations_and_fallback(self):
+  def test_fallback_state_fills_what_transformations_remove(self):
     def without_slots(state_dict, infos):
       self.assertEqual(infos['target']['mlp']['bias'].shape, (24,))
       return {
@@ -102,14 +104,16 @@ class CheckpointerTest(T5xCase):
     )
     self.assertEqual(restored.params['head'].sharding.spec, jax.P('model'))
 
-  def test_what_is_left_out_is_refused(self):
+  def test_tensorflow_checkpoints_and_plain_iterators_raise(self):
     with self.assertSays('TensorFlow', error=Error):
       self.checkpointer().restore_from_tf_checkpoint('x')
     with self.assertSays('TensorFlow', error=Error):
       self.checkpointer(dataset_iterator=iter([]))
 
   @parameterized.parameters((True, [2, 3, 4, 6]), (False, [2, 4, 6]))
-  def test_best_by_tensorboard(self, keep_unrated, expected):
+  def test_best_steps_are_ranked_by_tensorboard_files(
+    self, keep_without_metrics, expected
+  ):
     with tensorboardX.SummaryWriter(str(self.tmp / 'train')) as writer:
       for step, accuracy in {1: 0.2, 2: 0.9, 4: 0.1, 5: 0.3, 6: 0.1}.items():
         writer.add_scalar('accuracy', accuracy, step)
@@ -118,11 +122,11 @@ class CheckpointerTest(T5xCase):
       cls=checkpoints.SaveBestCheckpointer,
       keep=1,
       force_keep_period=4,
-      keep_checkpoints_without_metrics=keep_unrated,
+      keep_checkpoints_without_metrics=keep_without_metrics,
     )
     self.assertEqual(checkpointer.all_steps(), expected)
 
-  def test_manager_interface(self):
+  def test_manager_saves_once_in_each_period(self):
     manager = checkpoints.OrbaxCheckpointManagerInterface(
       self.tmp, self.state, self.partitioner, keep=2, period=2
     )
@@ -137,7 +141,7 @@ class CheckpointerTest(T5xCase):
 
 
 class FunctionsTest(T5xCase):
-  def test_paths(self):
+  def test_finds_checkpoint_paths_and_types(self):
     self.assertEqual(
       checkpoints.get_checkpoint_dir('run', 7, 3), 'run/checkpoint_007'
     )
@@ -171,7 +175,7 @@ class FunctionsTest(T5xCase):
       types.T5X,
     )
 
-  def test_local_data(self):
+  def test_get_local_data_returns_the_first_shard(self):
     array = jax.device_put(
       jnp.arange(8), jax.NamedSharding(self.partitioner.mesh, jax.P('model'))
     )
@@ -180,7 +184,7 @@ class FunctionsTest(T5xCase):
     self.assertEqual(utils.get_local_data('text'), 'text')
     self.assertIsInstance(jax.tree.structure([]), checkpoints.PyTreeDef)
 
-  def test_load(self):
+  def test_load_applies_functions_and_dtype(self):
     self.checkpointer(1)
     tree = checkpoints.load_t5x_checkpoint(
       self.tmp,
@@ -192,7 +196,7 @@ class FunctionsTest(T5xCase):
       tree['target'], jax.tree.map(jnp.float16, self.state.params['mlp'])
     )
 
-  def test_pinning(self):
+  def test_pinned_step_is_not_removed(self):
     self.checkpointer(1)
     folder = self.tmp / 'checkpoint_1'
     (folder / 'train_ds-000-of-001').touch()
@@ -216,7 +220,7 @@ class InitializerTest(T5xCase):
       optimizers.adam(0.1), init_fn, {'x': (1,)}, self.partitioner
     )
 
-  def test_modes(self):
+  def test_mode_selects_the_latest_step_or_all_steps(self):
     initializer, rng = self.initializer(), jax.random.PRNGKey(0)
     config = functools.partial(utils.RestoreCheckpointConfig, self.tmp)
     self.assertIsNone(initializer.from_checkpoint([config()]))
@@ -241,7 +245,7 @@ class InitializerTest(T5xCase):
     with self.assertSays("must be one of ('specific', 'latest', 'all')"):
       config('newest')
 
-  def test_fine_tuning(self):
+  def test_fallback_to_scratch_initialises_new_leaves(self):
     self.checkpointer(1)
     config = utils.RestoreCheckpointConfig(
       self.tmp / 'checkpoint_1',

@@ -1,4 +1,4 @@
-"""Which steps T5X's classes keep, save again, and resume the data from."""
+"""Tests retention, repeated saves and data positions in T5X's classes."""
 
 import functools
 import json
@@ -45,7 +45,7 @@ class RetentionTest(support.TestCase):
       saver.save(at(step), metrics=None if metric is None else {METRIC: metric})
     return saver.all_steps()
 
-  def test_the_rule_keeps_the_steps_of_every_recorded_run(self):
+  def test_policy_keeps_the_same_steps_as_t5x_in_all_recorded_runs(self):
     self.assertLen(RUNS, 100)
     for run in RUNS:
       policy = _keeping.policy(
@@ -63,21 +63,21 @@ class RetentionTest(support.TestCase):
       kept = self.kept(self.tmp / str(index), run['saves'], **run['options'])
       self.assertEqual(kept, run['kept'], run)
 
-  def test_some_recorded_runs_on_disk(self):
+  def test_saves_leave_the_same_steps_as_t5x_in_some_recorded_runs(self):
     self.check_runs(RUNS[::14])
 
   @pytest.mark.slow
-  def test_all_recorded_runs_on_disk(self):
+  def test_saves_leave_the_same_steps_as_t5x_in_all_recorded_runs(self):
     self.check_runs(RUNS)
 
   @parameterized.parameters('min', 'max')
-  def test_nan_ranks_last_and_the_later_of_equals_stays(self, mode):
+  def test_nan_ranks_last_and_the_later_step_wins_a_tie(self, mode):
     saves = [(1, 0.5), (2, 0.5), (3, math.nan), (4, 0.5)]
     self.assertEqual(
       self.kept(self.tmp, saves, keep=1, metric_mode=mode), [2, 4]
     )
 
-  def test_the_last_healthy_step_is_kept_on_top(self):
+  def test_last_healthy_step_is_kept_in_addition_to_the_best(self):
     saver = checkpointer(self.tmp, checkpoints.SaveBestCheckpointer, keep=1)
     for step, value in {1: 1.0, 2: 1.0, 3: math.nan, 4: math.nan}.items():
       saver.save(at(step, value), metrics={METRIC: -step})
@@ -109,7 +109,7 @@ class RetentionTest(support.TestCase):
 
 
 class AttributesTest(support.TestCase):
-  def test_keep_and_folder_and_dtype(self):
+  def test_setting_keep_folder_or_dtype_affects_later_calls(self):
     saver = checkpointer(self.tmp / 'a', keep=1)
     saver.save(at(1))
     saver.keep = 2
@@ -124,7 +124,7 @@ class AttributesTest(support.TestCase):
     with self.assertSays('`keep` is -1', error=Error):
       saver.save(at(2))
 
-  def test_settings_of_the_best_steps(self):
+  def test_setting_the_metric_mode_affects_later_saves(self):
     saver = checkpointer(self.tmp, checkpoints.SaveBestCheckpointer)
     for step in (1, 2, 3):
       saver.save(at(step), metrics={METRIC: step})
@@ -141,7 +141,7 @@ class AttributesTest(support.TestCase):
       saver.save(at(2))
     self.assertEqual(saver.all_dataset_checkpoint_steps(), [2])
 
-  def test_axes_of_an_initializer(self):
+  def test_from_scratch_uses_train_state_axes_that_were_set(self):
     initializer = utils.TrainStateInitializer(
       optimizers.sgd(0.1),
       lambda **_: support.variables({'w': ((8,), ('embed',))}),
@@ -187,7 +187,7 @@ class SavingAgainTest(support.TestCase):
       ),
     ),
   )
-  def test_the_same_state_changes_nothing_and_another_raises(self, make):
+  def test_same_state_changes_nothing_and_another_state_raises(self, make):
     saver = make(self.tmp, dataset_iterator=Counter(3))
     self.addCleanup(getattr(saver, 'close', int))
     saver.save(at(1))
@@ -210,7 +210,7 @@ class SavingAgainTest(support.TestCase):
     with self.assertSays('other content', error=Error):
       saver.save(at(4, 2.0), force=False)
 
-  def test_a_run_may_resume_in_another_dtype(self):
+  def test_state_restored_in_another_dtype_is_not_saved_again(self):
     checkpointer(self.tmp).save(at(1, 0.1))
     resumed = manager(self.tmp, restore_dtype='bfloat16')
     self.assertFalse(resumed.save(resumed.restore()))
@@ -225,7 +225,7 @@ class LegacyTest(support.TestCase):
     self.assertEqual((state.params['w'].dtype, data.position), ('bfloat16', 7))
     self.assertIsNone(reader.restore([], config))
 
-  def test_checkpointer(self):
+  def test_checkpointer_saves_and_restores_with_metadata(self):
     inner = checkpointer(self.tmp)
     both = utils.LegacyCheckpointer(
       save_checkpointer=inner, restore_checkpointer=inner
@@ -287,7 +287,9 @@ class T5xFolderTest(support.TestCase):
     ),
     ('t5x_orbax_ocdbt', 'ORBAX', 'checkpoint', ['_METADATA']),
   )
-  def test_the_type_is_told_without_the_arrays(self, name, kind, index, keep):
+  def test_type_is_detected_if_the_arrays_are_missing(
+    self, name, kind, index, keep
+  ):
     step = self.copy(name)
     for file in list(step.rglob('*')):
       if file.is_file() and file.name not in keep:

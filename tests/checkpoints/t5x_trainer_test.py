@@ -1,4 +1,4 @@
-"""Drives the API in the order of T5X's `train.py` and of prompt-tuning.
+"""Calls the API in the same order as T5X's `train.py` and prompt-tuning.
 
 T5X itself is not run here. `train` makes the calls that its script makes.
 """
@@ -121,7 +121,7 @@ def train(init, config, model_dir, total, use_orbax, data=None):
 
 @functools.cache
 def pretrained():
-  """A state at step 1 whose slots are not zeros."""
+  """Returns a state at step 1 whose slots are not zeros."""
   return support.stepped(initializer('body', 'head').from_scratch(RNG))
 
 
@@ -139,7 +139,7 @@ class Case(stores.TestCase):
     )
 
   def assertRenamed(self, state):
-    """`body` has become `new`, and its slots have followed."""
+    """Checks that `body` and its slots were restored as `new`."""
     old, new = (support.flat(x.state_dict()) for x in (pretrained(), state))
     for path in old:
       np.testing.assert_array_equal(new[path.replace('body', 'new')], old[path])
@@ -151,7 +151,7 @@ class Case(stores.TestCase):
 @stores.everywhere(slow=True)
 class TrainScriptTest(Case):
   @parameterized.parameters(False, True)
-  def test_a_resumed_run_equals_an_unbroken_one(self, use_orbax):
+  def test_resumed_run_equals_an_uninterrupted_run(self, use_orbax):
     init, data = initializer('new', 'head', 'prompt'), Counter()
     save = Save(period=2, checkpoint_steps=[5], keep=3, save_dataset=True)
     config = utils.CheckpointConfig(save, self.fine_tuning())
@@ -172,7 +172,9 @@ class TrainScriptTest(Case):
     )
 
   @parameterized.parameters(False, True)
-  def test_prompt_tuning(self, use_orbax):
+  def test_prompt_tuning_reads_the_prompt_lazily_after_each_save(
+    self, use_orbax
+  ):
     """Trains a prompt alone, and reads it back lazily after each save."""
     prompts = {}
 
@@ -202,7 +204,7 @@ class TrainScriptTest(Case):
     np.testing.assert_array_equal(got['prompt'], state.params['prompt'])
     np.testing.assert_array_equal(got['body'], pretrained().params['body'])
 
-  def test_from_scratch_in_a_new_folder(self):
+  def test_new_run_starts_from_scratch_and_its_step_can_be_pinned(self):
     config = utils.CheckpointConfig(Save(period=1, keep=1))
     train(initializer('body', 'head'), config, self.run_dir, 1, False)
     step = self.run_dir / 'checkpoint_1'
@@ -217,10 +219,10 @@ class TrainScriptTest(Case):
     self.assertFalse(self.exists(step))
 
 
-class PassingOnTest(Case):
-  """What a trainer takes out of a config keeps its meaning, and acts once."""
+class ConfigTest(Case):
+  """Checks that a config's settings apply once, however they are passed on."""
 
-  def test_each_way_gives_the_same_state(self):
+  def test_each_way_to_pass_an_assignment_map_gives_the_same_state(self):
     init, config = initializer('new', 'head'), Restore(self.old, 'all', RENAME)
     functions, reader = config.state_transformation_fns, checkpointer(init)
     restore = functools.partial(reader.restore, path=self.old)
@@ -253,7 +255,7 @@ class PassingOnTest(Case):
         restore(state_transformation_fns=functions, assignment_map=RENAME)
       )
 
-  def test_a_swap_happens_once(self):
+  def test_map_that_is_passed_twice_is_applied_once(self):
     swap = [(r'(.*)body', r'\1head'), (r'(.*)head', r'\1body')]
     by_hand = functools.partial(
       state_utils.apply_assignment_map, assignment_map=swap
@@ -274,7 +276,7 @@ class PassingOnTest(Case):
     for head in seen:
       np.testing.assert_array_equal(head, body)
 
-  def test_taking_the_map_away(self):
+  def test_clearing_the_map_removes_its_function(self):
     config = Restore(
       'run', assignment_map=RENAME, state_transformation_fns=[id]
     )
@@ -283,7 +285,7 @@ class PassingOnTest(Case):
     self.assertEqual(replaced.state_transformation_fns, [id])
     self.assertEqual(config, replaced)
 
-  def test_a_subclass_written_for_t5x(self):
+  def test_subclass_with_t5x_signature_gets_the_map(self):
     class Old(checkpoints.Checkpointer):
       def restore(self, path, state_transformation_fns, fallback_state=None):
         return super().restore(None, path, state_transformation_fns)
@@ -306,7 +308,7 @@ class PassingOnTest(Case):
       config.strict = False
       init.from_checkpoint([config], init_rng=RNG)
 
-  def test_fallback_state(self):
+  def test_fallback_state_needs_a_key_and_a_map(self):
     make = functools.partial(Restore, 'run', fallback_to_scratch=True)
     get = lambda config, rng: utils.get_fallback_state(config, str, rng)  # noqa: E731
     self.assertEqual(get(make(assignment_map=()), 7), '7')
@@ -318,7 +320,9 @@ class PassingOnTest(Case):
       get(make(assignment_map=()), None)
 
   @parameterized.parameters(False, True)
-  def test_dtypes_and_the_best_steps(self, use_orbax):
+  def test_manager_uses_dtypes_and_best_step_settings_of_configs(
+    self, use_orbax
+  ):
     init = initializer('body', 'head')
     best = functools.partial(
       checkpoints.SaveBestCheckpointer,
@@ -347,7 +351,7 @@ class PassingOnTest(Case):
     leaves = checkpoints.inspect(self.run_dir).leaves
     self.assertEqual(leaves['target/body'].dtype, 'bfloat16')
 
-  def test_manager_classes(self):
+  def test_configs_must_agree_on_the_manager_class(self):
     class Mine(checkpoints.OrbaxCheckpointManagerInterface):
       pass
 
@@ -359,7 +363,7 @@ class PassingOnTest(Case):
     with self.assertSays('`model_dir`'):
       make()
 
-  def test_several_paths_or_none(self):
+  def test_restore_returns_a_list_for_several_paths_and_none_for_none(self):
     init, config = initializer('body', 'head'), Restore(self.old)
     manager = manager_of(init, restore_cfg=config, ds_iter=iter([]))
     self.assertLen(utils.restore(manager, [self.step] * 2, config), 2)
@@ -399,7 +403,7 @@ class FindingTest(Case):
     self.watched = Watched(fail_at)
     return mock.patch.dict(_storage.mounts, {str(self.root): self.watched})
 
-  def test_the_first_config_that_finds_any(self):
+  def test_first_config_with_a_checkpoint_is_chosen(self):
     find = utils.get_first_valid_restore_config_and_paths
     checkpoints.save(self.old / 'checkpoint_10', pretrained())
     steps = [str(self.step), str(self.old / 'checkpoint_10')]
@@ -422,7 +426,7 @@ class FindingTest(Case):
       find([empty])
 
   @parameterized.parameters('latest', 'all')
-  def test_no_failure_reads_as_nothing(self, mode):
+  def test_storage_error_is_never_taken_for_an_empty_folder(self, mode):
     init, configs = initializer('body', 'head'), [Restore(self.old, mode)]
     for call in (
       lambda: utils.get_first_valid_restore_config_and_paths(configs),
@@ -437,7 +441,7 @@ class FindingTest(Case):
         with self.watching(index + 1), self.assertSays('Input/', error=Error):
           call()
 
-  def test_a_function_that_misses_a_checkpoint_is_no_fresh_start(self):
+  def test_raises_if_a_transformation_loads_a_missing_checkpoint(self):
     def merge(state_dict, target):
       return checkpoints.load(self.root / 'typo')
 
@@ -445,7 +449,7 @@ class FindingTest(Case):
     with self.assertSays('typo does not exist', error=Error):
       initializer('body').from_checkpoint_or_scratch([config], init_rng=RNG)
 
-  def test_a_damaged_latest_step_is_passed_over_and_saved_again(self):
+  def test_damaged_latest_step_is_skipped_and_saved_again(self):
     init, config = initializer('body', 'head'), utils.CheckpointConfig(Save())
     config.save.period = 1
     expected = train(init, config, self.old, 2, True)
@@ -467,7 +471,7 @@ class FindingTest(Case):
     self.assertEqual([manager.should_save(n) for n in (7, 8)], [False, True])
     manager.close()
 
-  def test_only_the_restored_state_itself_is_not_saved_again(self):
+  def test_restored_state_is_not_saved_again_and_a_changed_one_raises(self):
     manager = manager_of(initializer('body', 'head'), model_dir=self.old)
     self.addCleanup(manager.close)
     state = manager.restore()
@@ -477,7 +481,9 @@ class FindingTest(Case):
       manager.save(changed)
 
   @parameterized.parameters((1e-8, 10), (2, 2 * 10**9), (None, None), (0, None))
-  def test_concurrent_gb(self, concurrent_gb, max_host_bytes):
+  def test_concurrent_gb_limits_the_host_memory_of_a_save(
+    self, concurrent_gb, max_host_bytes
+  ):
     saver = checkpointer(initializer('body', 'head'), self.run_dir)
     with mock.patch.object(_saver, 'Saver', wraps=_saver.Saver) as made:
       saver.save(pretrained(), concurrent_gb=concurrent_gb)
@@ -515,7 +521,7 @@ class FindingTest(Case):
     with self.assertSays('pruned', error=Error):
       tree['target']['head'].get()
 
-  def test_lazy_leaves_of_a_t5x_checkpoint(self):
+  def test_lazy_leaves_of_a_t5x_checkpoint_equal_the_loaded_ones(self):
     run = support.reference() / 'checkpoints/native_adafactor'
     lazy = checkpoints.load_t5x_checkpoint(run, lazy_parameters=True)
     testing.assert_states_equal(
@@ -524,7 +530,7 @@ class FindingTest(Case):
 
 
 class AdviceTest(Case):
-  """Each error names the caller's own arguments, and following it works."""
+  """Checks that errors name T5X's arguments, and that their advice works."""
 
   FOREIGN = (
     'allow_missing|allow_unused|params_only|cast=|`transforms`|weight_map|'
@@ -557,7 +563,9 @@ class AdviceTest(Case):
       optimizers.adagrad(0.1),
     ),
   )
-  def test_of_a_config(self, names, settings, fix, optimizer=None):
+  def test_error_names_the_config_field_that_fixes_it(
+    self, names, settings, fix, optimizer=None
+  ):
     init = initializer(*names.split(), optimizer=optimizer)
     config, data = Restore(self.old, **settings), Counter()
     for restore in (
@@ -571,12 +579,12 @@ class AdviceTest(Case):
       self.assertNotRegex(str(caught.exception), self.FOREIGN)
       restore(dataclasses.replace(config, **fix))
 
-  def test_of_a_shape(self):
+  def test_shape_error_suggests_state_transformation_fns(self):
     with self.assertSays('Shape of', 'state_transformation_fns') as caught:
       initializer('body', 'head', size=8).from_checkpoint([Restore(self.old)])
     self.assertNotRegex(str(caught.exception), self.FOREIGN)
 
-  def test_of_a_checkpointer(self):
+  def test_checkpointer_error_names_its_own_arguments(self):
     reader = checkpointer(initializer('body', 'head', 'x'), self.old)
     for options in ({}, {'allow_missing': '.*x'}):
       with self.assertSays('`fallback_state`') as caught:
@@ -599,7 +607,7 @@ def trains_and_resumes(index, root):
 
 
 def with_a_stale_view(index, root):
-  """Process 1 does not see the latest step in a listing of the run."""
+  """Restores while process 1 does not see the latest step in its listing."""
 
   class Stale(_local.LocalStorage):
     def list(self, folder):

@@ -9,11 +9,11 @@ T = TypeVar('T')
 
 
 def configurable(module: str) -> Callable[[T], T]:
-  """`gin.configurable` under a public module's name, even if gin is locked."""
+  """Returns a decorator that registers with gin under a public module name."""
 
   def register(x: Any) -> Any:
     x.__module__ = module  # A config that gin saves imports this module.
-    with gin.unlock_config():
+    with gin.unlock_config():  # We may be imported after `gin.finalize`.
       return gin.configurable(x)
 
   return register

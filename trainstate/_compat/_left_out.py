@@ -1,4 +1,4 @@
-"""Explains the parts of T5X that trainstate leaves out, where they are used."""
+"""Raises errors that explain the parts of T5X that trainstate leaves out."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ TENSORFLOW = (
   'first, or use a T5X or safetensors release of the model.'
 )
 
-# For each module, groups of names with the reason and the way out.
+# For each module, groups of names, with the reason and what to use instead.
 _GROUPS = {
   'trainstate': {
     'decoding eval infer interactive_model losses metrics models train '
@@ -45,7 +45,7 @@ _GROUPS = {
     ),
   },
 }
-# By the name that each would have here, such as `trainstate.utils.get_dataset`.
+# The keys are full names, such as `trainstate.utils.get_dataset`.
 _MESSAGES = {
   f'{module}.{name}': (
     f'trainstate leaves out `{module.replace("trainstate", "t5x")}.{name}`: '
@@ -58,7 +58,7 @@ _MESSAGES = {
 
 
 def explain_gin_error(text: str) -> str | None:
-  """Explains the left-out name that one of gin's errors is about, if any."""
+  """Returns the explanation for a left-out name in a gin error, or `None`."""
   unknown = re.search(
     r"(?:selector |matching [^']*')[@\w/]*?([\w.]+)[;'(]", text
   )
@@ -69,7 +69,7 @@ def explain_gin_error(text: str) -> str | None:
 
 
 def explain(module_name: str) -> None:
-  """Has a module explain the names of T5X's that it lacks."""
+  """Gives a module a `__getattr__` that explains T5X's left-out names."""
   module = sys.modules[module_name]
   own = vars(module).get('__getattr__')
 
@@ -82,14 +82,15 @@ def explain(module_name: str) -> None:
     raise AttributeError(message, name=name, obj=module)
 
   vars(module)['__getattr__'] = missing
-  vars(module).setdefault('__path__', [])  # For `_Finder`, make it a package.
+  # Python asks `_Finder` for a submodule only if the module is a package.
+  vars(module).setdefault('__path__', [])
 
 
 class _Finder:
   """Explains a left-out name in an import statement.
 
   `from package import name` discards the text of an `AttributeError`. It then
-  looks for a submodule of that name, which brings it here.
+  looks for a submodule of that name, and so calls this finder.
   """
 
   @staticmethod

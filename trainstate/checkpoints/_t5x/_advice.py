@@ -1,6 +1,7 @@
-"""Words an error's advice in the arguments that T5X's API has.
+"""Replaces the advice in errors, so that it names T5X's arguments.
 
-The keys of these tables are those of `CheckpointError.advice`.
+The core's advice names arguments such as `allow_missing`, which a user of T5X's
+classes does not pass. The tables have the keys of `CheckpointError.advice`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ _CHECKPOINTER = {
   'params_only': 'To start a new optimizer, pass params_only=True and a '
   '`fallback_state`.',
   'restore_or_init': 'Pass a `fallback_state` that has them.',
-  'rewind': 'To go back, first delete the steps in the way with '
+  'rewind': 'To go back, first delete this step and later ones with '
   '`checkpoint_utils.remove_checkpoint_dir`; or use another folder.',
 }
 
@@ -27,9 +28,9 @@ _FALLBACK = 'set fallback_to_scratch=True in the `RestoreCheckpointConfig`'
 _CONFIG = {
   'allow_missing': f'To initialise what the checkpoint lacks, {_FALLBACK}, '
   'with an `assignment_map`, which may be ().',
-  'allow_unused': 'To leave the stored ones unread, set strict=False in the '
+  'allow_unused': 'To ignore the extra stored leaves, set strict=False in the '
   '`RestoreCheckpointConfig`.',
-  'cast': 'To convert among floats, set `dtype` in the '
+  'cast': 'To cast between float types, set `dtype` in the '
   '`RestoreCheckpointConfig`.',
   'iterator': 'Restore with restore_dataset=False, and set the iterator from '
   'the step.',
@@ -37,7 +38,7 @@ _CONFIG = {
   'params_only': "To start a new optimizer, add ('state/.*', None) to "
   f'`assignment_map`, and {_FALLBACK}.',
   'restore_or_init': f'To initialise them, {_FALLBACK}.',
-  'transforms': 'To start an array afresh, map it to None in '
+  'transforms': 'To initialise an array instead, map it to None in '
   f'`assignment_map`, and {_FALLBACK}. To cut or grow it, use '
   '`state_transformation_fns`.',
   'weight_map': 'To transpose an array, use `state_transformation_fns`.',
@@ -45,8 +46,8 @@ _CONFIG = {
 
 
 @contextlib.contextmanager
-def _worded(wording: Mapping[str, str]) -> Iterator[None]:
-  """Gives errors in the block this wording of the advice that they have."""
+def _replacing_advice(wording: Mapping[str, str]) -> Iterator[None]:
+  """Replaces the advice of errors in the block with that from `wording`."""
   try:
     yield
   except _errors.CheckpointError as error:
@@ -57,7 +58,7 @@ def _worded(wording: Mapping[str, str]) -> Iterator[None]:
     raise
 
 
-#: Advises the caller of a checkpointer.
-for_checkpointer = functools.partial(_worded, _CHECKPOINTER)
-#: Advises the writer of a `RestoreCheckpointConfig`, around a checkpointer.
-for_config = functools.partial(_worded, _CONFIG)
+#: Makes errors name the arguments of a checkpointer.
+for_checkpointer = functools.partial(_replacing_advice, _CHECKPOINTER)
+#: Makes errors name the fields of a `RestoreCheckpointConfig`.
+for_config = functools.partial(_replacing_advice, _CONFIG)

@@ -1,4 +1,4 @@
-"""What T5X's checkpointers and its manager share."""
+"""The base class of T5X's checkpointers and of its checkpoint manager."""
 
 from collections.abc import Iterator, Mapping
 import contextlib
@@ -25,9 +25,9 @@ from trainstate.checkpoints._t5x import _transformations
 
 
 class Base:
-  """A run's folder, the form of its state, and the settings for both.
+  """Saves and restores states of one structure in the folder of a run.
 
-  The settings have the names of T5X's attributes. Each call reads them anew,
+  The settings have the names of T5X's attributes. Each call reads them again,
   since programs assign to them between calls.
   """
 
@@ -47,7 +47,7 @@ class Base:
     restore_dtype: jax.typing.DTypeLike | None,
     keep_dataset_checkpoints: int | None,
   ):
-    iterators.named(iterator)
+    iterators.named(iterator)  # Raises now if the iterator cannot be saved.
     self._train_state = _template.abstract(train_state)
     self._partitioner, self._folder = partitioner, _files.absolute(directory)
     self._saved_iterator = self._restored_iterator = iterator
@@ -55,7 +55,7 @@ class Base:
     self.keep, self.keep_dataset_checkpoints = keep, keep_dataset_checkpoints
     self._policy()  # Raises now if a setting is out of its range.
 
-  def _keeping(self) -> dict[str, Any]:
+  def _retention_settings(self) -> dict[str, Any]:
     """Returns the arguments that say which steps to keep, as they are now."""
     return dict(
       keep=self.keep,
@@ -66,7 +66,7 @@ class Base:
     )
 
   def _policy(self) -> _retention.Policy:
-    return _keeping.policy(self._folder, **self._keeping())
+    return _keeping.policy(self._folder, **self._retention_settings())
 
   @property
   def _template(self) -> _template.Template:
@@ -74,11 +74,11 @@ class Base:
       self._train_state, self._partitioner, self.restore_dtype
     )
 
-  def _settle(self) -> None:
+  def _wait_for_save(self) -> None:
     """Waits for the save that is running in the background, if there is one."""
 
   def _step_folders(self) -> dict[int, epath.Path]:
-    self._settle()
+    self._wait_for_save()
     return _steps.settled(self._folder, _steps.Run.steps, _steps.Run)
 
   def all_steps(self) -> list[int]:
@@ -87,11 +87,11 @@ class Base:
 
   def latest_step(self) -> int | None:
     """Returns the last of `all_steps`, or `None`."""
-    self._settle()
+    self._wait_for_save()
     return _steps.latest(self._folder, _steps.Run)
 
   def restore_from_tf_checkpoint(self, *args: Any, **kwargs: Any) -> NoReturn:
-    """Refuses, since TensorFlow checkpoints are not read.
+    """Raises an error, since trainstate does not read TensorFlow checkpoints.
 
     Args:
       *args: T5X's arguments.
@@ -112,21 +112,24 @@ class Base:
     functions: _transformations.SaveFns,
     **options: Any,
   ) -> bool:
-    """Starts a save, and returns false if the step holds this state already."""
+    """Starts a save, or returns False if the step holds this state already."""
     with _hosts.Group('the transformations of a save'):
-      self._warn_of_idle_settings(options['metrics'])
+      self._warn_of_unused_settings(options['metrics'])
       policy = self._policy()
       if (step := int(state.step)) < 0:
         raise _errors.CheckpointError(
           f'Cannot save step {step}, which is negative. Set it with '
           '`state.replace_step`.'
         )
-      tree = _transformations.to_save(state, self._save_dtype, functions)
+      tree = _transformations.tree_to_save(state, self._save_dtype, functions)
     options['iterator'] = self._saved_iterator
     with _advice.for_checkpointer():
       return saver.save(step, tree, policy, options)
 
-  def _warn_of_idle_settings(self, metrics: Mapping[str, float] | None) -> None:
+  def _warn_of_unused_settings(
+    self, metrics: Mapping[str, float] | None
+  ) -> None:
+    """Warns about each setting that has no effect on this save."""
     name = self._metric_name_to_monitor
     if metrics and name is not None and name not in metrics:
       warnings.warn(
@@ -155,7 +158,7 @@ class Base:
       raise _errors.CheckpointError(
         'At most one of `step` or `path` may be provided.'
       )
-    self._settle()
+    self._wait_for_save()
     with _advice.for_checkpointer():
       return self._template.restore(
         self._folder if path is None else path,
@@ -170,7 +173,7 @@ class Base:
 
 @contextlib.contextmanager
 def blocking(saver: _saver.Saver) -> Iterator[_saver.Saver]:
-  """At the end of the block, waits for the save and releases the folder."""
+  """Waits for the save and releases the folder when the block ends."""
   with saver.lock:
     try:
       yield saver

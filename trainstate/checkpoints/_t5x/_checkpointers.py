@@ -1,4 +1,4 @@
-"""T5X's blocking checkpointers."""
+"""T5X's checkpointers, whose `save` returns when the step is written."""
 
 from collections.abc import Mapping
 import math
@@ -22,7 +22,7 @@ from trainstate.checkpoints._t5x import _transformations
 
 
 class Checkpointer(_base.Base):
-  """Saves the steps of a run, blocking, and restores them onto the mesh.
+  """Saves the steps of a run synchronously, and restores them onto the mesh.
 
   `keep`, `checkpoints_dir` and `restore_dtype` are attributes too, which may be
   set between calls.
@@ -53,7 +53,7 @@ class Checkpointer(_base.Base):
     restore_dtype: jax.typing.DTypeLike | None = None,
     keep_dataset_checkpoints: int | None = None,
   ):
-    """Keeps the state's form, and none of its arrays.
+    """Records the state's structure, and keeps none of its arrays.
 
     Args:
       train_state: A state, which may be abstract.
@@ -154,7 +154,7 @@ class Checkpointer(_base.Base):
       **options: The rules of `checkpoints.restore`, such as `allow_unused`.
 
     Returns:
-      A state of the form that the checkpointer was made with.
+      A state with the structure of the checkpointer's `train_state`.
 
     Raises:
       CheckpointError: There is no such checkpoint, it cannot be read, or it
@@ -236,6 +236,7 @@ class SaveBestCheckpointer(Checkpointer):
 
 
 def _max_host_bytes(concurrent_gb: float | None) -> int | None:
+  """Converts `concurrent_gb` to bytes, or to `None` if it sets no limit."""
   if not concurrent_gb or concurrent_gb == math.inf:
     return None
   if not concurrent_gb > 0:

@@ -92,9 +92,9 @@ class RestoreCheckpointConfig:
   checkpoint_manager_cls: ManagerFactory = (
     _interface.OrbaxCheckpointManagerInterface
   )
-  # The function that stands for `assignment_map`. As a field it passes through
-  # `dataclasses.replace`, which thus swaps the map and does not add a second.
-  # Its default is one that gin leaves out of an operative config.
+  # The entry of `state_transformation_fns` that applies `assignment_map`. It is
+  # a field so that `dataclasses.replace` copies it, and a new map can replace
+  # that entry. The default is `...` because gin does not print that value.
   _own_fn: object = dataclasses.field(
     default=..., repr=False, compare=False, kw_only=True
   )
@@ -116,6 +116,7 @@ class RestoreCheckpointConfig:
       self._put_map_first()
 
   def _put_map_first(self) -> None:
+    """Makes the current `assignment_map` the first of the functions."""
     old, given = self._own_fn, self.state_transformation_fns
     new: object = ...
     if self.assignment_map is not None:
@@ -144,7 +145,7 @@ class CheckpointConfig:
 def as_list(
   paths: epath.PathLike | Sequence[epath.PathLike] | None,
 ) -> list[epath.PathLike]:
-  """No path, one or several, as a list."""
+  """Converts `None`, one path or a sequence of paths to a list."""
   if paths is None:
     return []
   return [paths] if isinstance(paths, str | os.PathLike) else list(paths)

@@ -88,7 +88,7 @@ def prepare_train_iter(
   Args:
     train_iter: A CLU `DatasetIterator`, or a `tf.data.Dataset`.
     partitioner: Shards the batches.
-    checkpoint_cfg: Not needed: any position can be saved.
+    checkpoint_cfg: Not used, since the position can always be saved.
     data_layout: Gives the size of a whole batch.
 
   Returns:

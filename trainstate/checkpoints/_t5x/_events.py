@@ -1,4 +1,4 @@
-"""Reads one scalar's history out of TensorBoard's event files."""
+"""Reads the values of a scalar metric from TensorBoard's event files."""
 
 from collections.abc import Iterable, Iterator
 import struct
@@ -16,7 +16,7 @@ from trainstate.checkpoints._storage import _files
 # A record is its length, that length's checksum, the data and its checksum.
 _HEADER = struct.Struct('<QI')
 _FOOTER = struct.Struct('<I')
-_DOUBLE = 2
+_DOUBLE = 2  # TensorFlow's code for float64.
 
 
 def populate_metrics_for_steps(
@@ -42,7 +42,10 @@ def populate_metrics_for_steps(
 
 
 def scalars(folder: epath.Path, name: str) -> dict[int, float]:
-  """The value at each step, for a name of the form `<subfolder>/<tag>`."""
+  """Returns the value at each step of the metric `<subfolder>/<tag>`.
+
+  Both parts may contain slashes, so each way to split the name is tried.
+  """
   parts, found = name.split('/'), {}
   for cut in range(len(parts)):
     run, tag = folder.joinpath(*parts[:cut]), '/'.join(parts[cut:])
@@ -56,11 +59,12 @@ def scalars(folder: epath.Path, name: str) -> dict[int, float]:
 
 
 def _events(file: epath.Path) -> Iterator[Any]:
+  """Yields a file's events, up to the first incomplete or damaged one."""
   try:
     from tensorboardX.proto import event_pb2
   except ImportError:
     raise _errors.CheckpointError(
-      f"Reading {file} needs an extra: pip install '.[tensorboard]'."
+      f"Reading {file} needs tensorboardX: pip install '.[tensorboard]'."
     ) from None
   data, start = _storage.of(file).read(file) or b'', 0
   while start + _HEADER.size <= len(data):
@@ -87,6 +91,7 @@ def _checksum(record: bytes) -> int:
 
 
 def _number(value: Any) -> float:
+  """Returns a summary's value, which is stored as a float or as a tensor."""
   if not value.HasField('tensor'):
     return value.simple_value
   tensor = value.tensor

@@ -1,4 +1,4 @@
-"""T5X's functions on checkpoint folders."""
+"""T5X's functions that find, load, pin and remove checkpoints."""
 
 import enum
 import os
@@ -24,7 +24,7 @@ from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._t5x import _lazy
 from trainstate.checkpoints._t5x import _transformations
 
-#: The newest version of T5X's own format, all of which are read.
+#: The newest version of T5X's own format. Older versions are read too.
 VERSION = msgpack.NEWEST_T5X
 
 
@@ -163,7 +163,7 @@ def load_t5x_checkpoint(
   load = _lazy.state_dict if lazy_parameters else _read.state_dict
   tree = _read.with_checkpoint(path, step, load)
   functions = state_transformation_fns if remap else ()
-  for function in _transformations.effective(functions):
+  for function in _transformations.without_redundant_maps(functions):
     tree = function(tree, {})
   if restore_dtype is None or 'target' not in tree:
     return tree
@@ -215,7 +215,8 @@ def pin_checkpoint(ckpt_dir: epath.PathLike, txt: str = '1') -> None:
   """
   with _errors.translated('pin', ckpt_dir):
     file = _files.absolute(ckpt_dir) / step_folder.PINNED
-    if _files.stat(file.parent) is None:  # A bucket would take the file anyway.
+    # In a bucket, the write would succeed even if the step does not exist.
+    if _files.stat(file.parent) is None:
       raise FileNotFoundError('there is no such folder. Was the step pruned?')
     _storage.of(file).write(file, [txt.encode()])
 
@@ -238,7 +239,7 @@ def remove_checkpoint_dir(ckpt_dir: epath.PathLike) -> None:
   """Deletes a step folder, unless it is pinned.
 
   Args:
-    ckpt_dir: The folder, which need not exist. Of a link, only the link goes.
+    ckpt_dir: The folder, which need not exist. A link's target is kept.
 
   Raises:
     CheckpointError: The storage failed.
@@ -247,7 +248,8 @@ def remove_checkpoint_dir(ckpt_dir: epath.PathLike) -> None:
   with _errors.translated('remove', folder):
     storage, entry = _storage.of(folder), _files.stat(folder)
     if entry is not None and not is_pinned_checkpoint(folder):
-      if not entry.is_link:  # First, so that no reader sees half a step.
+      # The manifest is deleted first, so that no reader sees a partial step.
+      if not entry.is_link:
         storage.delete(
           folder / manifest.FILE, step_folder.StepFolder(folder).version
         )
@@ -275,6 +277,7 @@ def remove_dataset_checkpoint(
 
 
 def _is_tensorflow(path: epath.Path) -> bool:
+  """Returns whether a path is a TensorFlow checkpoint, or its index file."""
   if path.name == 'checkpoint' and (entry := _files.stat(path)):
     # TensorFlow's file of this name is text, and T5X's is msgpack.
     start = np.zeros(min(entry.size, 32), np.uint8)
@@ -285,22 +288,24 @@ def _is_tensorflow(path: epath.Path) -> bool:
 
 
 def _type_of(path: epath.Path) -> CheckpointTypes:
+  """Returns the type of a checkpoint, or of the latest step of a run."""
   if _is_tensorflow(path):
     return CheckpointTypes.T5X_TF
   if path.name == 'checkpoint' and _files.stat(path) is None:
-    path = path.parent  # Programs name this file, which newer formats lack.
+    path = path.parent  # T5X's programs pass this name even for newer formats.
   path = [path, *_steps.finished(path).values()][-1]
   try:
     kind = _read.inspect(path).format
   except _errors.DamagedError:
     if not _has_orbax_index(path):
       raise
-    kind = 'orbax'  # Only this format needs its arrays in order to be opened.
+    kind = 'orbax'  # Only this format fails to open if its arrays are missing.
   is_orbax = kind in ('orbax', 'trainstate')
   return CheckpointTypes.ORBAX if is_orbax else CheckpointTypes.T5X
 
 
 def _has_orbax_index(path: epath.Path) -> bool:
+  """Returns whether a checkpoint has an index file that Orbax wrote."""
   for place in (path, path / 'state', path / 'default'):
     index = place if _files.is_file(place) else place / 'checkpoint'
     if _files.is_file(index.parent / orbax_tree.FILE):
@@ -314,11 +319,11 @@ def _has_orbax_index(path: epath.Path) -> bool:
 def detect_checkpoint_type(
   checkpoint_path: epath.PathLike, expected: CheckpointTypes | None = None
 ) -> CheckpointTypes:
-  """Tells the kind of a checkpoint from its index. The arrays may be missing.
+  """Finds the kind of a checkpoint from its index. The arrays may be missing.
 
   Args:
     checkpoint_path: A run folder, a step folder or a file.
-    expected: Warn if the kind is another.
+    expected: Warn if the checkpoint is of a different kind.
 
   Returns:
     The kind. What trainstate writes counts as `ORBAX`.

@@ -1,4 +1,4 @@
-"""T5X's small helpers for jobs with several hosts."""
+"""T5X's helpers for jobs with several hosts, and its log of the model."""
 
 import math
 from typing import Any, TypeVar

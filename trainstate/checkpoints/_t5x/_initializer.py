@@ -75,7 +75,7 @@ class TrainStateInitializer:
     self.train_state_axes = self._axes = partitioner.get_mesh_axes(shape)
 
   def from_scratch(self, init_rng: jax.Array) -> train_state.TrainState:
-    """Initialises a state, each device its own part.
+    """Initialises a state. Each device computes only its own shards.
 
     Args:
       init_rng: The key for `init_fn`.
@@ -179,6 +179,7 @@ class TrainStateInitializer:
     rng: jax.Array | None,
     path: str,
   ) -> tuple[train_state.TrainState, str]:
+    """Restores one checkpoint with a config's `checkpointer_cls`."""
     fallback = _restoring.get_fallback_state(
       config, lambda key: self.from_scratch(key).state_dict(), rng
     )
@@ -193,10 +194,10 @@ class TrainStateInitializer:
 
 
 def _create(optimizer_def: Any, variables: Any) -> train_state.TrainState:
-  """A state of the variables as they are or, if only that works, frozen.
+  """Creates a state, and retries with frozen variables if that fails.
 
   T5X always freezes them, so its users' masks call `FrozenDict.copy({...})`.
-  Other programs count on getting their own container back.
+  Other programs expect the parameters to stay in their own container type.
   """
   try:
     return train_state.TrainState.create(optimizer_def, variables)

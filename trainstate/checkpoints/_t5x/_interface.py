@@ -89,9 +89,10 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     self._run = _run_folder.RunFolder(self._folder)
     self._saver = _saver.Saver(self._run, None, False)
     self._period, self._steps = period, set(checkpoint_steps or ())
-    self._last_step: int | None = None  # Until the run is listed.
+    self._last_step: int | None = None  # None until the folder is listed.
+    # References to the leaves that `restore` last read from this run.
     self._resumed: list[Callable[[], object]] = []
-    # For `use_orbax=False`: saves block, and use a config's own classes.
+    # With `use_orbax=False`, saves block and use the configs' checkpointers.
     self._blocks = False
     self._writer: _checkpointers.Checkpointer | None = None
     self._reader: _checkpointers.Checkpointer | None = None
@@ -101,7 +102,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     """The run's folder."""
     return self._folder
 
-  def _settle(self) -> None:
+  def _wait_for_save(self) -> None:
     self._saver.settle()
 
   def should_save(self, step: int) -> bool:
@@ -132,16 +133,19 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     return step in self._steps or bool(period and step % period == 0)
 
   def _holds(self, step: int) -> bool:
-    self._settle()
+    """Returns, on all hosts alike, whether the step is in the folder."""
+    self._wait_for_save()
     with _hosts.Group(f'the save of step {step}') as group:
       return group.lead(lambda: self._run.holds(step))
 
   def _last_intact_step(self) -> int:
+    """Returns the latest complete step, or -1 if there is none."""
     steps = reversed(self.all_steps())
     return next(filter(self._run.holds, steps), -1)
 
   @contextlib.contextmanager
-  def _forgetting_on_failure(self) -> Iterator[None]:
+  def _relisting_on_failure(self) -> Iterator[None]:
+    """Makes `should_save` list the folder again if the block raises."""
     try:
       yield
     except BaseException:
@@ -179,11 +183,11 @@ class OrbaxCheckpointManagerInterface(_base.Base):
       or (self._is_due(step) and self._holds(step))
     ):
       return False
-    # Once the program is ending, nothing may wait for the save later.
+    # After the main thread has ended, nobody would wait for a background save.
     blocks = self._blocks or not threading.main_thread().is_alive()
-    with self._forgetting_on_failure():
+    with self._relisting_on_failure():
       if self._writer is not None:
-        self._warn_of_idle_settings(None)
+        self._warn_of_unused_settings(None)
         # A subclass's `save` does not say whether it wrote anything.
         saved = not self._holds(step)
         options: Any = {} if metrics is None else {'metrics': metrics}
@@ -202,8 +206,9 @@ class OrbaxCheckpointManagerInterface(_base.Base):
   def _is_resumed(self, state: state_lib.TrainState) -> bool:
     """Returns whether these are the arrays that `restore` read from this run.
 
-    A trainer saves them before its first step. Comparing the content would not
-    do, since `restore_dtype` and `save_dtype` may have changed with the resume.
+    T5X's trainer saves them before its first step. Their values may differ from
+    the stored ones, if the run resumes with another `restore_dtype` or
+    `save_dtype`, so they are compared by identity.
     """
     leaves = jax.tree.leaves(state) if self._resumed else []
     return 0 < len(leaves) == len(self._resumed) and all(
@@ -230,7 +235,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
       **options: As for `Checkpointer.restore`.
 
     Returns:
-      A state of the form that the manager was made with.
+      A state with the structure of the manager's `train_state`.
 
     Raises:
       CheckpointError: As for `Checkpointer.restore`.
@@ -251,13 +256,15 @@ class OrbaxCheckpointManagerInterface(_base.Base):
         fallback_state=fallback_state,
         **rules,
       )
-    is_own = not (rules or _transformations.effective(functions or ()))
-    if is_own and path is not None:
+    is_plain_resume = not (
+      rules or _transformations.without_redundant_maps(functions or ())
+    )
+    if is_plain_resume and path is not None:
       folder = _files.absolute(path)
-      is_own = folder.parent == self.directory and (
+      is_plain_resume = folder.parent == self.directory and (
         _detect.step_number(folder.name) == int(state.step)
       )
-    leaves = jax.tree.leaves(state) if is_own else []
+    leaves = jax.tree.leaves(state) if is_plain_resume else []
     self._resumed = [_reference(leaf) for leaf in leaves]
     return state
 
@@ -267,7 +274,7 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     Raises:
       CheckpointError: It failed.
     """
-    with self._forgetting_on_failure():
+    with self._relisting_on_failure():
       self._saver.wait()
 
   def close(self) -> None:
@@ -283,9 +290,9 @@ class OrbaxCheckpointManagerInterface(_base.Base):
 
 
 def _reference(leaf: object) -> Callable[[], object]:
-  """Gives a leaf back later, without keeping an array alive."""
+  """Returns a function that gives the leaf, without keeping an array alive."""
   if isinstance(leaf, jax.Array):
     return weakref.ref(leaf)
-  if isinstance(leaf, np.ndarray):  # It may be changed in place.
+  if isinstance(leaf, np.ndarray):  # It is mutable, so identity proves nothing.
     return lambda: None
   return lambda: leaf

@@ -22,7 +22,7 @@ def policy(
   metric_mode: str,
   keep_checkpoints_without_metrics: bool,
 ) -> _retention.Policy:
-  """Checks the arguments of `SaveBestCheckpointer`, and returns their rule."""
+  """Checks the arguments of `SaveBestCheckpointer`, and returns its policy."""
   keep, period = keep or None, (keep and force_keep_period) or None
   _retention.check_count('keep', keep)
   _retention.check_count('force_keep_period', period)
@@ -39,33 +39,34 @@ def policy(
     best_metric=metric_name_to_monitor,
     best_mode=metric_mode,
     directory=directory,
-    keep_unrated=keep_checkpoints_without_metrics,
+    keep_without_metrics=keep_checkpoints_without_metrics,
   )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Best(_retention.Policy):
-  """Keeps the best steps on top of those that another rule keeps.
+  """Keeps the best steps, in addition to the latest and the periodic ones.
 
-  The latest step and the multiples of `keep_every` take none of the `keep_best`
-  places, and neither do the steps without a metric if `keep_unrated` is set.
-  Otherwise those rank last. Of equals, the later step ranks first.
+  The latest step and the multiples of `keep_every` do not count towards
+  `keep_best`. Steps without a metric are kept and not counted if
+  `keep_without_metrics` is set, and otherwise rank last. The later step wins a
+  tie.
   """
 
   directory: epath.Path
-  keep_unrated: bool
+  keep_without_metrics: bool
 
   @functools.cached_property
   def _logged(self) -> dict[int, float]:
-    """The metric in TensorBoard's files. Each save has a policy of its own."""
+    """Reads the metric from TensorBoard's files, once for each save."""
     return _events.scalars(self.directory, self.best_metric or '')
 
   def _score(self, steps: _Steps, step: int) -> float | None:
     own = steps[step].get(self.best_metric or '')
     return self._logged.get(step) if own is None else own
 
-  def _contenders(self, steps: _Steps) -> list[int]:
-    """Returns the steps that stay only if they are good enough, best first."""
+  def _candidates(self, steps: _Steps) -> list[int]:
+    """Returns the steps that compete for the `keep_best` places, best first."""
     scores = {
       step: self._score(steps, step)
       for step in sorted(steps)[:-1]
@@ -78,11 +79,12 @@ class _Best(_retention.Policy):
         return math.inf, -step
       return score if self.best_mode == 'min' else -score, -step
 
-    exempt = {n for n in scores if self.keep_unrated and scores[n] is None}
-    return sorted(scores.keys() - exempt, key=rank)
+    if self.keep_without_metrics:
+      scores = {n: score for n, score in scores.items() if score is not None}
+    return sorted(scores, key=rank)
 
   def counted(self, steps: _Steps) -> set[int]:
-    return {*sorted(steps)[-1:], *self._contenders(steps)[: self.keep_best]}
+    return {*sorted(steps)[-1:], *self._candidates(steps)[: self.keep_best]}
 
   def surplus(self, steps: _Steps) -> list[int]:
-    return sorted(self._contenders(steps)[self.keep_best :])
+    return sorted(self._candidates(steps)[self.keep_best :])

@@ -1,4 +1,4 @@
-"""Arrays that are read when they are asked for: `lazy_parameters=True`."""
+"""The arrays of `lazy_parameters=True`, which are read only on demand."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -91,7 +91,7 @@ class LazyArray:
 
 
 def wrap(value: Any) -> Any:
-  """A number or an array at hand, in the form of those that are not."""
+  """Wraps a number or an array that is already in memory in a `LazyArray`."""
   if isinstance(value, int | float | complex):
     return LazyArray((), np.dtype(type(value)), lambda: value)
   if _trees.is_array(value) and not isinstance(value, LazyArray):
@@ -99,28 +99,28 @@ def wrap(value: Any) -> Any:
   return value
 
 
-def _checked(source: _source.Source, read: Callable[[], Any]) -> Any:
-  """Reads from a checkpoint that may have been pruned since it was opened."""
+def _read_checked(source: _source.Source, read: Callable[[], Any]) -> Any:
+  """Calls `read`, and raises if the checkpoint was pruned or replaced since."""
   try:
     with _errors.translated('read', source.path):
       value = read()
   except _errors.DamagedError:
     _detect.confirm(source)
     raise
-  if source.identity is None:  # There is no checksum to vouch for the read.
+  if source.identity is None:  # This format has no checksums.
     _detect.confirm(source)
   return value
 
 
 def state_dict(source: _source.Source) -> _types.PyTree:
-  """A checkpoint as nested dicts of lazy arrays."""
+  """Returns the contents of a checkpoint as nested dicts of lazy arrays."""
 
   def value(path: str, leaf: _leaves.Leaf) -> Any:
     if leaf.is_array:
       return LazyArray(
         leaf.data_shape,
         leaf.data_dtype,
-        lambda: _place.owned(_checked(source, lambda: source.read(path))),
+        lambda: _place.owned(_read_checked(source, lambda: source.read(path))),
       )
     if leaf.kind.startswith('empty'):
       return {}
@@ -130,7 +130,7 @@ def state_dict(source: _source.Source) -> _types.PyTree:
 
 
 class TreeSource(_source.Source):
-  """A state dict, whose arrays may be lazy, seen as a checkpoint."""
+  """Lets a restore read from a state dict, whose arrays may be lazy."""
 
   def __init__(self, path: epath.Path, tree: _types.PyTree):
     super().__init__(path)
@@ -140,7 +140,7 @@ class TreeSource(_source.Source):
       if isinstance(value, LazyArray) and value.shape:
         like = np.broadcast_to(np.zeros((), value.dtype), value.shape)
       elif isinstance(value, LazyArray):
-        like = value.get()  # It may be a Python number, which fits any width.
+        like = value.get()  # A Python number may restore into any dtype.
       self._values[name] = value
       self.entries[name] = _leaves.describe(name, entry._replace(value=like))
 
@@ -153,12 +153,12 @@ class TreeSource(_source.Source):
 def deferred(
   source: _source.Source, feed: _feeds.Feed, wanted: _leaves.Leaf, like: Any
 ) -> Any:
-  """Returns a leaf of a restored state, which if it is an array is lazy."""
+  """Returns a `LazyArray` for an array leaf, and reads any other leaf now."""
 
   def read() -> Any:
     jobs = {'': _place.Job(feed, wanted, like)}
     alone = _hosts.Group('', joint=False)
-    return _checked(source, lambda: _place.run(source, jobs, alone)[''])
+    return _read_checked(source, lambda: _place.run(source, jobs, alone)[''])
 
   leaf = wanted if 'key' in (wanted.kind, feed.leaf.kind) else feed.leaf
   return LazyArray(leaf.shape, leaf.dtype, read) if wanted.is_array else read()

@@ -17,12 +17,12 @@ from trainstate.checkpoints._t5x import _transformations
 
 
 class LegacyCheckpointer:
-  """Joins a checkpointer that saves and one that restores.
+  """Combines a checkpointer that saves with one that restores.
 
   Args:
     save_checkpointer: The one that saves, if any.
     restore_checkpointer: The one that restores.
-    strict: Not needed: T5X applies it only to TensorFlow checkpoints.
+    strict: Not used: T5X applies it only to TensorFlow checkpoints.
   """
 
   def __init__(
@@ -78,7 +78,7 @@ class LegacyCheckpointer:
 
     Args:
       path: The checkpoint.
-      item: Not used: `restore_checkpointer` has the form of the state.
+      item: Not used: `restore_checkpointer` knows the state's structure.
       state_transformation_fns: As for `Checkpointer.restore`.
       fallback_state: As for `Checkpointer.restore`.
       lazy_parameters: As for `Checkpointer.restore`.
@@ -98,7 +98,7 @@ class LegacyCheckpointer:
 
 
 class LegacyCheckpointManager:
-  """Saves, blocking, and restores through the configs' `checkpointer_cls`.
+  """Saves synchronously, and restores, through the configs' `checkpointer_cls`.
 
   Args:
     save_cfg: How to save, if at all.
@@ -119,9 +119,9 @@ class LegacyCheckpointManager:
     ds_iter: iterators.Iterators | None = None,
     model_dir: epath.PathLike | None = None,
   ):
-    self._manager = _managers.Recipe(
+    self._manager = _managers.Builder(
       save_cfg, restore_cfg, train_state_shape, partitioner, ds_iter, model_dir
-    ).manager(use_orbax=False)
+    ).build(use_orbax=False)
     self._can_save = save_cfg is not None and bool(model_dir)
 
   def save(
@@ -136,7 +136,7 @@ class LegacyCheckpointManager:
       state_transformation_fns: As for `Checkpointer.save`.
 
     Raises:
-      CheckpointError: It lacks `save_cfg` or `model_dir`, or the save failed.
+      CheckpointError: There is no `save_cfg` or `model_dir`, or it failed.
     """
     if not self._can_save:
       raise _errors.CheckpointError(

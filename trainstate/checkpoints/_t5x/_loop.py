@@ -1,4 +1,4 @@
-"""The functions with which T5X's training script starts and paces its loop."""
+"""T5X's helpers that start a training script and schedule its saves."""
 
 from collections.abc import Callable, Sequence
 import importlib
@@ -83,11 +83,11 @@ def find_next_checkpoint_step(
   checkpoint_period: int | None,
   first_step: int,
 ) -> tuple[int, bool]:
-  """Shortens the next stretch of training, so that it ends at a listed step.
+  """Shortens the next inner training loop, so that it ends at a listed step.
 
   Args:
     checkpoint_steps_index: Where in `checkpoint_steps` to start looking.
-    inner_num_steps: How many steps the stretch would have.
+    inner_num_steps: How many steps the inner loop would have.
     is_checkpoint_step: Whether a save would be due at its end.
     host_step: The current step.
     checkpoint_steps: The steps at which to save, in order.

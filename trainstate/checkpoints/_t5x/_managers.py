@@ -16,8 +16,8 @@ _Manager = _interface.OrbaxCheckpointManagerInterface
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-  """The arguments of `create_orbax_checkpoint_manager`."""
+class Builder:
+  """Builds a manager from a save config and a restore config."""
 
   save: _configs.SaveCheckpointConfig | None
   restore: _configs.RestoreCheckpointConfig | None
@@ -26,13 +26,13 @@ class Recipe:
   iterator: Any
   model_dir: epath.PathLike | None
 
-  def manager(self, use_orbax: bool) -> _Manager:
-    """The manager; without `use_orbax`, one that uses the checkpointers."""
+  def build(self, use_orbax: bool) -> _Manager:
+    """Returns the manager. Without `use_orbax`, it calls the checkpointers."""
     save, restore = self.save, self.restore
     saves_data = save is not None and save.save_dataset
     restores_data = restore is not None and restore.restore_dataset
     saver = reader = None
-    settings = _given(
+    settings = _without_none(
       dataset_iterator=self._iterator(saves_data or restores_data)
     )
     if restore is not None:
@@ -42,7 +42,7 @@ class Recipe:
         dataset_iterator=self.iterator if restores_data else None,
         restore_dtype=restore.dtype,
       )
-      settings |= _given(restore_dtype=restore.dtype)
+      settings |= _without_none(restore_dtype=restore.dtype)
     if save is not None:
       saver = self._checkpointer(
         save.checkpointer_cls,
@@ -51,17 +51,18 @@ class Recipe:
         save_dtype=save.dtype,
         keep=save.keep,
       )
-      settings |= {'period': save.period} | _given(
+      settings |= {'period': save.period} | _without_none(
         save_dtype=save.dtype,
         keep=save.keep,
         checkpoint_steps=save.checkpoint_steps,
         keep_dataset_checkpoints=save.keep_dataset_checkpoints,
       )
     if isinstance(saver, _checkpointers.Checkpointer):
-      keeping = saver._keeping()
+      # Only the instance knows the settings that gin has bound for its class.
+      keeping = saver._retention_settings()
       if not isinstance(saver, _checkpointers.SaveBestCheckpointer):
         keeping = {'keep': keeping['keep']}
-      settings |= _given(
+      settings |= _without_none(
         save_dtype=saver._save_dtype,
         keep_dataset_checkpoints=saver.keep_dataset_checkpoints,
         **keeping,
@@ -73,7 +74,7 @@ class Recipe:
       **settings,
     )
     if isinstance(manager, _Manager):
-      # A run that saves its position may start from weights that have none.
+      # A run may save its data position, yet start from weights without one.
       if restore is not None and not restore.restore_dataset:
         manager._restored_iterator = None
       if save is not None and not save.save_dataset:
@@ -83,6 +84,7 @@ class Recipe:
     return manager
 
   def _iterator(self, wanted: bool) -> Any:
+    """Returns the data iterator if it is wanted, and warns if there is none."""
     if wanted and self.iterator is None:
       warnings.warn(
         'A config has `save_dataset` or `restore_dataset`, which does nothing '
@@ -100,6 +102,7 @@ class Recipe:
     return self.model_dir or paths[0]
 
   def _manager_class(self) -> _configs.ManagerFactory:
+    """Returns the configs' class, preferring one with bound arguments."""
     classes = [c.checkpoint_manager_cls for c in (self.save, self.restore) if c]
     if len(names := set(map(_name, classes))) > 1:
       raise _errors.CheckpointError(
@@ -112,13 +115,14 @@ class Recipe:
   def _checkpointer(
     self, cls: _configs.CheckpointerFactory, use_orbax: bool, **settings: Any
   ) -> Any:
+    """Instantiates a `checkpointer_cls`, or returns `None` for the default."""
     if cls is _checkpointers.Checkpointer:
       return None
     checkpointer = cls(
       train_state=self.state,
       partitioner=self.partitioner,
       checkpoints_dir=self._directory(),
-      **_given(**settings),
+      **_without_none(**settings),
     )
     if use_orbax and any(
       getattr(type(checkpointer), name, None)
@@ -135,13 +139,13 @@ class Recipe:
     return checkpointer
 
 
-def _given(**settings: Any) -> dict[str, Any]:
-  """The settings that are not `None`, which would override gin's bindings."""
+def _without_none(**settings: Any) -> dict[str, Any]:
+  """Drops the settings that are `None`, which would override gin's bindings."""
   return {name: x for name, x in settings.items() if x is not None}
 
 
 def _name(cls: Any) -> str:
-  """The same for a class, gin's stand-in for it, and a `partial` of either."""
+  """Returns a class's full name, even if gin or `partial` has wrapped it."""
   while isinstance(cls, functools.partial):
     cls = cls.func
   return f'{cls.__module__}.{getattr(cls, "__qualname__", cls)}'

@@ -1,4 +1,4 @@
-"""Data positions in the files in which T5X keeps them."""
+"""Reads and writes the positions of data iterators in T5X's file layout."""
 
 import dataclasses
 from typing import Any
@@ -15,7 +15,7 @@ from trainstate.checkpoints._storage import _files
 
 
 def _t5x_files(step: epath.Path) -> list[epath.Path]:
-  """Lists the files of all hosts' positions in a step that T5X wrote."""
+  """Lists the data iterator files of all hosts in a step that T5X wrote."""
   return [
     folder / name
     for folder in (step, step / 'dataset')
@@ -25,7 +25,7 @@ def _t5x_files(step: epath.Path) -> list[epath.Path]:
 
 
 def has_position(step: epath.Path) -> bool:
-  """Returns whether a step of ours or of T5X's has a data position."""
+  """Returns whether a step, in our format or T5X's, has a data position."""
   folder = step_folder.StepFolder(step)
   try:
     return bool(
@@ -36,7 +36,7 @@ def has_position(step: epath.Path) -> bool:
 
 
 def attach_t5x_files(source: _source.Source, partitioner: Any) -> None:
-  """Gives a step that T5X wrote the position of this host's data shard."""
+  """Adds this host's iterator files to the source of a step that T5X wrote."""
   step = source.path.parent if _files.is_file(source.path) else source.path
   if not (files := _t5x_files(step)):
     return
@@ -53,8 +53,8 @@ def attach_t5x_files(source: _source.Source, partitioner: Any) -> None:
       records.append(iterator_files.record(name, place, content))
   if not records:
     error = _errors.CheckpointError(
-      f'{step} has no data position {prefix} for this host, only others such '
-      f'as {files[0].name}.'
+      f'{step} has no data position for this host, which would be {prefix}. '
+      f'It has only other files, such as {files[0].name}.'
     )
     raise _errors.with_advice(error, {'iterator': 'Restore without it.'})
   source.path, source.iterator_folder = step, step
@@ -73,7 +73,7 @@ class DatasetArgs:
 
 
 class DatasetCheckpointHandler:
-  """Has a data iterator write its position into a folder, and read it back.
+  """Saves the position of a data iterator in a folder, and restores it.
 
   These files are not verified. Those of a `dataset_iterator` are.
 

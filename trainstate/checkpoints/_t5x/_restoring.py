@@ -1,4 +1,4 @@
-"""Finds and restores the checkpoints that a `RestoreCheckpointConfig` means."""
+"""Finds and restores the checkpoints that a restore config selects."""
 
 from collections.abc import Callable, Iterator, Mapping
 import functools
@@ -26,13 +26,13 @@ T = TypeVar('T')
 def visit(
   path: epath.PathLike, mode: str, use: Callable[[str], T], *, joint: bool
 ) -> Iterator[T]:
-  """Calls `use` on each checkpoint that `path` means in a config's mode.
+  """Calls `use` on the checkpoints that `mode` selects under `path`.
 
   Args:
     path: One of the config's paths.
-    mode: The config's mode. For `latest`, a step that `use` finds damaged is
-      passed over for an earlier one.
-    use: Gets the path of a checkpoint.
+    mode: `latest`, `all` or `specific`. For `latest`, if `use` finds the step
+      damaged, it is called again with an earlier one.
+    use: Is called with the path of a checkpoint. Its results are yielded.
     joint: Whether all processes call this, and should get the same steps.
   """
   root = _files.absolute(path)
@@ -45,6 +45,8 @@ def visit(
 
 
 def _step_folders(root: epath.Path, joint: bool) -> list[str]:
+  """Returns the folders of a run's finished steps, as one host lists them."""
+
   def names() -> list[str]:
     folders = _steps.finished(root).values()
     return [os.fspath(folder.relative_to(root)) for folder in folders]
@@ -54,6 +56,7 @@ def _step_folders(root: epath.Path, joint: bool) -> list[str]:
 
 
 def _latest(root: epath.Path, use: Callable[[str], T], joint: bool) -> list[T]:
+  """Returns `use`'s result for the latest step in a list, or an empty list."""
   opened = []
 
   def use_source(source: _source.Source) -> T:
@@ -64,26 +67,31 @@ def _latest(root: epath.Path, use: Callable[[str], T], joint: bool) -> list[T]:
     group = _hosts.Group('a restore', joint=joint)
     return [_read.with_checkpoint(root, None, use_source, group)]
   except _errors.NothingThereError as error:
-    if opened:  # It is about another path, such as one that a function loads.
+    if opened:  # The run has a step, so `use` has missed some other path.
       raise
     reason = str(error)
 
-  def is_suspect() -> bool:
+  # An empty folder is a new run. A missing one, or one that has only unfinished
+  # steps, may be a mistake.
+  def needs_warning() -> bool:
     with _errors.translated('list', root):
       return _files.stat(root) is None or bool(_steps.find(root).numbered)
 
   with _hosts.Group('finding nothing to restore', joint=joint) as group:
-    if group.lead(is_suspect):
+    if group.lead(needs_warning):
       warnings.warn(f'Found nothing to restore: {reason}', stacklevel=4)
   return []
 
 
 def _functions(config: _configs.RestoreCheckpointConfig) -> list[Any]:
-  """A config's functions, which in an older pickle lack its map."""
+  """Returns a config's functions, starting with its `assignment_map`.
+
+  A config from an older pickle does not have the map among its functions.
+  """
   functions = list(config.state_transformation_fns or ())
   if (pairs := config.assignment_map) is not None:
     functions.insert(0, _transformations.ApplyAssignmentMap(pairs))
-  return _transformations.effective(functions)
+  return _transformations.without_redundant_maps(functions)
 
 
 def get_fallback_state(
@@ -91,7 +99,7 @@ def get_fallback_state(
   init_fn: Callable[[jax.Array], T],
   init_rng: jax.Array | None,
 ) -> T | None:
-  """Initialises the state dict that fills a checkpoint's gaps, if one is due.
+  """Initialises the state dict that fills a checkpoint's gaps, if needed.
 
   Args:
     restore_cfg: The config, if any.
@@ -102,8 +110,8 @@ def get_fallback_state(
     `init_fn(init_rng)` if the config has `fallback_to_scratch`, else `None`.
 
   Raises:
-    CheckpointError: It has, and there is no key, or neither an
-      `assignment_map` nor `state_transformation_fns`.
+    CheckpointError: The config has `fallback_to_scratch`, but there is no key,
+      or neither an `assignment_map` nor `state_transformation_fns`.
   """
   if restore_cfg is None or not restore_cfg.fallback_to_scratch:
     return None
@@ -128,12 +136,13 @@ def restore(
   fallback_state: Mapping[str, Any] | None,
   path: epath.PathLike,
 ) -> Any:
-  """Has a checkpointer or a manager restore one path, as a config says."""
+  """Restores one path with a checkpointer or a manager, as a config says."""
   functions = _functions(config)
   if not config.strict:
     functions.append(_transformations.drop_unused)
   if 'options' not in inspect.signature(reader.restore).parameters:
-    # A subclass that was written for T5X gets T5X's plain renaming.
+    # A subclass that was written for T5X expects the map to rename only the
+    # paths that it matches. Wrapping it keeps `as_rules` from moving slots too.
     functions = [
       functools.partial(fn.__call__)
       if isinstance(fn, _transformations.ApplyAssignmentMap) and fn.pairs

@@ -1,4 +1,4 @@
-"""Restores into the form of one state, with T5X's dtypes and fallbacks."""
+"""Restores a checkpoint with T5X's dtypes, functions and fallback state."""
 
 from collections.abc import Mapping
 import re
@@ -37,7 +37,7 @@ def abstract(state: Any) -> Any:
 
 
 class Template:
-  """Restores checkpoints into the form of an abstract state."""
+  """Restores checkpoints into the structure of an abstract state."""
 
   def __init__(self, state: Any, partitioner: Any, dtype: Any):
     params = _transformations.cast_floats(state.params, dtype)
@@ -50,6 +50,12 @@ class Template:
     return self._partitioner is not None and self._partitioner.params_on_devices
 
   def _target(self, lazy: bool) -> Any:
+    """Returns the abstract state, with leaves that say where arrays go.
+
+    A leaf with a sharding is restored onto devices, and a NumPy leaf onto the
+    host. A 64-bit leaf stays on the host, unless JAX's 64-bit mode is on.
+    """
+
     def on_host(x: Any) -> Any:
       if not isinstance(x, jax.ShapeDtypeStruct) or _trees.is_key(x):
         return x
@@ -58,10 +64,10 @@ class Template:
     def on_devices(x: Any, sharding: Any) -> Any:
       if not isinstance(x, jax.ShapeDtypeStruct):
         return x
-      held = (
+      fits_jax = (
         _trees.is_key(x) or jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
       )
-      return x.update(sharding=sharding) if held else on_host(x)
+      return x.update(sharding=sharding) if fits_jax else on_host(x)
 
     if lazy or not self.is_on_devices:
       return jax.tree.map(on_host, self._state)
@@ -75,20 +81,23 @@ class Template:
     iterator: Any,
     lazy: bool,
   ) -> _restore.Restorer:
+    """Returns a restorer that fills missing leaves from `fallback_state`."""
     target = _serialization.FlatTree(self._target(lazy))
     given = _serialization.FlatTree(fallback_state).entries
-    spare = {p: given[p].value for p in given if p in target.entries}
+    fallback = {p: given[p].value for p in given if p in target.entries}
     rules = _rules.Rules(**options)
     rules.cast |= self._dtype is not None
     rules.stored_param_dtypes = not rules.cast
-    if spare:
-      rules.missing.append(re.compile('|'.join(map(re.escape, spare))))
+    if fallback:
+      rules.missing.append(re.compile('|'.join(map(re.escape, fallback))))
 
     def materialize(replaced: set[str]) -> Any:
       shapes = _serialization.FlatTree(self._state).entries
       return target.rebuild(
         {
-          path: _placed(path, spare.get(path, shapes[path].value), entry.value)
+          path: _placed(
+            path, fallback.get(path, shapes[path].value), entry.value
+          )
           for path, entry in target.entries.items()
           if path not in replaced and not entry.is_empty
         }
@@ -109,11 +118,11 @@ class Template:
     iterator: Any,
     options: Mapping[str, Any],
   ) -> Any:
-    """As `Checkpointer.restore`."""
-    functions = _transformations.effective(
+    """Restores a checkpoint. `Checkpointer.restore` describes the arguments."""
+    functions = _transformations.without_redundant_maps(
       functions or (), options.get('assignment_map')
     )
-    # An empty map with a fallback asks for whatever matches, and for no more.
+    # An empty map with a fallback loads what matches, and ignores the rest.
     only_matches = (
       fallback_state is not None
       and functions == [_transformations.ApplyAssignmentMap(())]
@@ -147,17 +156,18 @@ class Template:
 
 
 def _warn_of_unread(result: _restore.Restored) -> None:
+  """Warns if the checkpoint has parameters that the state does not."""
   if unread := [p for p in result.report.dropped if p.startswith('target/')]:
     warnings.warn(
-      f'{len(unread)} parameters in {result.path}, such as `{unread[0]}`, have '
-      'no place in the state, and are left unread. Name their places in '
-      '`assignment_map`, or set strict=False if that is meant.',
+      f'{len(unread)} parameters in {result.path}, such as `{unread[0]}`, are '
+      'not in the state, and are left unread. Map them to its paths with '
+      '`assignment_map`, or set strict=False if this is intended.',
       stacklevel=2,
     )
 
 
 def _placed(path: str, value: Any, like: Any) -> Any:
-  """A fallback value in the shape, dtype and sharding of the target's."""
+  """Checks a fallback value's shape, then casts and shards it as `like`."""
   if isinstance(value, jax.ShapeDtypeStruct) or not _trees.is_array(like):
     return value
   if _trees.shape_of(value) != like.shape:
@@ -167,7 +177,7 @@ def _placed(path: str, value: Any, like: Any) -> Any:
     )
   if not _trees.is_key(like) and getattr(value, 'dtype', None) != like.dtype:
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
-      value = value.astype(like.dtype)  # No host can see all of it.
+      value = value.astype(like.dtype)  # It spans hosts, so cast it on devices.
     else:
       value = _leaves.cast(path, np.asarray(value), like.dtype)
   if isinstance(like, np.ndarray):

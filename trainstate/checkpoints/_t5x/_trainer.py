@@ -114,7 +114,7 @@ def restore(
 def _run_of_latest(
   path: epath.PathLike, config: _configs.RestoreCheckpointConfig
 ) -> epath.Path | None:
-  """The config's run, if `path` is the step that `latest` has found in it."""
+  """Returns the run in which the mode `latest` found `path`, or else `None`."""
   folder = _files.absolute(path)
   if config.mode != 'latest' or _detect.step_number(folder.name) is None:
     return None
@@ -151,9 +151,9 @@ def create_orbax_checkpoint_manager(
   Raises:
     CheckpointError: The configs name different classes, or there is no folder.
   """
-  return _managers.Recipe(
+  return _managers.Builder(
     save_cfg, restore_cfg, train_state, partitioner, ds_iter, model_dir
-  ).manager(use_orbax=True)
+  ).build(use_orbax=True)
 
 
 def create_checkpoint_manager_and_restore(
@@ -173,7 +173,7 @@ def create_checkpoint_manager_and_restore(
   """Makes a run's manager, and restores the state that the run starts from.
 
   Args:
-    train_state_initializer: Gives the state's form, and any fallback.
+    train_state_initializer: Gives the state's structure, and any fallback.
     partitioner: Shards what is restored.
     restore_checkpoint_cfg: How to restore, or `None`.
     restore_path: What to restore, or `None`. Both this and the config are
@@ -214,14 +214,14 @@ def create_checkpoint_manager_and_restore(
     [0]
   """
   initializer, config = train_state_initializer, restore_checkpoint_cfg
-  manager = _managers.Recipe(
+  manager = _managers.Builder(
     save_checkpoint_cfg,
     config,
     initializer.global_train_state_shape,
     partitioner,
     ds_iter,
     model_dir,
-  ).manager(use_orbax)
+  ).build(use_orbax)
   fallback = _restoring.get_fallback_state(
     config if restore_path else None,
     lambda rng: initializer.from_scratch(rng).state_dict(),

@@ -1,4 +1,4 @@
-"""T5X's `state_transformation_fns` and dtypes."""
+"""Applies T5X's `state_transformation_fns`, and casts parameters."""
 
 from collections.abc import Mapping, Sequence
 import dataclasses
@@ -59,7 +59,7 @@ RestoreFns = Sequence[RestoreStateTransformationFn]
 
 
 class ApplyAssignmentMap:
-  """A config's `assignment_map`, as one of its `state_transformation_fns`."""
+  """Applies a config's `assignment_map`, as a state transformation function."""
 
   def __init__(self, pairs: _rules.AssignmentMap):
     self.pairs = pairs
@@ -72,9 +72,9 @@ class ApplyAssignmentMap:
     )
 
   def __eq__(self, other: object) -> bool:
-    return isinstance(other, ApplyAssignmentMap) and self._is(other.pairs)
+    return isinstance(other, ApplyAssignmentMap) and self.has_pairs(other.pairs)
 
-  def _is(self, pairs: _rules.AssignmentMap | None) -> bool:
+  def has_pairs(self, pairs: _rules.AssignmentMap | None) -> bool:
     own = [tuple(pair) for pair in self.pairs]
     return pairs is not None and [tuple(pair) for pair in pairs] == own
 
@@ -85,22 +85,25 @@ class ApplyAssignmentMap:
 def drop_unused(
   state_dict: Any, target_state_dict: Any, *, is_resuming: bool = False
 ) -> Any:
-  """A config's `strict=False`, as the last of the functions."""
+  """Drops the stored leaves that the target lacks, for `strict=False`."""
   return state_utils.intersect_state(state_dict, target_state_dict)
 
 
 def _unbound(function: Any) -> tuple[Any, dict[str, Any]]:
-  """A function, and the keywords that `functools.partial` has bound for it."""
+  """Unwraps a `functools.partial` into its function and its keywords."""
   if isinstance(function, functools.partial) and not function.args:
     inner, keywords = _unbound(function.func)
     return inner, {**keywords, **function.keywords}
   return function, {}
 
 
-def effective(
+def without_redundant_maps(
   functions: RestoreFns, assignment_map: _rules.AssignmentMap | None = None
 ) -> list[Any]:
-  """The functions, less a config's map if it is resumed or given twice.
+  """Returns the functions without the assignment maps that must not run.
+
+  A map must not run when a run resumes from its own checkpoint, nor a second
+  time if the caller has passed it in two ways.
 
   Args:
     functions: What the caller passed.
@@ -116,7 +119,9 @@ def effective(
   for function, (inner, keywords) in zip(functions, unbound):
     if not isinstance(inner, ApplyAssignmentMap):
       result.append(function)
-    elif not (keywords.get('is_resuming') or any(map(inner._is, applied))):
+    elif not (
+      keywords.get('is_resuming') or any(map(inner.has_pairs, applied))
+    ):
       result.append(inner)
       applied.append(inner.pairs)
   return result
@@ -125,9 +130,10 @@ def effective(
 def as_rules(
   functions: Sequence[Any], options: Mapping[str, Any]
 ) -> dict[str, Any] | None:
-  """Options of `restore` that do the work of all the functions, if any can.
+  """Converts the functions to options of `restore`, if they all have one.
 
-  Then slots follow their parameters, and each host reads only its own part.
+  With options, slots follow their parameters, and each host reads only its own
+  shards. Returns `None` if any function has to be called.
   """
   rest, options = list(functions), dict(options)
   if rest and rest[-1] is drop_unused:
@@ -140,7 +146,7 @@ def as_rules(
 
 
 def cast_floats(params: _types.PyTree, dtype: Any) -> _types.PyTree:
-  """The tree with its float arrays, which may be abstract or lazy, cast."""
+  """Casts the float arrays of a tree, which may be abstract or lazy."""
 
   def cast(x: Any) -> Any:
     if dtype is None or not (_trees.is_array(x) and _leaves.is_float(x.dtype)):
@@ -154,7 +160,7 @@ def cast_floats(params: _types.PyTree, dtype: Any) -> _types.PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class ParameterInfo:
-  """What T5X's functions are told about one leaf."""
+  """Describes one leaf to a `SaveStateTransformationFn`."""
 
   name: str
   shape: tuple[int, ...]
@@ -163,8 +169,8 @@ class ParameterInfo:
   axes: Any = None
 
 
-def to_save(state: Any, dtype: Any, functions: SaveFns) -> _types.PyTree:
-  """What is stored of a state."""
+def tree_to_save(state: Any, dtype: Any, functions: SaveFns) -> _types.PyTree:
+  """Returns the tree to save, after the cast and the functions."""
   if dtype is not None:
     state = state.replace_params(cast_floats(state.params, dtype))
   if not functions:
