@@ -1,4 +1,4 @@
-"""Data iterators that keep their position in files, as CLU's do."""
+"""Tests data iterators that keep their position in files, as CLU's do."""
 
 import json
 import pathlib
@@ -187,8 +187,29 @@ def joins_batches(index):
   return [batch.shape, int(batch.sum())]
 
 
+def resumes_with_t5x_manager(index, run):
+  partitioner, counter = support.partitioner(2, 1), Counter(20 + index)
+  state = partitioner.init(support.make_state)
+  manager = checkpoints.OrbaxCheckpointManagerInterface(
+    run, state, partitioner, counter
+  )
+  saved = [manager.save(state), manager.save(state, force=False)]
+  next(counter)
+  manager.restore()
+  manager.close()
+  return [saved, counter.position]
+
+
 @pytest.mark.slow
 class HostsTest(support.TestCase):
+  def test_each_host_resumes_its_own_position_from_a_bucket(self):
+    run = stores.fresh_root('gcs')
+    with hosts.Job(2) as job:
+      self.assertEqual(
+        job.call(resumes_with_t5x_manager, run),
+        [[[True, False], 20], [[True, False], 21]],
+      )
+
   def test_each_host_has_its_own_files(self):
     with hosts.Job(2) as job:
       job.call(saves_own_positions, self.tmp)
