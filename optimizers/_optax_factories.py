@@ -26,6 +26,14 @@ class _Built(_optax.OptaxWrapper):
     self._call = (factory, args, kwargs)
     super().__init__(self._build())
 
+  def __setattr__(self, name: str, value: object) -> None:
+    # T5X lets a program replace the transformation. The factory call then no
+    # longer describes this optimizer, so it becomes a plain wrapper.
+    if name == 'optax_optimizer' and name in vars(self):
+      del self._call
+      object.__setattr__(self, '__class__', _optax.OptaxWrapper)
+    object.__setattr__(self, name, value)
+
   def _build(self) -> Any:
     factory, args, kwargs = self._call
     return factory(*args, **kwargs)

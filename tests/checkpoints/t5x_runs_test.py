@@ -8,6 +8,7 @@ import shutil
 from absl.testing import parameterized
 import jax
 import numpy as np
+import optax
 import pytest
 import tensorboardX
 
@@ -140,6 +141,16 @@ class AttributesTest(support.TestCase):
     with self.assertWarnsRegex(UserWarning, 'keep_dataset_checkpoints'):
       saver.save(at(2))
     self.assertEqual(saver.all_dataset_checkpoint_steps(), [2])
+
+  @parameterized.parameters(0.125, None)
+  @pytest.mark.filterwarnings('ignore:The `learning_rate` of this step')
+  def test_setting_optax_optimizer_changes_a_jitted_step(self, rate):
+    params = {'w': np.ones(1, np.float32)}
+    step = jax.jit(lambda x: x.apply_gradient(params, learning_rate=0.125))
+    old, new = optimizers.sgd(rate), optimizers.sgd(rate)
+    new.optax_optimizer = optax.sgd(0.5)
+    self.assertEqual(step(old.create(params)).target['w'], 0.875)
+    self.assertEqual(step(new.create(params)).target['w'], 0.5)
 
   def test_from_scratch_uses_train_state_axes_that_were_set(self):
     initializer = utils.TrainStateInitializer(
