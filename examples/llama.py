@@ -175,8 +175,9 @@ def make_state(config):
 
 def make_mesh(config):
   tensor = math.gcd(jax.device_count(), config['num_key_value_heads'])
+  shape = jax.device_count() // tensor, tensor
   return jax.make_mesh(
-    (jax.device_count() // tensor, tensor), ('fsdp', 'tensor')
+    shape, ('fsdp', 'tensor'), (jax.sharding.AxisType.Explicit,) * 2
   )
 
 

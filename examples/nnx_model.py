@@ -18,8 +18,8 @@ from trainstate import optimizers
 class Model(nnx.Module):
   def __init__(self, rngs):
     def linear(inputs, outputs, *axes):
-      metadata = {'out_sharding': axes}
-      return nnx.Linear(inputs, outputs, kernel_metadata=metadata, rngs=rngs)
+      init = nnx.with_partitioning(nnx.initializers.lecun_normal(), axes)
+      return nnx.Linear(inputs, outputs, kernel_init=init, rngs=rngs)
 
     self.up = linear(8, 32, None, 'tensor')
     self.norm = nnx.BatchNorm(32, momentum=0.5, rngs=rngs)
@@ -45,7 +45,10 @@ def train_step(state, x):
 
 
 def main(directory):
-  mesh = jax.make_mesh((jax.device_count() // 2, 2), ('data', 'tensor'))
+  explicit = (jax.sharding.AxisType.Explicit,) * 2
+  mesh = jax.make_mesh(
+    (jax.device_count() // 2, 2), ('data', 'tensor'), explicit
+  )
   with jax.set_mesh(mesh):
     x = jax.random.normal(
       jax.random.key(0), (64, 8), out_sharding=jax.P('data')

@@ -45,12 +45,22 @@ def _destinations(equation: core.JaxprEqn) -> list[Any]:
   return [x if isinstance(x, _DESTINATIONS) else None for x in each]
 
 
+def _inner_jaxprs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
+  """Returns the jaxprs that an equation calls, such as the body of a loop."""
+  return [
+    x if isinstance(x, core.Jaxpr) else x.jaxpr
+    for value in equation.params.values()
+    for x in (value if isinstance(value, tuple) else [value])
+    if isinstance(x, core.Jaxpr | core.ClosedJaxpr)
+  ]
+
+
 def destinations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, Any]]:
   """Each sharding, mesh, device or memory space named, after its primitive."""
   for equation in jaxpr.eqns:
     name = equation.primitive.name
     yield from ((name, x) for x in _destinations(equation) if x is not None)
-    for inner in core.jaxprs_in_params(equation.params):
+    for inner in _inner_jaxprs(equation):
       yield from destinations(inner)
 
 
@@ -83,7 +93,7 @@ def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
 def _of_equation(
   equation: core.JaxprEqn, operands: list[Placement]
 ) -> list[Placement]:
-  inner = list(core.jaxprs_in_params(equation.params))
+  inner = _inner_jaxprs(equation)
   results: list[Placement]
   if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
     # A scan adds a leading dimension to results, and takes one from operands.

@@ -15,6 +15,7 @@ import pytest
 from tests import optax_catalogue
 from tests import optax_sweep_test
 from tests import support
+from tests import versions
 from trainstate import TrainState
 from trainstate import checkpoints
 from trainstate import memory
@@ -66,7 +67,9 @@ class LinenModel(nn.Module):
 class NnxModel(nnx.Module):
   def __init__(self, rngs):
     for name, (shape, axes) in WEIGHTS.items():
-      setattr(self, name, nnx.Param(INIT(rngs(), shape), out_sharding=axes))
+      setattr(
+        self, name, nnx.Param(INIT(rngs(), shape), **versions.nnx_axes(axes))
+      )
     self.norm = nnx.BatchNorm(8, rngs=rngs)
     self.dropout = nnx.Dropout(0.25, rngs=rngs)
     self.activation = lambda x: x * 2  # A new function for each model.

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from tests import support
+from tests import versions
 from trainstate import TrainState
 from trainstate import adafactor
 from trainstate import checkpoints
@@ -196,7 +197,7 @@ class ModuleTest(support.TestCase):
 class WrtTest(support.TestCase):
   def test_lora_on_an_explicit_mesh_resumes_as_it_started(self):
     def make_state():
-      model = lora(kernel_metadata={'out_sharding': (None, 'tensor')})
+      model = lora(kernel_metadata=versions.nnx_axes((None, 'tensor')))
       return TrainState.create(optimizers.adamw(0.1), model, wrt=nnx.LoRAParam)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -208,7 +209,7 @@ class WrtTest(support.TestCase):
       )(model)
       return state.apply_gradient(grads, flax_mutables=model)
 
-    with jax.set_mesh(jax.make_mesh((2, 4), ('fsdp', 'tensor'))):
+    with jax.set_mesh(versions.explicit_mesh((2, 4), ('fsdp', 'tensor'))):
       state = train_step(
         checkpoints.restore_or_init(self.tmp, make_state).state
       )
@@ -280,14 +281,14 @@ class WrtTest(support.TestCase):
         128,
         param_dtype=jnp.bfloat16,
         rngs=nnx.Rngs(0),
-        kernel_metadata={'out_sharding': ('fsdp', 'tensor')},
+        kernel_metadata=versions.nnx_axes(('fsdp', 'tensor')),
       )
       return TrainState.create(
         optimizer, model, wrt='kernel' if how == 'wrt' else None
       )
 
     step = jax.jit(lambda s: s.apply_gradient({'kernel': s.params['kernel']}))
-    with jax.set_mesh(jax.make_mesh((2, 4), ('fsdp', 'tensor'))):
+    with jax.set_mesh(versions.explicit_mesh((2, 4), ('fsdp', 'tensor'))):
       state = step(make_state())
       checkpoints.save(self.tmp, state)
       resumed = checkpoints.restore_or_init(self.tmp, make_state).state

@@ -15,6 +15,7 @@ import optax
 import pytest
 
 from tests import support
+from tests import versions
 from trainstate import TrainState
 from trainstate import adafactor
 from trainstate import checkpoints
@@ -44,6 +45,8 @@ def shard_shape(x):
 
 class Holder(nnx.Module):
   def __init__(self, value=None, **metadata):
+    if 'out_sharding' in metadata:
+      metadata |= versions.nnx_axes(metadata.pop('out_sharding'))
     self.w = nnx.Param(ones() if value is None else value, **metadata)
 
 
@@ -88,7 +91,9 @@ WAYS = {
   ),
   'nnx_module_in_extras': lambda _: create(
     Holder(out_sharding=AXES)
-  ).replace_extras(teacher=nnx.List([nnx.Cache(ones(), out_sharding=AXES)])),
+  ).replace_extras(
+    teacher=nnx.List([nnx.Cache(ones(), **versions.nnx_axes(AXES))])
+  ),
   'linen_mesh_names': lambda _: create(nn.Partitioned(ones(), AXES)),
   'linen_own_rules': lambda _: create(
     nn.LogicallyPartitioned(ones(), NAMES, rules=RULES)
@@ -342,7 +347,7 @@ class StepTest(Checks):
       return state.apply_gradient(grads, flax_mutables=model)
 
     with jax.set_mesh(mesh_of('Auto')):
-      rngs, names = nnx.Rngs(0), {'out_sharding': (None, 'tensor')}
+      rngs, names = nnx.Rngs(0), versions.nnx_axes((None, 'tensor'))
       linear = nnx.Linear(
         8, 8, rngs=rngs, kernel_metadata={} if how == 'placed' else names
       )

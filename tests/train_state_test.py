@@ -15,6 +15,7 @@ import numpy as np
 import optax
 
 from tests import support
+from tests import versions
 from trainstate import adafactor
 from trainstate import extras
 from trainstate import optimizers
@@ -313,7 +314,7 @@ class StepTest(support.TestCase):
     self.assertEmpty(state.replace_flax_mutables({}).flax_mutables)
 
   def test_mutables_keep_their_explicit_sharding(self):
-    with jax.set_mesh(jax.make_mesh((8,), ('data',))):
+    with jax.set_mesh(versions.explicit_mesh((8,), ('data',))):
       variables = {'params': jnp.ones(8), 'stats': jnp.ones(8)}
       state = TrainState.create(optimizers.sgd(0.1), variables)
       split = jnp.ones(8, out_sharding=P('data'))

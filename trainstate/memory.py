@@ -89,7 +89,8 @@ def per_device(state: train_state.TrainState) -> dict[str, int]:
   Examples:
     >>> import jax
     >>> from trainstate import TrainState, memory, optimizers
-    >>> with jax.set_mesh(jax.make_mesh((8,), ('fsdp',))):
+    >>> explicit = (jax.sharding.AxisType.Explicit,)
+    >>> with jax.set_mesh(jax.make_mesh((8,), ('fsdp',), explicit)):
     ...   w = jax.numpy.ones((80, 10), out_sharding=jax.P('fsdp'))
     ...   state = TrainState.create(optimizers.adam(0.1), {'params': {'w': w}})
     >>> memory.per_device(state)
