@@ -186,6 +186,24 @@ class RollBackTest(support.TestCase):
     self.assertEqual((info.metadata, info.metrics), ({'a': 1}, {'loss': 2}))
     manager.save(step, restored.state)  # It is the same step, and so no error.
 
+  @parameterized.parameters((1, -1), (1000, 0))
+  def test_the_margin_counts_the_steps_of_the_state(self, factor, shift):
+    manager, state = self.manager(), make_state()
+    for step, target in enumerate([1, 1, 1, 1, NAN, NAN], 1):
+      manager.save(step * factor + shift, state := train_step(state, target))
+    restored = manager.roll_back(state, margin=2)
+    self.assertEqual(restored.step, 2 * factor + shift)
+    self.assertEqual(counts(restored.state), (2, 4, 1))
+
+  def test_each_of_two_states_counts_its_own_steps(self):
+    manager, slow, fast = self.manager(), make_state(), make_state()
+    for step, target in enumerate([1, 1, 1, 1, NAN, NAN], 1):
+      slow = train_step(slow, 1)
+      fast = train_step(train_step(fast, target), target)
+      manager.save(step, [slow, fast])
+    states = manager.roll_back([slow, fast], margin=2).state
+    self.assertEqual(list(map(counts, states)), [(3, 3, 1), (6, 6, 1)])
+
   def test_a_refusal_changes_nothing(self):
     state, manager = diverged(self.tmp), self.manager()
     (self.tmp / 'checkpoint_14' / 'PINNED').touch()
@@ -258,7 +276,7 @@ def _on_hosts(index, folder):
   )
   start = jax.jit(make_state, out_shardings=shardings)()
   with checkpoints.CheckpointManager(folder, every_steps=2, keep=4) as manager:
-    state = train(manager, start, 14)
+    state = train(manager, start, 18)
     same = manager.restore(state).state
     testing.assert_states_equal(
       *[jax.tree.map(lambda x: x.addressable_data(0), s) for s in (same, state)]
@@ -267,7 +285,7 @@ def _on_hosts(index, folder):
     spoilt = np.float32([1, 1, 1, NAN])
     streak = int(train_step(state, spoilt).extras['guard'].streak)
     params = jax.jit(lambda x: {'w': x['w'] * spoilt})(state.params)
-    manager.save(15, state.replace_params(params))
+    manager.save(19, state.replace_params(params))
     return *counts(same), streak, manager.last_healthy_step()
 
 
@@ -275,4 +293,4 @@ class HostsTest(support.TestCase):
   @pytest.mark.slow
   def test_hosts_skip_judge_and_roll_back_together(self):
     with hosts.Job(2) as job:
-      self.assertEqual(job.call(_on_hosts, self.tmp), [[14, 6, 1, 1, 14]] * 2)
+      self.assertEqual(job.call(_on_hosts, self.tmp), [[18, 6, 1, 1, 18]] * 2)

@@ -6,8 +6,11 @@ it, as if no rollback had begun. Afterwards it starts from the healthy step,
 with the new offset. So a resume never finds the old step with the old offset.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+import contextlib
 import dataclasses
+import functools
+import math
 import re
 from typing import Any
 import warnings
@@ -48,13 +51,12 @@ def roll_back(
       )
     group.operation = f'`roll_back` with a margin of {margin}'
     live = _serialization.FlatTree(tree)
-    now = group.run(lambda: _step_of(live, ()), lambda steps: steps[0])
-    streak = group.run(lambda: _health.longest_streak(live), max)
-    if now is None:
-      now = group.lead(lambda: _steps.latest(run.path, _steps.Run) or 0)
-    source, restored = _restore_healthy(
-      run, live, tree, now - streak - int(margin), options, group
+    latest = group.lead(lambda: _steps.latest(run.path, _steps.Run) or 0)
+    limits = group.run(
+      lambda: _limits(live, latest, int(margin)),
+      lambda hosts: {path: min(x[path] for x in hosts) for path in hosts[0]},
     )
+    source, restored = _restore_healthy(run, live, tree, limits, options, group)
     step = _saver.as_step(restored.step)
     if source.iterators and iterator is None:
       raise _errors.CheckpointError(
@@ -62,7 +64,7 @@ def roll_back(
         'which a resumed run would read the bad batches again. Pass the '
         'iterator as `iterator`, so that its present position is stored.'
       )
-    state = _with_rollback_counted(live, restored, now - step)
+    state = _with_rollback_counted(live, restored, latest - step)
     group.lead(lambda: bool(run.steps_after(step)))
   if _health.guards(live) or iterator is not None:
     saver.replace(
@@ -75,29 +77,87 @@ def roll_back(
     )
   with saver.jointly('roll back', f'`roll_back` to step {step}') as group:
     group.lead(lambda: run.rewind(step, oldest_first=True))
-  logging.info('Rolled %s back from step %d to %d.', run.path, now, step)
+  logging.info('Rolled %s back to step %d.', run.path, step)
   return dataclasses.replace(restored, state=state)
 
 
-def _step_of(flat: _serialization.FlatTree, keys: _leaves.Keys) -> int | None:
-  """Returns the step of the state that holds `keys`, or else of the first."""
+def _step_of(
+  flat: _serialization.FlatTree, keys: _leaves.Keys, default: int
+) -> tuple[str, int]:
+  """Returns the path and the value of the step that belongs to `keys`.
+
+  That is the step of the state that holds them, or else of the first state.
+  In a tree without states it is `default`, and has an empty path.
+  """
   states = _live.states(flat)
   above = [keys[:n] for n in range(len(keys)) if keys[:n] in states]
   for where in [*reversed(above), *sorted(states, key=len)]:
     if (step := getattr(states[where], 'step', None)) is not None:
-      return _health.local_max(step)
-  return None
+      return f'{_leaves.prefix_of(where)}state/step', _health.local_max(step)
+  return '', default
+
+
+def _limits(
+  live: _serialization.FlatTree, latest: int, margin: int
+) -> dict[str, int]:
+  """Returns the highest value that each state's step may have, by its path.
+
+  A streak counts the steps of the guard's own state. The folders may be
+  numbered otherwise, as by epochs, or by the steps of another state.
+  """
+  guards = _health.guards(live)
+  streaks = {keys: _health.local_max(x.streak) for keys, x in guards.items()}
+  limits: dict[str, int] = {}
+  for keys, streak in (streaks or {(): 0}).items():
+    path, now = _step_of(live, keys, latest)
+    limits[path] = min(limits.get(path, now), now - streak - margin)
+  return limits
+
+
+def _newest_healthy(
+  run: _run_folder.RunFolder, limits: Mapping[str, int], highest: float
+) -> int:
+  """Returns the newest healthy step up to `highest` that is within `limits`."""
+
+  def is_within(source: _source.Source) -> bool:
+    return all(
+      (source.read(path).max() if path in source.entries else step) <= limit
+      for path, limit in limits.items()
+    )
+
+  run.claim()
+  while (step := run.last_healthy(highest)) is not None:
+    with _passing_over_damage():
+      if _read.with_checkpoint(run.path, step, is_within):
+        return step
+    highest = step - 1
+  error = _errors.CheckpointError(
+    f'Cannot roll back: {run.path} has no healthy step up to step '
+    f'{min(limits.values())}.'
+  )
+  if (last := run.last_healthy()) is None:
+    raise error
+  advice = f'To go back to step {last}, give a smaller `margin`.'
+  raise _errors.with_advice(error, {'margin': advice})
+
+
+@contextlib.contextmanager
+def _passing_over_damage() -> Iterator[None]:
+  try:
+    yield
+  except _errors.DamagedError as error:
+    warnings.warn(f'Passing over a damaged step. {error}', stacklevel=2)
 
 
 def _restore_healthy(
   run: _run_folder.RunFolder,
   live: _serialization.FlatTree,
   tree: Any,
-  limit: int,
+  limits: Mapping[str, int],
   options: Mapping[str, Any],
   group: _hosts.Group,
 ) -> tuple[_source.Source, _restore.Restored]:
-  """Restores the newest healthy step up to `limit` that is intact."""
+  """Restores the newest healthy step within `limits` that is intact."""
 
   def read(source: _source.Source) -> tuple[_source.Source, _restore.Restored]:
     # A guard may have been added to the run since that step.
@@ -115,25 +175,12 @@ def _restore_healthy(
       source
     )
 
-  def choose() -> int:
-    run.claim()
-    if (step := run.last_healthy(limit)) is not None:
-      return step
-    error = _errors.CheckpointError(
-      f'Cannot roll back: {run.path} has no healthy step up to step {limit}.'
-    )
-    if (last := run.last_healthy()) is None:
-      raise error
-    advice = f'To go back to step {last}, give a smaller `margin`.'
-    raise _errors.with_advice(error, {'margin': advice})
-
+  highest = math.inf
   while True:
-    step = group.lead(choose)
-    try:
+    step = group.lead(functools.partial(_newest_healthy, run, limits, highest))
+    with _passing_over_damage():
       return _read.with_checkpoint(run.path, step, read, group)
-    except _errors.DamagedError as error:
-      warnings.warn(f'Passing over a damaged step. {error}', stacklevel=4)
-      limit = step - 1
+    highest = step - 1
 
 
 def _with_rollback_counted(
@@ -146,8 +193,7 @@ def _with_rollback_counted(
     for path in restored.report.kept:
       if path.startswith(prefix):  # The step has no guard, so this starts anew.
         values[path] = jnp.zeros_like(live.entries[path].value)
-    now, then = _step_of(live, keys), _step_of(flat, keys)
-    steps = undone if now is None or then is None else now - then
+    steps = _step_of(live, keys, undone)[1] - _step_of(flat, keys, 0)[1]
     # These two go on from the live guard, which has counted earlier rollbacks.
     values[f'{prefix}offset'] = guard.offset + steps
     values[f'{prefix}rollbacks'] = guard.rollbacks + 1
