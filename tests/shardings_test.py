@@ -220,6 +220,7 @@ class WaysTest(Checks):
 
     with jax.set_mesh(mesh):
       self.assertEqual(self.start_and_resume(make)['w'].sharding, host)
+    versions.needs_jax((0, 10), 'cannot compile this move out of host memory')
     with self.assertWarnsRegex(UserWarning, 'does not keep .* `w`'):
       partitioning.PjitPartitioner(mesh=mesh, explicit=True).init(make)
 

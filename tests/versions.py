@@ -23,6 +23,11 @@ def needs_out_sharding():
     raise unittest.SkipTest('This Flax has no `out_sharding` for variables.')
 
 
+def needs_jax(version, reason):
+  if jax.__version_info__ < version:
+    raise unittest.SkipTest(f'JAX {jax.__version__} {reason}.')
+
+
 def explicit_mesh(shape, names):
   """Returns a mesh with Explicit axes, which are not JAX 0.8's default."""
   types = (jax.sharding.AxisType.Explicit,) * len(names)

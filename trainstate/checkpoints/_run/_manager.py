@@ -332,6 +332,7 @@ class CheckpointManager:
     Args:
       state: The state that the run has reached.
       margin: Go back at least this many steps before the guard's streak began.
+        These are the state's steps, however the checkpoints are numbered.
       iterator: The data iterator; by default the last that this manager was
         given. It is not rewound, and its position is stored with the step.
       **options: Rules for the restore, such as `allow_missing` or `cast`.
