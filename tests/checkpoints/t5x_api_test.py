@@ -245,6 +245,11 @@ class InitializerTest(T5xCase):
     with self.assertSays("must be one of ('specific', 'latest', 'all')"):
       config('newest')
 
+  def test_missing_folder_gives_a_warning_and_no_state(self):
+    config = utils.RestoreCheckpointConfig(self.tmp / 'typo')
+    with self.assertWarnsRegex(UserWarning, 'nothing to restore.*typo'):
+      self.assertIsNone(self.initializer().from_checkpoint([config]))
+
   def test_fallback_to_scratch_initialises_new_leaves(self):
     self.checkpointer(1)
     config = utils.RestoreCheckpointConfig(

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 import tensorboardX
+from tensorboardX.proto import summary_pb2
 
 from tests import support
 from tests.checkpoints import file_iterators_test
@@ -96,6 +97,22 @@ class RetentionTest(support.TestCase):
       checkpoints.populate_metrics_for_steps(self.tmp, METRIC, [1, 3, 9]),
       {1: 0.25, 3: 0.5},
     )
+
+  def test_metric_is_read_from_a_tensor_as_tensorflow_2_logs_it(self):
+    tensors = [
+      dict(dtype='DT_FLOAT', tensor_content=np.float32(0.25).tobytes()),
+      dict(dtype='DT_DOUBLE', tensor_content=np.float64(0.5).tobytes()),
+      dict(dtype='DT_FLOAT', float_val=[0.75]),
+    ]
+    log = tensorboardX.FileWriter(str(self.tmp / 'eval/task'))
+    for step, tensor in enumerate(tensors):
+      value = dict(tag='text/bleu', tensor=tensor)
+      log.add_summary(summary_pb2.Summary(value=[value]), step)
+    log.close()
+    found = checkpoints.populate_metrics_for_steps(
+      self.tmp, 'eval/task/text/bleu', range(3)
+    )
+    self.assertEqual(found, {0: 0.25, 1: 0.5, 2: 0.75})
 
   def test_damaged_event_file_gives_a_warning_and_no_wrong_metric(self):
     with tensorboardX.SummaryWriter(str(self.tmp / 'train')) as log:
@@ -272,7 +289,9 @@ class T5xFolderTest(support.TestCase):
     step, data = self.copy(name), FlatCounter()
     variables = {'params': checkpoints.load(step)['target']}
     state = trainstate.InferenceState.create(variables)
-    reader = checkpoints.Checkpointer(state, None, self.tmp, data)
+    reader = checkpoints.Checkpointer(
+      state, support.partitioner(1, 1), self.tmp, data
+    )
     self.assertEqual(reader.all_dataset_checkpoint_steps(), [])
     (step / item).mkdir(exist_ok=True)
     (step / item / 'train_ds-000-of-002.index').write_text('1')

@@ -283,10 +283,8 @@ class OrbaxCheckpointManagerInterface(_base.Base):
     Raises:
       CheckpointError: The last save failed.
     """
-    self._last_step, self._resumed = None, []
-    with self._saver.lock:
-      self._saver.release()
-      self._saver.wait()
+    with _base.blocking(self._saver):
+      self._last_step, self._resumed = None, []
 
 
 def _reference(leaf: object) -> Callable[[], object]:
