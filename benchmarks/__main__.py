@@ -14,6 +14,7 @@ NAMES = (
   'scale',
   'buckets',
   'runs',
+  'adapters',
   'guard',
   'weights',
   'handover',

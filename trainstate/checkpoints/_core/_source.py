@@ -54,6 +54,7 @@ class Source:
   """An open checkpoint. Formats fill in `entries` and write `_read`.
 
   Attributes:
+    left_out: The fingerprint of each parameter that `select` left out.
     iterators: Each process's encoded data position, or its positions by name.
     iterator_folder: The folder with the files that those positions list.
     identity: A checksum that covers all of it, if the format has one.
@@ -75,6 +76,7 @@ class Source:
     self.metrics: dict[str, float] = {}
     self.optimizer: str | None = None
     self.healthy: bool | None = None
+    self.left_out: dict[str, str] = {}
     self.iterators: list[Any] = []
     self.iterator_folder = path
     self.identity: str | None = None

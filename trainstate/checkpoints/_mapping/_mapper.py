@@ -76,6 +76,10 @@ class Mapper:
     """Whether any rule is for this leaf of the target."""
     return bool(self._making(path))
 
+  def results_of(self, source: str) -> list[str]:
+    """Names what the rules would make of a source, or its first part."""
+    return [link.result.format(values) for link, values in self._taking(source)]
+
   def ignores(self, source: str) -> bool:
     """Whether a source may go unread."""
     if any(regex.fullmatch(source) for regex in self._spared):

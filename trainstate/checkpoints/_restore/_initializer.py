@@ -54,10 +54,15 @@ class Initializer:
     else:
       traced = self._trace_partitioned(self._partitioner)
     if traced is None:
-      self._made.append(self.everything())
-      return _abstracted(self._made[0], lambda _: True)
+      return self.make_now()
     target, self._run_some = traced
     return target
+
+  def make_now(self) -> PyTree:
+    """Makes the real state as a fresh start would, and returns the target."""
+    self._made, self._run_some = [self.everything()], None
+    self.target = _abstracted(self._made[0], lambda _: True)
+    return self.target
 
   def everything(self) -> PyTree:
     """The real state."""

@@ -27,6 +27,7 @@ from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _target_slots
 from trainstate.checkpoints._mapping import _transforms
+from trainstate.checkpoints._restore import _left_out
 from trainstate.checkpoints._restore import _place
 from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._restore import _slot_checks
@@ -212,12 +213,13 @@ class Restorer:
     grown = [path for path, feed in plan.feeds.items() if feed.needs_initial]
     _check_real(source, flat, plan.report.kept, grown)
     with _errors.translated('restore', source.path):
+      changed = _left_out.differing(source, plan, self._rules, flat, self.group)
       values = self._read(source, plan, flat)
       values |= _slot_checks.initialized_again(plan, self._target, flat, values)
       state = flat.rebuild(values)
       _check_result(source, state, plan)
       set_iterators()
-    self._warn(source, plan, values)
+    self._warn(source, plan, values, changed)
     read = {path for feed in plan.feeds.values() for path in feed.paths}
     read.update(*plan.adopted.values())
     logging.info(
@@ -271,8 +273,21 @@ class Restorer:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
   def _warn(
-    self, source: _source.Source, plan: _plan.Plan, values: dict[str, Any]
+    self,
+    source: _source.Source,
+    plan: _plan.Plan,
+    values: dict[str, Any],
+    changed: list[str],
   ) -> None:
+    if changed:
+      message = (
+        f'{source.path} was saved with `select`, beside other values of '
+        f'{_few(changed)} than the target has. Load the values that it was '
+        'trained with first, in the same precision, and restore it over them.'
+      )
+      if self._rules.weight_map or self._rules.restacks:
+        message += ' A leaf that a rule rearranges always counts as different.'
+      warnings.warn(message, stacklevel=6)
     if source.healthy is False:
       warnings.warn(
         f'{source.path} is unhealthy: its parameters or slots hold NaN, or a '

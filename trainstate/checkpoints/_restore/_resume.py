@@ -88,9 +88,11 @@ def restore_or_init(
   group = _hosts.Group('a restore', joint=joint)
 
   @functools.cache  # Nothing is traced until a checkpoint has been found.
-  def restorer() -> _restore.Restorer:
+  def restorer(is_partial: bool) -> _restore.Restorer:
     try:
-      target = initializer.target
+      # The parameters that a save left out need the very bits of the first
+      # start, and a compiled trace may round otherwise.
+      target = initializer.make_now() if is_partial else initializer.target
     except _errors.CheckpointError as error:
       # `make_state` read another checkpoint, whose damage or absence must not
       # be taken for that of this one.
@@ -105,7 +107,7 @@ def restore_or_init(
 
   try:
     return _read.with_checkpoint(
-      path, step, lambda source: restorer().from_source(source), group
+      path, step, lambda x: restorer(bool(x.left_out)).from_source(x), group
     )
   except _errors.NothingThereError as error:
     if required or step is not None:

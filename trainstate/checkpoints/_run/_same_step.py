@@ -56,9 +56,14 @@ def difference(
     if any(iterator_files.listed(source.iterators)):
       group.lead(lambda: iterator_files.check(source))
     select = _with_stored(options.get('select'), tree, source)
-    snapshot = _snapshot.LiveSnapshot(tree, **{**options, 'select': select})
+    snapshot = _snapshot.LiveSnapshot(
+      tree, group, **{**options, 'select': select}
+    )
     with contextlib.closing(snapshot):
-      _write._check_same(snapshot, group)
+      _write.check_same(snapshot, group)
+      for name, value in snapshot.left_out().items():
+        if source.left_out.get(name, value) != value:
+          return f'It was saved beside other values of `{name}`.'
       found, unstored = group.run(
         lambda: (_in_values(source, snapshot), _unstored(source, snapshot)),
         lambda reports: (

@@ -123,7 +123,7 @@ class Saver:
           return False
         group.lead(lambda: admit(difference))
       options.update({name: options[name]() for name in lazy})
-      snapshot = _snapshot.LiveSnapshot(tree, **options, **fixed)
+      snapshot = _snapshot.LiveSnapshot(tree, group, **options, **fixed)
       if self._check_replicas:
         group.each(lambda: None)  # No host may be missing from a collective.
         _replicas.check_replicas(tree)
@@ -143,7 +143,7 @@ class Saver:
     with self.jointly('save to', f'saving step {step} again') as group:
       group.lead(lambda: admitted.append(self._run.admit_again(step)))
       options |= self._snapshot_options(step)
-      snapshot = _snapshot.LiveSnapshot(tree, **options)
+      snapshot = _snapshot.LiveSnapshot(tree, group, **options)
     self._start(
       step, snapshot, group, lambda _: self._run.draft(admitted[0]), None, began
     )

@@ -27,6 +27,8 @@ from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._save import _arrays
 from trainstate.checkpoints._save import _header
 from trainstate.checkpoints._save import _health
+from trainstate.checkpoints._save import _left_out
+from trainstate.checkpoints._storage import _hosts
 
 # Slices of device arrays take device memory until they are transferred.
 _TRANSFER_BYTES = 256 << 20
@@ -43,6 +45,8 @@ class Snapshot:
     header: The step, metadata, metrics and optimizer name.
     iterator: This process's data position, encoded.
     iterator_files: The name and the content of each file that it lists.
+    left_out: Returns the fingerprints of the parameters that are not saved. All
+      processes have to call it.
     healthy: Whether the step is healthy, should its values hold no NaN. With
       `None` it gets no mark.
     max_pending_bytes: How much fetched data may be waiting to be written.
@@ -57,6 +61,7 @@ class Snapshot:
     self.leaves, self.header = leaves, header
     self.healthy: bool | None = None
     self.iterator: Any = None
+    self.left_out: Callable[[], dict[str, str]] = dict
     self.iterator_files: Iterable[tuple[str, Any]] = ()
 
   @functools.cached_property
@@ -67,7 +72,7 @@ class Snapshot:
     """The data of one of the layout's files. They are asked for in order."""
     raise NotImplementedError
 
-  def fingerprints(self) -> dict[str, str]:
+  def digests(self) -> dict[str, str]:
     """A digest of each thing that has to be the same on every process."""
     return {}
 
@@ -100,6 +105,7 @@ class SourceSnapshot(Snapshot):
     super().__init__(source.entries, {**header, 'iterators': source.iterators})
     self.healthy = source.healthy
     self.iterator_files = iterator_files.read_all(source)
+    self.left_out = source.left_out.copy
     self._source, self._finished = source, finished
     # The layout takes time and memory for each chunk, so a false shape has to
     # fail before that.
@@ -141,6 +147,7 @@ class LiveSnapshot(Snapshot):
   def __init__(
     self,
     tree: Any,
+    group: _hosts.Group,
     *,
     step: int | None = None,
     metadata: Mapping[str, Any] | None = None,
@@ -151,7 +158,7 @@ class LiveSnapshot(Snapshot):
     remote: bool = False,
   ):
     flat = _serialization.FlatTree(tree)
-    leaves = _live.leaves(flat, _patterns.select(flat.entries, select))
+    leaves, others = _left_out.split(flat, select)
     states = _live.states(flat)
     if step is None and () in states and 'state/step' in leaves:
       with contextlib.suppress(TypeError, ValueError):
@@ -191,6 +198,8 @@ class LiveSnapshot(Snapshot):
     else:
       self._copy_the_end(self._limit)
     self.healthy = not _health.longest_streak(flat)
+    if select is not None:  # Last, so that the copies do not wait for it.
+      self.left_out = _left_out.start(others, group)
     if self._last_live is None:
       self._free.set()
 
@@ -277,7 +286,7 @@ class LiveSnapshot(Snapshot):
     self._arrays, self._copies = {}, {}
     self._free.set()
 
-  def fingerprints(self) -> dict[str, str]:
+  def digests(self) -> dict[str, str]:
     result = {'max_host_bytes': str(self._limit)}
     for path, leaf in self.leaves.items():
       known = [manifest.encode_leaf(leaf), self._digests.get(path)]

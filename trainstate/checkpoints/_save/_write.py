@@ -50,7 +50,8 @@ def save(
     path: The folder to make, on a disk or in a bucket.
     tree: A state, a pytree, or anything registered with `flax.serialization`.
     metadata: JSON to keep beside the arrays.
-    select: Regexes for the paths to save; by default all.
+    select: Regexes for the paths to save; by default all. The parameters that
+      are left out get a fingerprint, and a restore over other values warns.
     overwrite: Replace a checkpoint at `path`, which stays readable until the
       new one is complete.
 
@@ -69,7 +70,11 @@ def save(
   with _errors.translated('save', path), _hosts.Group('`save`') as group:
     folder = _files.absolute(path)
     snapshot = _snapshot.LiveSnapshot(
-      tree, metadata=metadata, select=select, remote=not _files.is_local(folder)
+      tree,
+      group,
+      metadata=metadata,
+      select=select,
+      remote=not _files.is_local(folder),
     )
     group.operation = f'`save` of step {snapshot.header["step"]}'
     commit(folder, snapshot, group, alone(folder, overwrite))
@@ -145,7 +150,9 @@ def commit(
   prepare: Prepare,
 ) -> None:
   """Writes the data into a new subfolder, then the manifest that names it."""
-  _check_same(snapshot, group)
+  check_same(snapshot, group)
+  if left_out := snapshot.left_out():
+    snapshot.header['left_out'] = left_out
   layout = snapshot.layout
   judge = _health.Judge(snapshot.leaves, snapshot.healthy)
   with contextlib.ExitStack() as stack:
@@ -235,11 +242,11 @@ def encode_manifest(
   )
 
 
-def _check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
+def check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
   """Raises unless all processes are saving the same tree in the same way."""
   if group.size == 1:
     return
-  own = snapshot.fingerprints()
+  own = snapshot.digests()
   other = group.first_other(
     lambda: manifest.checksum(json.dumps(own, sort_keys=True).encode())
   )
@@ -252,7 +259,7 @@ def _check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
     raise _errors.CheckpointError(
       f'`{name.removeprefix("/")}` differs between processes 0 and {other}, '
       'and a checkpoint has room for one value. Make it a global array, or the '
-      'same everywhere.'
+      'same everywhere. An array that is on only one process cannot be saved.'
     )
 
   group.run(lambda: own if group.index in (0, other) else None, name_it)

@@ -145,7 +145,7 @@ class Template:
         for function in functions:
           tree = function(tree, self._state.state_dict())
         stored, source = source, _lazy.TreeSource(source.path, tree)
-        source.iterators = stored.iterators
+        source.iterators, source.left_out = stored.iterators, stored.left_out
         source.iterator_folder = stored.iterator_folder
       return restorer.from_source(source)
 

@@ -112,6 +112,11 @@ class Mean(_source.Source):
     if all(source.identity for source in sources):
       self.identity = ' '.join(str(source.identity) for source in sources)
     self.entries = dict(last.entries)
+    # No value is right for a parameter on which the sources disagree.
+    for source in sources:
+      for path, value in source.left_out.items():
+        if self.left_out.setdefault(path, value) != value:
+          self.left_out[path] = 'several'
     self._averaged = _model_floats(last)
     if not self._averaged:
       raise _errors.CheckpointError(

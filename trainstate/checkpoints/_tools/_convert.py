@@ -117,6 +117,7 @@ class _View(_source.Source):
     self.healthy = source.healthy
     self.watched, self.identity = source.watched, source.identity
     self.concurrency = source.concurrency
+    self.left_out = source.left_out if weight_map is None else {}
     if weight_map is not None:
       source = _weight_map.view(source, _table.checked(weight_map), dtype)
     elif not params_only:

@@ -46,6 +46,7 @@ class ManifestSource(_source.Source):
       self.metadata = manifest['metadata']
       self.metrics = manifest_lib.metrics(manifest)
       self.optimizer = manifest['optimizer']
+      self.left_out = {**manifest.get('left_out', {})}
       self.healthy = manifest.get('healthy')
       self.iterators, self.iterator_folder = manifest['iterators'], self._data
       for record in manifest['leaves']:
