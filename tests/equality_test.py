@@ -201,6 +201,7 @@ class Dense(nn.Dense):
 
 class SweepTest(support.TestCase):
   def setUp(self):
+    super().setUp()
     self.enter_context(mock.patch.dict(os.environ))
 
   def check_sweep(self, make_optimizer):

@@ -243,9 +243,17 @@ class SkippedStepTest(support.TestCase):
   def test_a_donated_state_is_not_copied(self):
     params = {str(i): jnp.ones((128, 128)) for i in range(8)}
     state = guarded(optimizers.adamw(0.1), params)
-    step = jax.jit(extras.apply_gradient, donate_argnums=0)
-    memory = step.lower(state, params).compile().memory_analysis()
-    self.assertLess(memory.temp_size_in_bytes, 2 * params['0'].nbytes)
+
+    def temporaries(function, *args):
+      compiled = jax.jit(function, donate_argnums=0).lower(*args).compile()
+      return compiled.memory_analysis().temp_size_in_bytes
+
+    # On a CPU, JAX 0.8 stores the squares of the gradients to take their norm.
+    of_norm = temporaries(lambda _, x: optax.tree.norm(x), None, params)
+    self.assertLess(
+      temporaries(extras.apply_gradient, state, params),
+      of_norm + 2 * params['0'].nbytes,
+    )
 
 
 @jax.jit

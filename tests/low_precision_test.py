@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 from tests import support
+from tests import versions
 import trainstate
 from trainstate import adafactor
 from trainstate import memory
@@ -282,6 +283,7 @@ class PlacementTest(support.TestCase):
     self.assertEqual(kinds, {'pinned_host'})
 
   def test_no_float32_copy_of_int8_slots_is_allocated(self):
+    versions.needs_jax((0, 10), 'does not fuse reductions on a CPU')
     optimizer = optimizers.low_precision(optimizers.adamw(0.1), slots='int8')
     params = {'w': jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16)}
     create = jax.jit(optimizer.create)
