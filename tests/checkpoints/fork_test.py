@@ -1,10 +1,13 @@
 """Managers in forked children and in the workers of `multiprocessing`."""
 
+import contextlib
+import os
 import signal
 
 from absl.testing import parameterized
 import pytest
 
+from tests import hosts
 from tests import support
 from trainstate import checkpoints
 
@@ -83,7 +86,36 @@ if __name__ == '__main__':
 """
 
 
+def fork_during_a_save(index, folder):
+  """Returns the exit status of a child that uses the manager, and the steps."""
+  tree = {'w': hosts.sharded(1)}
+  with checkpoints.CheckpointManager(folder, every_steps=1) as manager:
+    manager.maybe_save(1, tree)
+    if not (pid := os.fork()):
+      signal.alarm(60)
+      refused = []
+      with contextlib.suppress(BaseException):
+        for call in lambda: manager.save(2, tree), lambda: manager.restore({}):
+          try:
+            call()
+          except checkpoints.CheckpointError as error:
+            refused.append('forked' in str(error))
+        manager.close()
+        os._exit(0 if refused == [True, True] else 1)
+      os._exit(2)
+    status = os.waitpid(pid, 0)[1]
+    manager.maybe_save(3, tree)
+  return [status, manager.all_steps()]
+
+
 class ForkTest(support.TestCase):
+  @pytest.mark.slow
+  def test_a_child_of_one_of_several_hosts_does_not_wait_for_the_others(self):
+    with hosts.Job(2) as job:
+      self.assertEqual(
+        job.call(fork_during_a_save, self.tmp), [[0, [1, 3]]] * 2
+      )
+
   def test_a_child_reads_with_an_inherited_manager_and_never_writes(self):
     support.finish(support.start_script(INHERITED, self.tmp))
 

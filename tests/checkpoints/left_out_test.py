@@ -68,6 +68,11 @@ class FingerprintTest(support.TestCase):
     arrays = x, -x, x[::-1], x[:, ::-1], x.T, x.reshape(4, 2), one_bit, 0 * x
     self.assertLen(set(of(*arrays)), len(arrays))
 
+  @parameterized.parameters(*DTYPES)
+  def test_one_changed_element_or_a_swap_shows(self, name):
+    rows = np.vstack([np.zeros(8), np.eye(8)]).astype(jnp.dtype(name))
+    self.assertLen(set(of(*rows)), len(rows))
+
   def test_a_cast_that_loses_nothing_does_not_show(self):
     x = np.array([1.5, -2, 0])
     self.assertLen(set(of(*map(x.astype, ['>f4', 'f2', jnp.bfloat16]))), 1)
@@ -159,6 +164,29 @@ class PartialSaveTest(support.TestCase):
       read(lambda: make(0), allow_missing='target/base')
     with self.warns_of('target/base'):
       read(lambda: make(1), allow_missing='target/base')
+
+  @parameterized.parameters('restore', 'restore_or_init', 'manager')
+  def test_the_warning_points_at_the_caller(self, how):
+    self.save(make_state(base()))
+    with self.assertWarns(UserWarning) as caught:
+      read = getattr(self, f'by_{how}')
+      read(lambda: make_state(base(1)), allow_missing='target/base')
+    self.assertEqual(caught.filename, __file__)
+
+  def test_a_partitioned_resume_makes_the_same_base_once(self):
+    calls = []
+
+    def make():
+      calls.append(None)
+      return make_state(jax.random.normal(jax.random.key(0), (8, 4)) / 3 + 1)
+
+    def start(partitioner, **options):
+      return self.by_restore_or_init(make, partitioner=partitioner, **options)
+
+    self.save(start(support.partitioner(2, 4)).state)
+    with self.assertNoWarnings():
+      resumed = start(support.partitioner(4, 2), allow_missing='target/base')
+    self.assertEqual((resumed.step, len(calls)), (1, 2))
 
   def test_each_link_of_a_chain_checks_what_it_left_out(self):
     def tree(a, b, c):

@@ -95,6 +95,18 @@ class DiffTest(support.TestCase):
     for less in (None, atol * 0.4):
       self.assertEqual(list(checkpoints.diff(a, b, atol=less)), ['x'])
 
+  @parameterized.parameters(
+    ([1, 2, 3], [1, 2.5, np.nan], 'by up to 0.5; 1 of them NaN in the second'),
+    ([np.nan, np.nan], [1, np.nan], 'differ; 1 of them NaN in the first'),
+    ([np.inf, 1, np.nan], [np.inf, 3, np.nan], 'differ, by up to 2'),
+  )
+  def test_nan_is_counted_and_hides_no_other_gap(self, x, y, text):
+    a, b = self.tmp / 'a', self.tmp / 'b'
+    checkpoints.save(a, {'x': np.float32(x)})
+    checkpoints.save(b, {'x': np.float32(y)})
+    for atol in (None, 0.1):
+      self.assertEndsWith(checkpoints.diff(a, b, atol=atol)['x'], text)
+
   def test_the_command(self):
     a, b = self.tmp / 'a', self.tmp / 'b'
     checkpoints.save(a, {'p': {'x': np.ones(2)}, 'nan': np.ones(1), 'only': 1})

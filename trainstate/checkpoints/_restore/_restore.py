@@ -1,6 +1,6 @@
 """Restores a checkpoint into a target: plan, then read what is planned."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 import dataclasses
 import time
 from typing import Any, Generic, TypeVar
@@ -219,7 +219,8 @@ class Restorer:
       state = flat.rebuild(values)
       _check_result(source, state, plan)
       set_iterators()
-    self._warn(source, plan, values, changed)
+    for message in self._doubts(source, plan, values, changed):
+      warnings.warn(message, stacklevel=6)  # The caller of `restore`.
     read = {path for feed in plan.feeds.values() for path in feed.paths}
     read.update(*plan.adopted.values())
     logging.info(
@@ -272,13 +273,14 @@ class Restorer:
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-  def _warn(
+  def _doubts(
     self,
     source: _source.Source,
     plan: _plan.Plan,
     values: dict[str, Any],
     changed: list[str],
-  ) -> None:
+  ) -> Iterator[str]:
+    """Yields a warning for each reason why the result may not be right."""
     if changed:
       message = (
         f'{source.path} was saved with `select`, beside other values of '
@@ -287,33 +289,27 @@ class Restorer:
       )
       if self._rules.weight_map or self._rules.restacks:
         message += ' A leaf that a rule rearranges always counts as different.'
-      warnings.warn(message, stacklevel=6)
+      yield message
     if source.healthy is False:
-      warnings.warn(
+      yield (
         f'{source.path} is unhealthy: its parameters or slots hold NaN, or a '
         'guard was skipping steps. To go back to a healthy step, use the '
-        "`roll_back` or the `last_healthy_step` of the run's manager.",
-        stacklevel=6,
+        "`roll_back` or the `last_healthy_step` of the run's manager."
       )
     if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:
-      warnings.warn(
+      yield (
         f'{source.path} holds None, or nothing, where the target has '
-        f"{_few(unfilled)}. The target's own values are kept.",
-        stacklevel=6,
+        f"{_few(unfilled)}. The target's own values are kept."
       )
     if plan.unread:
-      warnings.warn(
+      yield (
         f'params_only=True does not read {_few(plan.unread)}, which no state '
         'holds. Say what you mean in `assignment_map`: a rule with the stored '
-        'path as its source reads a leaf, and one with None keeps its value.',
-        stacklevel=6,
+        'path as its source reads a leaf, and one with None keeps its value.'
       )
-    for message in (
-      *_slot_checks.other_optimizers(source, plan, self.flat),
-      *_slot_checks.old_counts(source, plan, self._target, values),
-      *_slot_checks.training_weights(source, plan, self._target),
-    ):
-      warnings.warn(message, stacklevel=6)
+    yield from _slot_checks.other_optimizers(source, plan, self.flat)
+    yield from _slot_checks.old_counts(source, plan, self._target, values)
+    yield from _slot_checks.training_weights(source, plan, self._target)
 
 
 def describe(flat: _serialization.FlatTree) -> _plan.Target:

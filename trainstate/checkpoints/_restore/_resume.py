@@ -44,6 +44,7 @@ def restore_or_init(
   values are initialised. With no partitioner, a trace does not show shardings
   along Auto axes, nor those on another mesh than the current one. Then
   `make_state` runs, and its arrays are freed before the stored ones are read.
+  It also runs for a step that was saved without some of its parameters.
 
   Args:
     path: A run folder, a step folder or a file. It need not exist.
