@@ -55,7 +55,7 @@ __all__ = [
   'with_sharding_constraint',
 ]
 
-# The names of types that T5X has here.
+# T5X defines these type aliases in this module.
 CompiledPartitionedCallable = PartitionedCallable
 JaxDevice = jax.Device
 OtherMesh = tuple[int, int]
@@ -66,6 +66,7 @@ if typing.TYPE_CHECKING:
 else:
 
   def __getattr__(name: str) -> type:
-    if name == 'TrainState':  # The states are a layer above this package.
+    # Importing it would be circular, since the states import this package.
+    if name == 'TrainState':
       return sys.modules['trainstate'].TrainState
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

@@ -1,4 +1,4 @@
-"""What every partitioner has: a mesh, data layouts and a sharded `init`."""
+"""The base partitioner, with the mesh, data layouts and a sharded `init`."""
 
 from collections.abc import Callable, Sequence
 import copy
@@ -25,7 +25,7 @@ State = TypeVar('State')
 
 
 class BasePartitioner:
-  """The mesh and this host's place in it. Subclasses add `partition`."""
+  """Holds a mesh and this host's place in it. Subclasses add `partition`."""
 
   _offload = False
   _explicit = False
@@ -62,7 +62,8 @@ class BasePartitioner:
         'set, unless you pass `mesh`.'
       )
     if isinstance(mesh, jax.sharding.Mesh) and not explicit:
-      # On the Explicit axes of `jax.make_mesh`, constraints are assertions.
+      # `jax.make_mesh` gives Explicit axes, on which a sharding constraint only
+      # asserts a sharding and does not change it.
       mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
     self._explicit = explicit
     self._use_shardy = jax.config.values.get('jax_use_shardy_partitioner', True)
@@ -76,10 +77,14 @@ class BasePartitioner:
 
   @functools.cached_property
   def mesh(self) -> jax.sharding.Mesh:
-    """The mesh, built at first use, so a config may precede the devices."""
+    """The device mesh.
+
+    It is built at first use, so a partitioner can be configured before JAX has
+    initialised its devices.
+    """
     if self._given_mesh is not None:
       return self._given_mesh  # type: ignore[return-value]
-    return self._typed(
+    return self._with_axis_types(
       _mesh.default_mesh(
         self._num_partitions,
         self._model_parallel_submesh,
@@ -89,17 +94,18 @@ class BasePartitioner:
       )
     )
 
-  def _typed(self, mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
+  def _with_axis_types(self, mesh: jax.sharding.Mesh) -> jax.sharding.Mesh:
+    """Returns `mesh`, with Explicit axes if `explicit=True` was given."""
     if not self._explicit:
       return mesh
     return _shardings.with_axis_type(mesh, AxisType.Explicit)
 
   def _on(self, devices: Sequence[Any]) -> Self:
-    """A partitioner with the same settings, for other devices."""
+    """Returns a copy of this partitioner whose mesh is built on `devices`."""
     if self._given_mesh is not None or self._ici_mesh_shape is not None:
       raise ValueError(
         'Only a mesh from `num_partitions` or `model_parallel_submesh` can be '
-        'laid over other devices.'
+        'rebuilt on other devices.'
       )
     result = copy.copy(self)
     vars(result).pop('_local_chunker', None)
@@ -107,7 +113,7 @@ class BasePartitioner:
       mesh = _mesh.get_mesh(self._model_parallel_submesh, devices)
     else:
       mesh = _mesh.mesh_of(devices, self._num_partitions or 1)
-    result.mesh = self._typed(mesh)
+    result.mesh = self._with_axis_types(mesh)
     return result
 
   @property
@@ -117,15 +123,17 @@ class BasePartitioner:
 
   @property
   def use_shardy_partitioner(self) -> bool:
-    """JAX's `jax_use_shardy_partitioner`, when this partitioner was made."""
+    """Whether JAX used Shardy when this partitioner was created."""
     return self._use_shardy
 
   @property
   def _active_rules(self) -> _rules.LogicalAxisRules:
+    """The logical axis rules that partitioned functions run under."""
     return ()
 
   @property
   def _data_axes(self) -> tuple[str, ...]:
+    """The mesh axes over which a batch is sharded."""
     return _rules.batch_axes((), self.mesh.axis_names)
 
   @functools.cached_property
@@ -134,23 +142,23 @@ class BasePartitioner:
 
   @property
   def data_partition_spec(self) -> PartitionSpec:
-    """The spec of a batch."""
+    """The `PartitionSpec` that shards a batch along its first dimension."""
     axes = self._data_axes
     return PartitionSpec(axes[0] if len(axes) == 1 else axes)
 
   @property
   def data_mesh_size(self) -> int:
-    """Into how many parts the devices split a batch."""
+    """The number of distinct shards of a batch among all devices."""
     return math.prod(self.mesh.shape[axis] for axis in self._data_axes)
 
   @property
   def data_shards(self) -> int:
-    """Into how many parts the hosts split a batch."""
+    """The number of distinct shards of a batch among the hosts."""
     return math.prod(self._local_chunker.num_chunks[a] for a in self._data_axes)
 
   @property
   def data_shard_id(self) -> int:
-    """Which of those parts is this host's."""
+    """The index of this host's shard of a batch, below `data_shards`."""
     return self._local_chunker.get_shard_id(self._data_axes)
 
   def get_data_layout(
@@ -228,7 +236,7 @@ class BasePartitioner:
       The state with a logical `PartitionSpec` or `None` for each leaf.
 
     Raises:
-      TypeError: If it is no state.
+      TypeError: If `train_state` is not a training state.
     """
     if not hasattr(train_state, 'as_logical_axes'):
       raise TypeError(
@@ -238,7 +246,7 @@ class BasePartitioner:
     return train_state.as_logical_axes()
 
   def get_mesh_axes(self, train_state: State) -> State:
-    """Gives each leaf the mesh axes over which it is split.
+    """Gives each leaf the mesh axes over which it is sharded.
 
     Args:
       train_state: A state or another tree, which may be abstract.
@@ -323,6 +331,7 @@ class BasePartitioner:
     return _jit.shardings(specs, state, self.mesh, self._offload)
 
   def _specs_of_tree(self, tree: PyTree) -> PyTree:
+    """Returns the specs of a tree that may mix states and other leaves."""
     named = _jit.has_logical_axes
     outside = self._specs_outside_states(
       jax.tree.map(lambda x: None if named(x) else x, tree, is_leaf=named)
@@ -336,6 +345,7 @@ class BasePartitioner:
     return jax.tree.map_with_path(spec, tree, is_leaf=named)
 
   def _specs_outside_states(self, tree: PyTree) -> _specs.Specs:
+    """Returns the spec of each leaf, by path, for a tree with no states."""
     resolver = _specs.Resolver(tree, self.mesh, keep_placed=True)
     specs = resolver.resolve()
     resolver.report()
@@ -344,10 +354,10 @@ class BasePartitioner:
   def _traced_init(
     self, make_state: Callable[..., PyTree], *args: Any
   ) -> tuple[_init.Init, PyTree]:
-    """The traced function, and the shardings of its result."""
+    """Traces `make_state`; returns the trace and its result's shardings."""
     init = _init.Init(make_state, args, self.mesh, self._active_rules)
     shardings = self.get_shardings(init.shapes)
-    init.warn_of_overruled(shardings)
+    init.warn_if_shardings_ignored(shardings)
     return init, shardings
 
   def abstract_init(

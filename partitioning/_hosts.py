@@ -1,4 +1,4 @@
-"""Which part of a global array, or of a batch, is this host's."""
+"""Works out which part of a global array or batch belongs to this host."""
 
 from collections.abc import Sequence
 import dataclasses
@@ -49,12 +49,14 @@ class LocalChunkInfo:
 
 
 class LocalChunker:
-  """Sees a mesh as a grid of hosts.
+  """Treats a mesh as a grid of hosts, to find this host's part of arrays.
 
   Args:
     global_mesh: A mesh in which each host's devices form one block.
 
   Attributes:
+    global_mesh: The mesh.
+    mesh_axes: The names of its axes.
     num_chunks: For each mesh axis, the number of hosts along it.
     chunk_ids: For each mesh axis, this host's position among them.
   """
@@ -93,13 +95,13 @@ class LocalChunker:
     return LocalChunkInfo(tuple(slices), self.get_replica_id(used))
 
   def get_shard_id(self, sharded_mesh_axes: str | Sequence[str | None]) -> int:
-    """Numbers the distinct parts that the hosts have of an array.
+    """Returns the index of the part of an array that this host holds.
 
     Args:
-      sharded_mesh_axes: The mesh axes over which it is split.
+      sharded_mesh_axes: The mesh axes over which the array is sharded.
 
     Returns:
-      The number of this host's part.
+      The index, counting the distinct parts that the hosts hold.
     """
     shard_id = 0
     for axis in _shardings.as_tuple(sharded_mesh_axes):
@@ -109,13 +111,13 @@ class LocalChunker:
   def get_replica_id(
     self, sharded_mesh_axes: str | Sequence[str | None]
   ) -> int:
-    """Numbers the hosts that have the same part of an array.
+    """Returns this host's rank among those that hold the same part.
 
     Args:
-      sharded_mesh_axes: The mesh axes over which it is split.
+      sharded_mesh_axes: The mesh axes over which the array is sharded.
 
     Returns:
-      This host's number among them.
+      The rank, which is 0 for the first such host.
     """
     sharded = _shardings.as_tuple(sharded_mesh_axes)
     return self.get_shard_id([a for a in self.mesh_axes if a not in sharded])

@@ -21,7 +21,7 @@ HOST_MEMORY = 'pinned_host'
 
 
 def global_mesh_defined() -> bool:
-  """Returns whether a mesh is in force, as it is in a partitioned function."""
+  """Returns whether there is a current mesh, as in a partitioned function."""
   return not jax.sharding.get_abstract_mesh().empty
 
 
@@ -36,7 +36,7 @@ def with_sharding_constraint(x: PyTree, axis_resources: PyTree) -> PyTree:
       them that is a prefix of `x`.
 
   Returns:
-    `x` with that sharding; unchanged, if it is `None` or no mesh is in force.
+    `x` with that sharding; unchanged if that is `None` or no mesh is set.
   """
   mesh = jax.sharding.get_abstract_mesh()
   if axis_resources is None or mesh.empty:
@@ -53,7 +53,11 @@ def with_sharding_constraint(x: PyTree, axis_resources: PyTree) -> PyTree:
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-  """Surrounds the user's function while a partitioner traces it."""
+  """Marks a block in which a partitioner traces the user's function.
+
+  States that are created in the block leave their sharding to the partitioner.
+  An error about axis types gets a note that suggests `explicit=True`.
+  """
   all_auto = jax.sharding.get_abstract_mesh().are_all_axes_auto
   try:
     with _shardings.partitioner_in_charge():
@@ -69,11 +73,12 @@ def tracing() -> Iterator[None]:
 
 
 def has_logical_axes(x: Any) -> bool:
+  """Returns whether `x` is a training state, with `as_logical_axes`."""
   return hasattr(type(x), 'as_logical_axes')
 
 
 def is_slot(names: _trees.Names) -> bool:
-  """Whether a leaf with this path within a state is one of its optimizer's."""
+  """Returns whether a path within a state leads to an optimizer slot."""
   return names[:1] == ('param_states',) or names[1:3] == (
     'state',
     'param_states',
@@ -83,11 +88,11 @@ def is_slot(names: _trees.Names) -> bool:
 def shardings(
   specs: PyTree, tree: PyTree, mesh: _shardings.AnyMesh, offload: bool
 ) -> PyTree:
-  """`tree` with a sharding for each leaf, or `None` where jit may choose.
+  """Returns `tree` with a sharding for each leaf, or `None` if jit chooses.
 
   Args:
-    specs: A prefix of `tree`, by path: container types and static fields play
-      no part. Within a state, `None` means replicated.
+    specs: A prefix of `tree`. It is matched by path, so container types and
+      static fields are ignored. Within a state, `None` means replicated.
     tree: The arrays.
     mesh: The mesh that specs refer to.
     offload: Whether a state's slots are in host memory.
@@ -121,6 +126,7 @@ def shardings(
 
 
 def _to_device(x: Any) -> Any:
+  """Moves a tracer from host to device memory; returns others unchanged."""
   traced = isinstance(x, jax.core.Tracer)
   if traced and jax.typeof(x).memory_space == jax.memory.Space.Host:
     return jax.device_put(x, jax.memory.Space.Device)
@@ -216,8 +222,10 @@ class PjittedFnWithContext:
         return self._under_rules(self._pjitted_fn, args, kwargs)
       if self._only is None or kwargs:
         return self._jitted(args, kwargs)(*args)
-      # Most functions only ever see one structure, and finding it would cost as
-      # much as the call. jit refuses another one before it donates anything.
+      # Most functions are only ever called with one tree structure, and
+      # computing the structure would cost as much as the call. So try the last
+      # function first: jit rejects another structure before it donates
+      # anything.
       only = self._only
       try:
         return only(*args)
@@ -242,6 +250,7 @@ class PjittedFnWithContext:
       return self._jitted(args, kwargs).lower(*args)
 
   def _under_rules(self, call: Any, args: Any, kwargs: Any) -> Any:
+    """Runs `call` inside the mesh's legacy context and the axis rules."""
     with contextlib.ExitStack() as stack:
       # JAX's deprecated `pjit`, which code for T5X uses, sees only a mesh that
       # is entered in the deprecated way. `jax.jit` can do without it.
@@ -254,12 +263,14 @@ class PjittedFnWithContext:
         return call(*args, **kwargs)
 
   def _static(self, args: tuple[Any, ...]) -> set[int]:
+    """Returns the non-negative indices of the static arguments."""
     return {i % len(args) for i in self._static_argnums}
 
   def _as_declared(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Traced arguments in device memory, with the types that their specs give.
+    """Moves traced arguments to the device, and reshards them to `in_specs`.
 
-    `in_shardings` moves an argument such as a NumPy batch, but keeps its type.
+    On Explicit axes, `in_shardings` moves an argument such as a NumPy batch but
+    leaves its type replicated, so the resharding has to be stated.
     """
     static = self._static(args)
     dynamic = tuple(x for i, x in enumerate(args) if i not in static)
@@ -276,6 +287,7 @@ class PjittedFnWithContext:
     return tuple(x if i in static else next(moved) for i, x in enumerate(args))
 
   def _jitted(self, args: tuple[Any, ...], keywords: Any = ()) -> Any:
+    """Returns the jitted function for the tree structure of `args`, cached."""
     if keywords:
       raise TypeError(
         f'A partitioned function takes no keywords, and got {list(keywords)}. '

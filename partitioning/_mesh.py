@@ -17,8 +17,8 @@ HardwareMesh: TypeAlias = tuple[int, int, int, int]
 
 _AXES = ('data', 'model')
 
-# The (x, y, z, core) tiles that T5X picks, best first. Runs that move here keep
-# their layout; wherever none of these fits, `_compact_tile` decides.
+# These are the (x, y, z, core) tiles that T5X picks, best first, so that a run
+# moved from T5X keeps its layout. If none fits, `_compact_tile` picks one.
 _TWO_CORE_TILES = {
   2: [(1, 1, 1, 2)],
   4: [(2, 1, 1, 2)],
@@ -70,6 +70,8 @@ def get_coords(device: jax.Device) -> Extent:
 
 
 def _grouped(devices: Sequence[jax.Device], attribute: str) -> list[list[Any]]:
+  """Groups devices by the value of an attribute, each group sorted by id."""
+
   def key(device: Any) -> int:
     return getattr(device, attribute, None) or 0
 
@@ -78,7 +80,11 @@ def _grouped(devices: Sequence[jax.Device], attribute: str) -> list[list[Any]]:
 
 
 def _grids(devices: Sequence[jax.Device]) -> list[np.ndarray]:
-  """For each slice, its devices in an array laid out as they are wired."""
+  """Returns an array of devices for each slice, in the physical topology.
+
+  TPUs are indexed by `(x, y, z, core)`. Other devices form a single array, with
+  a row for each host.
+  """
   if not _has_coords(devices[0]):
     hosts = _grouped(devices, 'process_index')
     if len({len(host) for host in hosts}) > 1:
@@ -105,7 +111,10 @@ def _grids(devices: Sequence[jax.Device]) -> list[np.ndarray]:
 def _host_extent(
   grid: np.ndarray, local_devices: Sequence[jax.Device] = ()
 ) -> Extent:
-  """The extent of one host's devices in the grid."""
+  """Returns the shape of the box around one host's devices in `grid`.
+
+  The host is that of `local_devices`, or else that of the grid's first device.
+  """
   local = {d.id for d in local_devices} & {d.id for d in grid.flat}
   first = grid.flat[0].process_index
   here = np.vectorize(
@@ -115,13 +124,17 @@ def _host_extent(
 
 
 def _divides(tile: Sequence[int], bounds: Extent) -> bool:
+  """Returns whether each side of `tile` divides the same side of `bounds`."""
   return len(tile) == len(bounds) and all(
     t > 0 and b % t == 0 for t, b in zip(tile, bounds)
   )
 
 
 def _tile(grid: np.ndarray, tile: Sequence[int], host: Extent) -> np.ndarray:
-  """Cuts the grid into tiles, one to a row, keeping each host together."""
+  """Cuts `grid` into tiles, and returns a 2-D array with a row for each.
+
+  The devices of each host, which span the shape `host`, stay in one block.
+  """
   sizes = []
   for bound, side, local in zip(grid.shape, tile, host):
     if side % local == 0:
@@ -130,34 +143,38 @@ def _tile(grid: np.ndarray, tile: Sequence[int], host: Extent) -> np.ndarray:
       sizes += [bound // local, local // side, 1, side]
     else:
       sizes += [bound // side, 1, side, 1]
-  # Each physical axis is now four: tiles across hosts and within one, then a
-  # tile's devices across hosts and within one. Bring like ones together.
+  # Each physical axis becomes four: tiles across hosts, tiles within a host, a
+  # tile's devices across hosts, and those within a host. The transpose groups
+  # the axes of each kind.
   order = [4 * axis + part for part in range(4) for axis in range(grid.ndim)]
   return grid.reshape(sizes).transpose(order).reshape(-1, math.prod(tile))
 
 
 def _tile_plainly(grid: np.ndarray, tile: Sequence[int]) -> np.ndarray:
-  """Cuts the grid into tiles, with no regard to hosts."""
+  """Returns an array with a row for each tile of `grid`, ignoring hosts."""
   if grid.ndim == 4 and all(t in (1, b) for t, b in zip(tile, grid.shape)):
-    # Where no axis is cut, T5X makes z the slowest: a host lies in one plane.
+    # If the tile cuts no axis in parts, T5X makes z the slowest axis, because a
+    # host's devices all have the same z.
     order = (2, 0, 1, 3)
     grid, tile = grid.transpose(order), [tile[axis] for axis in order]
   return _tile(grid, tile, (1,) * grid.ndim)
 
 
 def _compact_tile(count: int, bounds: Extent, host: Extent) -> Extent:
-  """The tile of `count` devices with the fewest hosts, then the fewest hops."""
+  """Returns the tile of `count` devices with fewest hosts, then fewest hops."""
   sides = [[n for n in range(1, b + 1) if b % n == 0] for b in bounds]
   tiles = [t for t in itertools.product(*sides) if math.prod(t) == count]
 
   def cost(tile: Extent) -> tuple[int, int]:
     hosts = math.prod(math.ceil(t / h) for t, h in zip(tile, host))
-    return hosts, sum(tile[:-1])  # The cores of a chip are no hop apart.
+    # The last axis counts the cores of one chip, which need no hop.
+    return hosts, sum(tile[:-1])
 
   return min(tiles, key=cost)
 
 
 def _check_count(num_partitions: int, total: int) -> None:
+  """Raises unless `num_partitions` is a positive divisor of `total`."""
   valid = isinstance(num_partitions, int | np.integer) and num_partitions > 0
   if not valid or total % num_partitions:
     options = [n for n in range(1, total + 1) if total % n == 0]
@@ -168,7 +185,7 @@ def _check_count(num_partitions: int, total: int) -> None:
 
 
 def mesh_of(devices: Sequence[jax.Device], num_partitions: int) -> Mesh:
-  """The default mesh over `devices`."""
+  """Returns a `data` by `model` mesh, with `num_partitions` along `model`."""
   grids = _grids(devices)
   grid = grids[0]
   _check_count(num_partitions, grid.size)

@@ -53,11 +53,11 @@ class PjitPartitioner(BasePjitPartitioner):
     dcn_mesh_shape: The mesh across slices.
     logical_axis_rules: By default those of Flax's `logical_axis_rules` context,
       and then `standard_logical_axis_rules()`. The rule for `batch` says how a
-      batch is split.
+      batch is sharded.
     mesh: A mesh of your own, with any axes, in place of the sizes above.
     explicit: Keep the axis types of `mesh`, which otherwise become Auto. A mesh
       that the partitioner builds becomes Explicit.
-    shard_optimizer_state: ZeRO-1: also split the slots as a batch is split.
+    shard_optimizer_state: ZeRO-1: also shard the slots over the batch's axes.
     offload_optimizer_state: Keep the slots in pinned host memory.
     strict_axes: Raise, and not just warn, at an axis that has no rule.
 
@@ -120,21 +120,21 @@ class PjitPartitioner(BasePjitPartitioner):
     """The rules that were given, or the standard ones."""
     return self._logical_axis_rules
 
-  def _after_context(
+  def _with_context_rules(
     self, rules: _rules.LogicalAxisRules
   ) -> _rules.LogicalAxisRules:
-    """Default rules give way to those that the user put in force."""
+    """Puts Flax's context rules before `rules`, unless rules were given."""
     context = nn.get_logical_axis_rules() if self._has_default_rules else ()
     return (*_rules.fitting(context, self.mesh.axis_names), *rules)
 
   @property
   def _data_axes(self) -> tuple[str, ...]:
-    rules = self._after_context(self._logical_axis_rules)
+    rules = self._with_context_rules(self._logical_axis_rules)
     return _rules.batch_axes(rules, self.mesh.axis_names)
 
   @property
   def _own_rules(self) -> _rules.LogicalAxisRules:
-    # Where there are replicas, a batch is split over them as well.
+    """The partitioner's rules, with `batch` also sharded over `replica`."""
     usual = tuple(a for a in _rules.DATA_AXES if a in self.mesh.axis_names)
     return tuple(
       ('batch', usual)
@@ -145,9 +145,10 @@ class PjitPartitioner(BasePjitPartitioner):
 
   @property
   def _active_rules(self) -> _rules.LogicalAxisRules:
-    return self._after_context(self._own_rules)
+    return self._with_context_rules(self._own_rules)
 
   def _resolve(self, tree: PyTree) -> _specs.Specs:
+    """Returns each leaf's spec by path, and reports axes without a rule."""
     state = _jit.has_logical_axes(tree)
     if self._has_default_rules:
       resolver = _specs.Resolver(
@@ -168,7 +169,7 @@ class PjitPartitioner(BasePjitPartitioner):
       data_axes, sizes = self._data_axes, dict(self.mesh.shape)
       if not data_axes:
         warnings.warn(
-          '`shard_optimizer_state` splits nothing, as a batch is split over '
+          '`shard_optimizer_state` has no effect, as a batch is sharded over '
           f'none of the axes {self.mesh.axis_names}. Add a rule for `batch` '
           'to `logical_axis_rules`.',
           stacklevel=3,
@@ -176,7 +177,7 @@ class PjitPartitioner(BasePjitPartitioner):
       for names, leaf in _trees.flatten(train_state).items():
         if _jit.is_slot(names):
           shape = _trees.shape_of(leaf)
-          specs[names] = _rules.split_over_data(
+          specs[names] = _rules.shard_over_data(
             specs[names], shape, data_axes, sizes
           )
     return _specs.as_tree(specs, train_state)

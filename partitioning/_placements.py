@@ -1,7 +1,9 @@
-"""Reads from a traced function where it puts its arrays.
+"""Reads from a jaxpr the shardings that a function gives its results.
 
 Along Auto axes a traced value's type does not show its sharding, and inside jit
-`jax.device_put` has no effect. What the function asked for is in its jaxpr.
+`jax.device_put` has no effect. The jaxpr still records what the function
+requested. A placement is that sharding, `None` for an array that nothing
+shards, or `Unknown.DERIVED`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,12 +20,14 @@ from trainstate._tree import _trees
 
 
 class Unknown(enum.Enum):
-  DERIVED = 'Computed from a split array, in a way that hides its sharding.'
+  """Marks an array that may be sharded, in a way that cannot be told."""
+
+  DERIVED = 'Computed from a sharded array by an operation not followed here.'
 
 
 Placement: TypeAlias = NamedSharding | Unknown | None
 
-# For each primitive that places arrays, the parameter that says where.
+# Maps each primitive that places arrays to its parameter with the destination.
 _PLACING = {
   'device_put': 'devices',
   'sharding_constraint': 'sharding',
@@ -40,6 +44,7 @@ _DESTINATIONS = (
 
 
 def _destinations(equation: core.JaxprEqn) -> list[Any]:
+  """Returns where an equation places each result, with `None` for nowhere."""
   given = equation.params.get(_PLACING.get(equation.primitive.name, ''))
   each = given if isinstance(given, tuple | list) else [given]
   return [x if isinstance(x, _DESTINATIONS) else None for x in each]
@@ -56,7 +61,11 @@ def _inner_jaxprs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
 
 
 def destinations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, Any]]:
-  """Each sharding, mesh, device or memory space named, after its primitive."""
+  """Yields `(primitive name, destination)` for each placement in a jaxpr.
+
+  A destination is a sharding, a mesh, a device or a memory space. Nested jaxprs
+  are included.
+  """
   for equation in jaxpr.eqns:
     name = equation.primitive.name
     yield from ((name, x) for x in _destinations(equation) if x is not None)
@@ -67,12 +76,13 @@ def destinations(jaxpr: core.Jaxpr) -> Iterator[tuple[str, Any]]:
 def of_results(
   closed: core.ClosedJaxpr, args: Sequence[Any]
 ) -> list[Placement]:
-  """Where each result lies, or `None` if nothing splits it."""
+  """Returns the placement of each result of a jaxpr, when called on `args`."""
   given = [_shardings.split_of(x) for x in (*closed.consts, *args)]
   return _follow(closed.jaxpr, given)
 
 
 def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
+  """Propagates the inputs' placements through a jaxpr to its results."""
   inputs = [*jaxpr.constvars, *jaxpr.invars]
   known = dict(zip(reversed(inputs), reversed(given)))
 
@@ -83,7 +93,8 @@ def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
     results = _of_equation(equation, [read(x) for x in equation.invars])
     for variable, placement in zip(equation.outvars, results):
       known[variable] = _with_type(placement, variable.aval)
-    if equation.primitive.name == 'jit':  # No type shows its `out_shardings`.
+    # A jit's `out_shardings` do not show in the types of its results.
+    if equation.primitive.name == 'jit':
       for variable, where in zip(equation.outvars, _destinations(equation)):
         if isinstance(where, NamedSharding):
           known[variable] = where
@@ -93,6 +104,7 @@ def _follow(jaxpr: core.Jaxpr, given: Sequence[Placement]) -> list[Placement]:
 def _of_equation(
   equation: core.JaxprEqn, operands: list[Placement]
 ) -> list[Placement]:
+  """Returns the placements of an equation's results, given its operands'."""
   inner = _inner_jaxprs(equation)
   results: list[Placement]
   if len(inner) == 1 and len(inner[0].outvars) == len(equation.outvars):
@@ -120,6 +132,7 @@ def _shape(variable: Any) -> tuple[int, ...]:
 
 
 def _padded(placement: Placement, count: int) -> Placement:
+  """Prepends `count` unsharded dimensions to a placement's spec."""
   if not isinstance(placement, NamedSharding):
     return placement
   return placement.update(spec=PartitionSpec(*[None] * count, *placement.spec))
@@ -128,15 +141,19 @@ def _padded(placement: Placement, count: int) -> Placement:
 def _inherited(
   equation: core.JaxprEqn, operands: list[Placement], result: Any
 ) -> Placement:
-  """An elementwise result lies where its operand does."""
-  split = [
+  """Returns the placement that `result` takes from its first sharded operand.
+
+  Transposes and operations that keep the shape, other than matrix products,
+  pass the sharding on. Other results are `Unknown.DERIVED`.
+  """
+  sharded = [
     (x, _shape(variable))
     for x, variable in zip(operands, equation.invars)
     if x is Unknown.DERIVED or (x and _shardings.is_split(x.spec))  # type: ignore[union-attr]
   ]
-  if not split or not _shape(result):
+  if not sharded or not _shape(result):
     return None
-  placement, shape = split[0]
+  placement, shape = sharded[0]
   name = equation.primitive.name
   if isinstance(placement, NamedSharding) and name == 'transpose':
     dims = _shardings.entries(placement.spec, len(shape))
@@ -147,11 +164,11 @@ def _inherited(
 
 
 def _with_type(placement: Placement, aval: Any) -> Placement:
-  """Adds the Explicit axes, of which only the type tells the truth."""
+  """Merges into `placement` the Explicit axes that the type `aval` has."""
   typed = _shardings.of(aval)
   if typed is not None and typed.mesh.are_all_axes_explicit:
     if isinstance(placement, NamedSharding):
-      return placement.update(spec=typed.spec)  # It may name a memory kind.
+      return placement.update(spec=typed.spec)  # This keeps its memory kind.
     return _shardings.split_of(aval)
   if not isinstance(placement, NamedSharding):
     return _shardings.split_of(aval) or placement

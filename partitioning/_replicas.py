@@ -1,4 +1,4 @@
-"""Finds replicas of an array that differ, as they do after a chip's fault."""
+"""Detects replicas of an array that differ, as after a hardware fault."""
 
 from collections.abc import Sequence
 import functools
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from trainstate._tree import _serialization
+from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate._tree import _types
 
@@ -42,7 +43,8 @@ def check_replicas(tree: _types.PyTree) -> None:
         meshes.setdefault(x.sharding.mesh, {})[path] = x  # type: ignore[arg-type]
   for mesh, arrays in meshes.items():
     with jax.set_mesh(mesh):
-      # A program for each distinct leaf, and only one offloaded leaf at a time.
+      # Hashing leaf by leaf compiles only once for each shape, and keeps only
+      # one offloaded leaf on the device at a time.
       hashes = [_hashes(x) for x in arrays.values()]
       table = np.asarray(_gathered(mesh)(hashes).addressable_data(0))
     for (path, x), row in zip(arrays.items(), table):
@@ -50,7 +52,7 @@ def check_replicas(tree: _types.PyTree) -> None:
 
 
 def _hashes(x: jax.Array) -> jax.Array:
-  """One hash for each device of the mesh."""
+  """Returns a vector with the hash of each device's shard of `x`."""
   sharding = x.sharding
   assert isinstance(sharding, jax.NamedSharding)
   on_device = jax.NamedSharding(sharding.mesh, sharding.spec)
@@ -61,6 +63,7 @@ def _hashes(x: jax.Array) -> jax.Array:
 
 @functools.lru_cache(256)
 def _hasher(mesh: jax.sharding.Mesh, spec: jax.P) -> jax.stages.Wrapped:
+  """Returns a jitted function that hashes each shard on its own device."""
   each = jax.P(mesh.axis_names)
   return jax.jit(
     jax.shard_map(
@@ -71,11 +74,16 @@ def _hasher(mesh: jax.sharding.Mesh, spec: jax.P) -> jax.stages.Wrapped:
 
 @functools.lru_cache(16)
 def _gathered(mesh: jax.sharding.Mesh) -> jax.stages.Wrapped:
+  """Returns a jitted function that stacks arrays into a replicated one."""
   return jax.jit(jnp.stack, out_shardings=jax.NamedSharding(mesh, jax.P()))
 
 
 def _hash(x: jax.Array) -> jax.Array:
-  """A sum of mixed words. The mixing is one-to-one, so any one change shows."""
+  """Hashes the bits of an array into a uint32 of shape (1,).
+
+  The hash is a sum of mixed words. The mixing is one-to-one, so a change to any
+  single word changes the hash.
+  """
   if _trees.is_key(x):
     x = jax.random.key_data(x)
   if jnp.iscomplexobj(x):
@@ -92,17 +100,18 @@ def _hash(x: jax.Array) -> jax.Array:
 
 @functools.lru_cache(256)
 def _replica_sets(mesh: jax.sharding.Mesh, spec: jax.P) -> np.ndarray:
-  """For each shard, the positions in the mesh of the devices that hold it."""
-  sides = [(x,) if isinstance(x, str) else x or () for x in spec]
-  split = [mesh.axis_names.index(name) for side in sides for name in side]
+  """Returns a row for each shard, with the flat mesh indices of its devices."""
+  dims = _shardings.entries(spec, 0)
+  sharded = [mesh.axis_names.index(name) for axes in dims for name in axes]
   positions = np.arange(mesh.size).reshape(mesh.axis_sizes)
-  count = math.prod(mesh.axis_sizes[axis] for axis in split)
-  return np.moveaxis(positions, split, range(len(split))).reshape(count, -1)
+  count = math.prod(mesh.axis_sizes[axis] for axis in sharded)
+  return np.moveaxis(positions, sharded, range(len(sharded))).reshape(count, -1)
 
 
 def _compare(
   path: str, x: jax.Array, mesh: jax.sharding.Mesh, hashes: np.ndarray
 ) -> None:
+  """Raises `ValueError` if two replicas of a shard have different hashes."""
   assert isinstance(x.sharding, jax.NamedSharding)
   sets = _replica_sets(mesh, x.sharding.spec)
   for positions in sets[(hashes[sets] != hashes[sets[:, :1]]).any(axis=1)]:
@@ -119,5 +128,6 @@ def _compare(
 
 
 def _named(devices: Sequence[jax.Device] | np.ndarray) -> str:
+  """Lists devices and their processes for an error message."""
   names = (f'device {d.id} of process {d.process_index}' for d in devices)
   return _trees.listing(names, limit=_SHOWN)

@@ -1,4 +1,4 @@
-"""From a leaf's logical axes to its mesh axes."""
+"""Logical axis rules, and how they map a leaf's axis names to mesh axes."""
 
 from collections.abc import Collection, Mapping, Sequence
 import difflib
@@ -39,11 +39,11 @@ def standard_logical_axis_rules(
   parameter_partitioning_dims: int = 1,
   additional_rules: LogicalAxisRules | None = None,
 ) -> list[tuple[str, Any]]:
-  """Ordered `(logical axis, mesh axis)` pairs for T5-like models.
+  """Returns ordered `(logical axis, mesh axis)` pairs for T5-like models.
 
   Args:
-    activation_partitioning_dims: 2 also splits `embed` over `model`.
-    parameter_partitioning_dims: 2 also splits `embed` over `data`.
+    activation_partitioning_dims: 2 also shards `embed` over `model`.
+    parameter_partitioning_dims: 2 also shards `embed` over `data`.
     additional_rules: Pairs to put last.
 
   Returns:
@@ -69,21 +69,26 @@ def standard_logical_axis_rules(
     rules.append((name, None if name == 'kv' else 'model'))
   embed = [('embed', axis) for axis, n in zip(('model', 'data'), dims) if n > 1]
   if embed:
-    rules += embed  # Last, so that it takes only a mesh axis that is left.
+    # These come last, so that `embed` takes only a mesh axis that is unused.
+    rules += embed
   else:
     rules.insert(2, ('embed', None))
-  unsplit = 'relpos_buckets abspos_buckets length layers stack mlp_activations'
-  rules += [(name, None) for name in unsplit.split()]
+  replicated = (
+    'relpos_buckets abspos_buckets length layers stack mlp_activations'
+  )
+  rules += [(name, None) for name in replicated.split()]
   return rules + list(additional_rules or ())
 
 
 def adapted(
   rules: LogicalAxisRules, mesh_axes: Collection[str]
 ) -> LogicalAxisRules:
-  """The standard rules, for a mesh that may have other axes than they name.
+  """Adapts the standard rules to a mesh that may lack `data` or `model`.
 
-  On a mesh for data parallelism alone, nothing is split over `model`. On any
-  other mesh such a rule is left out, so that its name is reported as uncovered.
+  On a mesh for data parallelism alone, names that map to `model` become
+  replicated. On any other mesh a rule for a missing mesh axis is dropped, so
+  that its name is reported as having no rule. A name that is itself a mesh axis
+  loses its rule too, and so maps to that axis.
   """
   data_only = set(mesh_axes) <= set(DATA_AXES)
   return tuple(
@@ -96,7 +101,7 @@ def adapted(
 def fitting(
   rules: LogicalAxisRules, mesh_axes: Collection[str]
 ) -> LogicalAxisRules:
-  """The rules that name only axes of this mesh."""
+  """Returns the rules whose mesh axes are all in `mesh_axes`."""
   return tuple(
     (name, axes)
     for name, axes in rules
@@ -107,12 +112,12 @@ def fitting(
 def batch_axes(
   rules: LogicalAxisRules, mesh_axes: Collection[str]
 ) -> tuple[str, ...]:
-  """The mesh axes over which a batch is split."""
+  """Returns the mesh axes over which a batch is sharded."""
   usual = tuple(axis for axis in DATA_AXES if axis in mesh_axes)
   found = [_shardings.as_tuple(axes) for name, axes in rules if name == 'batch']
   if not found:
     return usual or (('batch',) if 'batch' in mesh_axes else ())
-  # T5X's rules are written for meshes with a `replica` axis and without.
+  # T5X uses the same `batch` rule whether or not the mesh has a `replica` axis.
   if usual and found[0] in (('data',), DATA_AXES):
     return usual
   if absent := [axis for axis in found[0] if axis not in mesh_axes]:
@@ -126,7 +131,7 @@ def batch_axes(
 def unknown_axes(
   logical: PartitionSpec, rules: LogicalAxisRules, sizes: Mapping[str, int]
 ) -> list[str]:
-  """The names in `logical` that are neither in a rule nor a mesh axis."""
+  """Returns the names in `logical` that have no rule and are no mesh axis."""
   known = {name for name, _ in rules} | set(sizes)
   return [x for x in logical if isinstance(x, str) and x not in known]
 
@@ -134,6 +139,7 @@ def unknown_axes(
 def unknown_axis_message(
   name: str, paths: list[str], rules: LogicalAxisRules
 ) -> str:
+  """Returns the message for an axis `name` that no rule covers."""
   names = [logical for logical, _ in rules]
   nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)
   where = _trees.listing((f'`{path}`' for path in paths), limit=5)
@@ -176,7 +182,10 @@ def divisible(
   *,
   required: bool,
 ) -> PartitionSpec:
-  """`spec`, less the splits that do not divide `shape` unless `required`."""
+  """Returns `spec`, with dimensions that cannot be sharded evenly replicated.
+
+  If `required`, such a dimension raises `ValueError` instead.
+  """
   result = []
   for name, size, entry in zip(logical, shape, spec):
     parts = math.prod(sizes[axis] for axis in _shardings.as_tuple(entry))
@@ -191,18 +200,22 @@ def divisible(
   return PartitionSpec(*result)
 
 
-def split_over_data(
+def shard_over_data(
   spec: PartitionSpec | None,
   shape: tuple[int, ...],
   data_axes: Sequence[str],
   sizes: Mapping[str, int],
 ) -> PartitionSpec | None:
-  """Also splits a slot over the data axes, if any dimension can be divided."""
+  """Adds the unused data axes to one dimension of `spec`, as ZeRO-1 does.
+
+  If they divide no dimension, `spec` is returned unchanged.
+  """
   entries = _shardings.entries(spec, len(shape))
   free = tuple(a for a in data_axes if not any(a in e for e in entries))
   if math.prod(sizes[axis] for axis in free) == 1:
     return spec
-  # A dimension that is unsplit so far needs no exchange between `model` shards.
+  # Prefer a dimension that is not sharded yet, since that needs no
+  # communication between `model` shards.
   for dim in sorted(range(len(shape)), key=lambda d: len(entries[d])):
     if shape[dim] % math.prod(sizes[a] for a in entries[dim] + free) == 0:
       entries[dim] += free

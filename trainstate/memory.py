@@ -1,4 +1,4 @@
-"""What a state costs on each device, for every way to lay it out."""
+"""Computes a state's memory on each device, for every way to shard it."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -29,16 +29,16 @@ class Layout:
 
   Attributes:
     data: The size of the mesh's `data` axis; on a mesh of your own, the number
-      of parts into which a batch is split.
-    model: The number of devices for each part, which is `num_partitions`.
+      of shards of a batch.
+    model: The number of devices for each shard, which is `num_partitions`.
     parameter_partitioning_dims: As for `standard_logical_axis_rules`.
     shard_optimizer_state: As for `PjitPartitioner`: ZeRO-1.
     params: The parameters and the mutable collections.
     slots: The optimizer's state.
-    gradients: One for each parameter that is not frozen, sharded as that is.
+    gradients: A gradient for each parameter that is not frozen, sharded alike.
     extras: All else, such as an EMA and the step.
     replicated: The size of each leaf over 16 MiB that is on every device.
-    problem: Why the state cannot be laid out so. Then the sizes are 0.
+    problem: Why this layout is impossible, if it is. Then the sizes are 0.
   """
 
   data: int
@@ -111,9 +111,13 @@ def _field(state: Any, name: str) -> PyTree:
 
 
 def _by_part(sizes: Any) -> dict[str, int]:
-  """Sums a state whose leaves are numbers of bytes."""
+  """Returns the total bytes of `params`, `slots`, `mutables` and `extras`.
+
+  `sizes` is a state whose leaves are numbers of bytes.
+  """
 
   def total(*names: str) -> int:
+    """Sums the first of the named fields that the state has."""
     for name in names:
       try:
         return sum(jax.tree.leaves(_field(sizes, name)))
@@ -130,6 +134,7 @@ def _by_part(sizes: Any) -> dict[str, int]:
 
 
 def _shard_bytes(leaf: Any, sharding: Any = None) -> int:
+  """Returns the bytes of one shard, by `sharding` or else the leaf's own."""
   if isinstance(leaf, jax.core.Tracer) or not _trees.is_array(leaf):
     leaf = jax.typeof(leaf)
   sharding = sharding or getattr(leaf, 'sharding', None)
@@ -158,7 +163,7 @@ def plan(
   Returns:
     For each mesh, the 1D and the 2D layout, without and then with ZeRO-1. A
     mesh of your own has a 2D layout only if it has a `data` axis, and ZeRO-1
-    only if a rule splits its batch.
+    only if a rule shards its batch.
 
   Raises:
     ValueError: Unless one of `devices` and `mesh` gives a number of devices
@@ -174,7 +179,9 @@ def plan(
     256
   """
   devices = _device_count(devices, mesh)
-  state.as_logical_axes()  # A fault here is the state's, and not one layout's.
+  # This raises errors that no layout could avoid, which `_measure` would
+  # otherwise record as each layout's problem.
+  state.as_logical_axes()
   if mesh is not None:
     return _plan_mesh(state, dict(mesh), tuple(additional_rules or ()))
   splits = [n for n in range(1, devices + 1) if devices % n == 0]
@@ -190,6 +197,7 @@ def plan(
 
 
 def _device_count(devices: int | None, mesh: Mapping[str, int] | None) -> int:
+  """Checks `plan`'s `devices` and `mesh`, and returns the device count."""
   if mesh is not None:
     if not (
       isinstance(mesh, Mapping)
@@ -204,7 +212,8 @@ def _device_count(devices: int | None, mesh: Mapping[str, int] | None) -> int:
     count = math.prod(mesh.values())
     if devices not in (None, count):
       raise ValueError(
-        f'`mesh` has {count} devices, but `devices` is {devices}. Give one.'
+        f'`mesh` has {count} devices, but `devices` is {devices}. Give only '
+        'one of the two.'
       )
     devices = count
   if not isinstance(devices, int) or not 0 < devices <= _MAX_DEVICES:
@@ -218,6 +227,7 @@ def _device_count(devices: int | None, mesh: Mapping[str, int] | None) -> int:
 def _plan_mesh(
   state: PyTree, sizes: dict[str, int], given: partitioning.LogicalAxisRules
 ) -> list[Layout]:
+  """Returns the layouts of a state on one mesh with the given axis sizes."""
   layouts = []
   context = _specs.context_rules(_specs.axes_in(state), sizes)
   for dims in (1, 2) if 'data' in sizes else (1,):
@@ -237,6 +247,7 @@ def _measure(
   mesh: Mapping[str, int],
   rules: partitioning.LogicalAxisRules,
 ) -> Layout:
+  """Returns `layout` with its sizes filled in, or else with its `problem`."""
   types = (jax.sharding.AxisType.Auto,) * len(mesh)
   partitioner = partitioning.PjitPartitioner(
     mesh=jax.sharding.AbstractMesh(tuple(mesh.values()), tuple(mesh), types),
@@ -267,6 +278,7 @@ def _measure(
 
 
 def _gradient_bytes(state: PyTree, sizes: PyTree) -> int:
+  """Returns the bytes per device of the parameters that are not frozen."""
   if not hasattr(state, '_optimizer'):
     return 0
   frozen = _multi.frozen_paths(state._optimizer.optimizer_def, state.params)

@@ -26,7 +26,7 @@ __all__ = [
   'use_devices',
 ]
 
-# A generation's `device_kind`, and the devices on one of its chips.
+# Maps each generation to its `device_kind` and its number of devices per chip.
 _GENERATIONS = {
   'v2': ('TPU v2', 2),
   'v3': ('TPU v3', 2),
@@ -43,7 +43,7 @@ def assert_states_equal(
   """Asserts that two states, or other trees, have the same leaves.
 
   Shapes and dtypes have to be the same, and NaN equals NaN. Container types and
-  shardings play no part, so a state can be compared with its state dict.
+  shardings are ignored, so a state can be compared with its state dict.
 
   Args:
     actual: One tree.
@@ -73,11 +73,13 @@ def assert_states_equal(
 
 
 def _values(tree: Any) -> dict[str, Any]:
+  """Returns a tree's leaves by checkpoint path, without empty containers."""
   entries = _serialization.FlatTree(tree).entries
   return {path: x.value for path, x in entries.items() if not x.is_empty}
 
 
 def _difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:
+  """Describes how two leaves differ, or returns `None` if they match."""
   if not (_trees.is_array(a) or _trees.is_array(b)):
     if type(a) is type(b) is float:
       return _difference(np.float64(a), np.float64(b), rtol, atol)
@@ -123,7 +125,8 @@ def assert_round_trips(tree: PyTree) -> None:
       return np.zeros_like(x) if type(x) is np.ndarray else x
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
 
-  # What is not stored has to be real in the target.
+  # Only stored leaves are made abstract, as a restore takes the others from the
+  # target.
   flat = _serialization.FlatTree(tree)
   target = flat.rebuild({p: abstract(x.value) for p, x in flat.entries.items()})
   with tempfile.TemporaryDirectory() as folder:
@@ -213,7 +216,7 @@ def use_devices(
 
   Args:
     devices: A result of `fake_tpu_devices`.
-    process_index: The host to be.
+    process_index: The host that this process pretends to be.
 
   Yields:
     Nothing. Within the block, `jax.devices()` and the like are replaced.
