@@ -38,13 +38,14 @@ plugins:
             docstring_options:
               returns_multiple_items: false
               returns_named_value: false
-            extensions: [griffe_sphinx]  # Reads `#:` comments on constants.
+            extensions:
+              - griffe_sphinx  # Reads `#:` comments on constants.
+              - griffe_inherited_docstrings
             filters: ['!^_', '^__call__$']
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
-            show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true

@@ -1,7 +1,7 @@
 """MkDocs hooks that add the README, the API reference and the navigation.
 
 The pages are written to be read as Markdown in the repository. Each one in
-`docs/` is built: first those that the README links to, in its order.
+`docs/` is built: first those in the README's table, in its order.
 """
 
 import ast
@@ -30,7 +30,12 @@ _STYLE = """
 
 def _public_modules() -> dict[str, griffe.Module]:
   """The modules whose names `tests/api_test.py` holds fixed."""
-  package = griffe.load('trainstate', search_paths=[ROOT])
+  extensions = griffe.load_extensions(
+    'griffe_sphinx', 'griffe_inherited_docstrings'
+  )
+  package = griffe.load(
+    'trainstate', search_paths=[ROOT], extensions=extensions
+  )
   for node in ast.parse((ROOT / 'tests/api_test.py').read_text()).body:
     if isinstance(node, ast.Assign) and node.targets[0].id == 'MODULES':
       names = ast.literal_eval(node.value).split()
@@ -38,16 +43,21 @@ def _public_modules() -> dict[str, griffe.Module]:
   raise LookupError('tests/api_test.py has no MODULES.')
 
 
+def _is_ours(member: griffe.Object | griffe.Alias) -> bool:
+  """Returns false for a name that is imported from another library."""
+  return not member.is_alias or member.target_path.startswith('trainstate.')
+
+
 def _reference(module: griffe.Module) -> str:
   """A page with an entry for each name in the module's `__all__`."""
   parts = [f'# {module.path}', module.docstring.value]
   for name in sorted(map(str, module.exports), key=str.lower):
     member = module.members[name]
-    if member.is_alias and not member.target_path.startswith('trainstate.'):
+    if _is_ours(member):
+      parts.append(f'::: {module.path}.{name}')
+    else:
       parts.append(f'## `{name}` {{ #{member.path} }}')
       parts.append(f'This is `{member.target_path}`.')
-    else:
-      parts.append(f'::: {module.path}.{name}')
   return '\n\n'.join(parts)
 
 
@@ -97,22 +107,48 @@ def on_files(files, config):
       file.inclusion = files_lib.InclusionLevel.NOT_IN_NAV
     files.append(file)
 
-  linked = [page for page in _targets(README) if page in manual]
-  pages = dict.fromkeys([*linked, *manual])
+  table = README.read_text().split('## Documentation')[1]
+  listed = [ROOT / link for link in re.findall(r'\]\((docs/.*?)\)', table)]
+  pages = dict.fromkeys([*listed, *manual])
   config.nav = [
-    {'Manual': [{'Overview': 'index.md'}, *map(_uri, pages)]},
+    {'Overview': 'index.md'},
+    {'Manual': list(map(_uri, pages))},
     {'API reference': list(reference)},
   ]
   return files
 
 
+def _undescribed_members(cls: griffe.Class) -> list[str]:
+  """Lists the members that have no docstring, and that their class omits."""
+  described = ' '.join(
+    x.docstring.value
+    for base in [cls, *cls.mro()]
+    for x in (base, base.members.get('__init__'))
+    if x is not None and x.docstring
+  )
+  return [
+    name
+    for name, member in cls.all_members.items()
+    if not name.startswith('_')
+    and not member.docstring
+    and not re.search(rf'\b{name}\b', described)
+  ]
+
+
 def on_post_build(config):
-  """Fails unless every public name has its entry in the reference."""
+  """Fails unless the reference describes every public name and member."""
+  missing = []
   for name, module in _public_modules().items():
     page = pathlib.Path(config.site_dir, f'reference/{name}.html').read_text()
-    for member in map(str, module.exports):
-      if f'id="{module.path}.{member}"' not in page:
-        raise exceptions.PluginError(f'The reference lacks {name}.{member}.')
+    for export in map(str, module.exports):
+      path, member = f'{module.path}.{export}', module.members[export]
+      is_empty = _is_ours(member) and not member.docstring
+      if is_empty or f'id="{path}"' not in page:
+        missing.append(path)
+      elif _is_ours(member) and member.is_class:
+        missing += [f'{path}.{x}' for x in _undescribed_members(member)]
+  if missing:
+    raise exceptions.PluginError(f'The reference lacks {", ".join(missing)}.')
 
 
 def on_page_markdown(markdown, page, **_):

@@ -46,26 +46,43 @@ __all__ = [
   'yogi',
 ]
 
+#: T5X's name for `OptimizerDef` in annotations.
 OptimizerDefType = OptimizerDef
+#: T5X's name for `OptimizerState` in annotations.
 OptimizerStateType = OptimizerState
+#: T5X's name for `Optimizer` in annotations.
 OptimizerType = Optimizer
 # The names that T5X has here for what other libraries define.
 Dtype = jax.typing.DTypeLike
 freeze, unfreeze = core.freeze, core.unfreeze
 
+#: `optax.adabelief`, wrapped by `wrap_optax_optimizer`.
 adabelief = wrap_optax_optimizer(optax.adabelief)
+#: `optax.adagrad`, wrapped by `wrap_optax_optimizer`.
 adagrad = wrap_optax_optimizer(optax.adagrad)
+#: `optax.adam`, wrapped by `wrap_optax_optimizer`.
 adam = wrap_optax_optimizer(optax.adam)
+#: `optax.adamw`, wrapped by `wrap_optax_optimizer`.
 adamw = wrap_optax_optimizer(optax.adamw)
+#: `optax.contrib.dpsgd`, wrapped by `wrap_optax_optimizer`.
 dpsgd = wrap_optax_optimizer(optax.contrib.dpsgd)
+#: `optax.fromage`, wrapped by `wrap_optax_optimizer`.
 fromage = wrap_optax_optimizer(optax.fromage)
+#: `optax.lamb`, wrapped by `wrap_optax_optimizer`.
 lamb = wrap_optax_optimizer(optax.lamb)
+#: `optax.lars`, wrapped by `wrap_optax_optimizer`.
 lars = wrap_optax_optimizer(optax.lars)
+#: `optax.lion`, wrapped by `wrap_optax_optimizer`.
 lion = wrap_optax_optimizer(optax.lion)
+#: `optax.noisy_sgd`, wrapped by `wrap_optax_optimizer`.
 noisy_sgd = wrap_optax_optimizer(optax.noisy_sgd)
+#: `optax.radam`, wrapped by `wrap_optax_optimizer`.
 radam = wrap_optax_optimizer(optax.radam)
+#: `optax.rmsprop`, wrapped by `wrap_optax_optimizer`.
 rmsprop = wrap_optax_optimizer(optax.rmsprop)
+#: `optax.sgd`, wrapped by `wrap_optax_optimizer`.
 sgd = wrap_optax_optimizer(optax.sgd)
+#: `optax.yogi`, wrapped by `wrap_optax_optimizer`.
 yogi = wrap_optax_optimizer(optax.yogi)
 
 _left_out.explain(__name__)

@@ -16,6 +16,7 @@ class FactorDim(enum.Enum):
 
   `ROW` and `COLUMN` dimensions are averaged over in turn. Each position along a
   `BATCH` dimension, such as a layer, is treated as a parameter of its own.
+  `NONE` marks a dimension of a parameter that is not factored.
   """
 
   NONE = None

@@ -36,6 +36,11 @@ def low_precision(
   leaf's path and the element's global index: every mesh rounds alike, and a
   resumed run repeats an unbroken one. Parameters keep their dtypes.
 
+  Two limits apply to restores. If `resize` lengthens the rows of an int8 slot
+  that does not start at zero, such as Adagrad's, the new elements start at
+  their row's largest value. And a `MultiOptimizer` of only `Adafactor`s has
+  other slot paths once its members are wrapped, so wrap it as a whole.
+
   Args:
     optimizer: Any optimizer, such as `optimizers.adamw(1e-3)`.
     slots: How float slots of over 4,096 elements are stored: as `'bfloat16'`,

@@ -88,7 +88,9 @@ class MultiOptimizer(_base.OptimizerDef):
         'MultiOptimizer takes one list of (regex or traversal, optimizer def) '
         "pairs, such as [('decoder/.*', optimizers.adamw(1e-3))]."
       )
+    #: For each member, what selects its parameters.
     self.traversals = tuple(traversal for traversal, _ in pairs)
+    #: The members.
     self.sub_optimizers = tuple(member for _, member in pairs)
     super().__init__(hyper_params=None)
 

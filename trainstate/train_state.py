@@ -84,7 +84,9 @@ class TrainState(_Members, abc.ABC):
   if typing.TYPE_CHECKING:
 
     def _accepts(self, other: Self, /) -> None: ...
-    def for_inference(self) -> 'InferenceState': ...
+
+    def for_inference(self) -> 'InferenceState':
+      """Returns the state without its optimizer and extras."""
 
   @_subclasses.typed_by_class
   @staticmethod

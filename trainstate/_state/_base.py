@@ -25,6 +25,7 @@ from trainstate._tree._types import PyTree
 if typing.TYPE_CHECKING:
   from flax import nnx
 
+#: The empty mapping that a state has in place of mutables or extras.
 EMPTY_DICT: core.FrozenDict = core.freeze({})
 
 

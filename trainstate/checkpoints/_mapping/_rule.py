@@ -50,13 +50,15 @@ class Rule:
       ours: The leaf's path in the state, such as `target/layers/kernel`.
       pattern: `stored axes -> our axes`, in einops's notation. By default the
         axes stay as they are, after one for each placeholder that is an axis.
-      sizes: The sizes of axes that the shapes do not tell. For the placeholder
+      sizes: The sizes of axes that the shapes do not tell. An export knows only
+        our shapes, and a conversion only the stored ones. For the placeholder
         of `concat` it is the length of each part, which only a conversion
         without a target needs.
       concat: The axis along which the stored tensor joins one part for each
         word of a placeholder that only `ours` has. The parts may differ in
         size, and `pattern` applies to each.
-      load: An elementwise function of a NumPy array, applied on loading.
+      load: An elementwise function of a NumPy array, applied on loading. With
+        a cast, it computes in the more precise of the two types.
       save: Its inverse, applied on export.
       scales: For quantised weights, the name of the stored scales, with
         placeholders of `stored`. Each block of the tensor is multiplied by its

@@ -191,6 +191,13 @@ class CheckpointManager:
     hosts pick the same step. SIGTERM, Ctrl-C and `signals` do not end the
     process until the manager is closed; a second Ctrl-C does.
 
+    Signals are caught from the first call on, or from the manager's creation if
+    it has `every_steps`, `every_seconds` or `signals`. Python catches them only
+    if that happens on the main thread. On several hosts, SIGTERM counts from
+    `jax.distributed.initialize()` on. A signal that comes after the last call
+    takes its usual effect at `close` or, on several hosts, waits for the next
+    manager. Forked data workers get the usual handlers back.
+
     Args:
       step: The step, which may rise by any amount from call to call.
       tree: As for `save`.

@@ -169,6 +169,7 @@ class Checkpointer(_base.Base):
       dict(options),
     )
 
+  #: Raises an error, since trainstate does not read TensorFlow checkpoints.
   convert_from_tf_checkpoint = _base.Base.restore_from_tf_checkpoint
 
 

@@ -29,7 +29,10 @@ VERSION = msgpack.NEWEST_T5X
 
 
 class CheckpointTypes(enum.Enum):
-  """The kinds of checkpoint that T5X knows: Orbax's, its own, TensorFlow's."""
+  """The kinds of checkpoint that T5X knows.
+
+  `ORBAX` is Orbax's format, `T5X` is T5X's own, and `T5X_TF` is TensorFlow's.
+  """
 
   ORBAX = 'ORBAX'
   T5X = 'T5X'
