@@ -179,7 +179,8 @@ def accumulated_gradients(
   the optimizer applies. `options` are the other arguments of that step.
   """
   rule, params = optimizer.optimizer_def, optimizer.target
-  grads, found = _trees.conform(grads, _base.differentiated(params)), set()
+  grads = _trees.conform(grads, _base.differentiated(params))
+  found: set[Names] = set()
 
   def combine(params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
     step = _Step.trace(rule, params, state, grads, options)
@@ -266,10 +267,11 @@ class _Step:
 
   def accumulated(self) -> dict[Names, jax.Array]:
     """Computes the gradient to apply, for each parameter that accumulates."""
-    slots, found = self.slots(), {}
+    slots = self.slots()
+    found: dict[Names, Value] = {}
     moments = [self._old[n] for n, x in slots.items() if x.kind == Kind.MOMENT]
     of_moments = _dataflow.sources(moments)
-    order = {value: index for index, value in enumerate(self.graph.values)}
+    position = {x: i for i, x in enumerate(self.graph.values)}.__getitem__
     means = {  # Some optimizers keep a sum, and divide it when they apply it.
       x.operands[0].origin: x
       for x in self.graph.values
@@ -280,9 +282,7 @@ class _Step:
     for names, (kind, parameter, *_) in slots.items():
       if kind != Kind.ACCUMULATOR or parameter not in self._grads:
         continue
-      total = max(
-        (x for x in self._path(names) if x.op == 'add'), key=order.get
-      )
+      total = max((x for x in self._path(names) if x.op == 'add'), key=position)
       grad = self._grads[parameter]
       is_held_back = (
         not self._stepped.get(parameter, grad).certain & grad.sources
@@ -290,7 +290,7 @@ class _Step:
       # After the optimizer proper, `optax.apply_every` sums updates instead.
       of_updates = total.sources & of_moments or _is_negated(total)
       if is_held_back and not of_updates and total.shape == grad.shape:
-        last = max(total, found.get(parameter, total), key=order.get)
+        last = max(total, found.get(parameter, total), key=position)
         found[parameter] = last
     found = {names: means.get(total, total) for names, total in found.items()}
     values = self.graph.compute(found.values())

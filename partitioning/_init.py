@@ -57,8 +57,10 @@ class Trace:
     """
 
     def with_own_axis_types(sharding: Any) -> Any:
-      ours, mesh = self.mesh, getattr(sharding, 'mesh', self.mesh)
-      if ours is None or mesh == ours or mesh.axis_names != ours.axis_names:
+      ours, mesh = self.mesh, getattr(sharding, 'mesh', None)
+      if ours is None or mesh is None:
+        return sharding
+      if mesh == ours or mesh.axis_names != ours.axis_names:
         return sharding
       return sharding.update(mesh=mesh.update(axis_types=ours.axis_types))
 

@@ -45,6 +45,13 @@ else:
   _Members = _interface.Interface
 
 
+def _typed_by_class(
+  create: Any,
+) -> '_subclasses.Create[TrainState, FlaxOptimTrainState, InferenceState]':
+  """Gives `TrainState.create` its type, and changes nothing at run time."""
+  return create
+
+
 class TrainState(_Members, abc.ABC):
   """What trainers, partitioners and checkpoints expect of a state.
 
@@ -88,7 +95,7 @@ class TrainState(_Members, abc.ABC):
     def for_inference(self) -> 'InferenceState':
       """Returns the state without its optimizer and extras."""
 
-  @_subclasses.typed_by_class
+  @_typed_by_class
   @staticmethod
   def create(
     optimizer_def: optimizers.OptimizerDef | None,

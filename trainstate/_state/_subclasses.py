@@ -1,7 +1,7 @@
 """What a subclass of `TrainState` is, at run time and to a type checker."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 import dataclasses
 import typing
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -12,8 +12,6 @@ from trainstate._tree._types import PyTree
 
 if typing.TYPE_CHECKING:
   from flax import nnx
-
-  from trainstate import train_state
 
 #: The result of `model.init`, an NNX module or state, or any other pytree.
 Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State | PyTree'
@@ -42,57 +40,63 @@ def _replaces(method: Any) -> bool:
   return hasattr(method, '__code__') and 'super' not in method.__code__.co_names
 
 
-if typing.TYPE_CHECKING:
-  State = TypeVar('State', covariant=True)
-
-  class _Base(Protocol):
-    """Matches `TrainState` and none of its subclasses."""
-
-    def _accepts(self, other: train_state.TrainState, /) -> None: ...
-
-  class _CreateBuiltIn(Protocol):
-    @typing.overload
-    def __call__(
-      self,
-      optimizer_def: optimizers.OptimizerDef,
-      model_variables: Model,
-      *,
-      extras: Mapping[str, PyTree] | None = None,
-      wrt: _gradients.Filter | None = None,
-    ) -> train_state.FlaxOptimTrainState: ...
-
-    @typing.overload
-    def __call__(
-      self,
-      optimizer_def: None,
-      model_variables: Model,
-      *,
-      extras: Mapping[str, PyTree] | None = None,
-      wrt: _gradients.Filter | None = None,
-    ) -> train_state.InferenceState: ...
-
-  class _CreateSubclass(Protocol[State]):
-    def __call__(
-      self,
-      optimizer_def: optimizers.OptimizerDef,
-      model_variables: Model,
-      *,
-      extras: Mapping[str, PyTree] | None = None,
-      wrt: _gradients.Filter | None = None,
-      **fields: Any,
-    ) -> State: ...
-
-  class Create(Protocol):
-    """The type of `create`, which depends on the class that it is called on."""
-
-    @typing.overload
-    def __get__(self, state: Any, cls: type[_Base]) -> _CreateBuiltIn: ...  # type: ignore[overload-overlap]
-    @typing.overload
-    def __get__(
-      self, state: Any, cls: type[State]
-    ) -> _CreateSubclass[State]: ...
+Class = TypeVar('Class', contravariant=True)
+Root = TypeVar('Root', covariant=True)
+Training = TypeVar('Training', covariant=True)
+Inference = TypeVar('Inference', covariant=True)
+State = TypeVar('State', covariant=True)
 
 
-def typed_by_class(create: Callable[..., Any]) -> 'Create':
-  """Gives `TrainState.create` its type, and changes nothing at run time."""
-  return typing.cast('Create', create)
+class _Exactly(Protocol[Class]):
+  """Matches `Class` itself, and none of its subclasses."""
+
+  def _accepts(self, other: Class, /) -> None: ...
+
+
+class _CreateBuiltIn(Protocol[Training, Inference]):
+  """The signature of `create` when it is called on `TrainState` itself."""
+
+  @typing.overload
+  def __call__(
+    self,
+    optimizer_def: optimizers.OptimizerDef,
+    model_variables: Model,
+    *,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
+  ) -> Training: ...
+
+  @typing.overload
+  def __call__(
+    self,
+    optimizer_def: None,
+    model_variables: Model,
+    *,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
+  ) -> Inference: ...
+
+
+class _CreateSubclass(Protocol[State]):
+  """The signature of `create` when it is called on a subclass."""
+
+  def __call__(
+    self,
+    optimizer_def: optimizers.OptimizerDef,
+    model_variables: Model,
+    *,
+    extras: Mapping[str, PyTree] | None = None,
+    wrt: _gradients.Filter | None = None,
+    **fields: Any,
+  ) -> State: ...
+
+
+class Create(Protocol[Root, Training, Inference]):
+  """The type of `create`, which depends on the class that it is called on."""
+
+  @typing.overload
+  def __get__(
+    self, state: Any, cls: type[_Exactly[Root]]
+  ) -> _CreateBuiltIn[Training, Inference]: ...
+  @typing.overload
+  def __get__(self, state: Any, cls: type[State]) -> _CreateSubclass[State]: ...

@@ -186,14 +186,17 @@ class _Describer:
 
   def _contents(self, x: Any) -> Any:
     if (items := self._items(x)) is not None:
-      self._mutables += not isinstance(x, tuple)
+      if not isinstance(x, tuple):
+        self._mutables += 1
       return items, self._subclass(x)
     if isinstance(x, type):
       return self._class(x) if self._in_function else _Same(x)
     if isinstance(x, ByValue):
       return x._description()
-    if dataclasses.is_dataclass(x) and x.__dataclass_params__.eq:  # type: ignore[attr-defined]
-      self._mutables += not x.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    options = getattr(type(x), '__dataclass_params__', None)
+    if options is not None and options.eq:
+      if not options.frozen:
+        self._mutables += 1
       fields = {f.name: f.compare for f in dataclasses.fields(x)}
       values = [getattr(x, name, None) for name in fields if fields[name]]
       return list(map(self.describe, values)), self._subclass(x, fields)

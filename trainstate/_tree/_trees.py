@@ -170,7 +170,8 @@ def same_values(a: Any, b: Any) -> bool:
   if shape_of(a) != shape_of(b):
     return False
   if not (isinstance(a, jax.Array) and isinstance(b, jax.Array)):
-    return np.array_equal(*jax.device_get((a, b)), equal_nan=True)
+    a, b = jax.device_get((a, b))
+    return np.array_equal(a, b, equal_nan=True)
   with jax.ensure_compile_time_eval():
     return bool(jax.device_get(_all_equal(a, jax.device_put(b, a.sharding))))
 

@@ -159,7 +159,7 @@ def _judged(
   guards = _parts.find(state, _guard.Guard)
   if not guards:
     return finite, {}
-  if jnp.shape(0 if value is None else value):
+  if value is not None and jnp.shape(value):
     raise ValueError(
       f'`value` has shape {jnp.shape(value)}. Pass the loss as a scalar, such '
       'as its mean over the batch.'

@@ -230,7 +230,8 @@ class NpzSource(_source.Source):
         data = self._array(member).read(member.stored(region))
         if data.size == np.prod(member.shape):
           header = zlib.crc32(self._file.read(member.start, member.skip))
-          _check_crc(member.info, zlib.crc32(_leaves.as_bytes(data), header))
+          crc = zlib.crc32(_leaves.as_bytes(data).data, header)
+          _check_crc(member.info, crc)
     data = data.astype(self.entries[path].dtype, copy=False)
     return data.T if member.is_fortran else data
 

@@ -121,7 +121,8 @@ class Mapper:
       needed: The sources that some rule has to take, unless they are spared.
     """
     results: dict[str, list[_Match]] = {}
-    feeds, taken = {}, set()
+    feeds = {}
+    taken: set[str] = set()
     problems: dict[_links.Link, str] = {}
 
     def note(link: _links.Link, values: _names.Values, why: Exception) -> None:

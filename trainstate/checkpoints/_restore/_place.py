@@ -130,7 +130,7 @@ class Job:
         shards,
         dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
       )
-    if self._is_one_shard:
+    if self._sharding is None or self._is_one_shard:
       result = shards[0]
     else:
       result = jax.make_array_from_single_device_arrays(

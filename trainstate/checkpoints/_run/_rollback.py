@@ -119,7 +119,7 @@ def _newest_healthy(
 ) -> int:
   """Returns the newest healthy step up to `highest` that is within `limits`."""
 
-  def is_within(source: _source.Source) -> bool:
+  def is_within(step: int, source: _source.Source) -> bool:
     return all(
       (source.read(path).max() if path in source.entries else step) <= limit
       for path, limit in limits.items()
@@ -128,7 +128,8 @@ def _newest_healthy(
   run.claim()
   while (step := run.last_healthy(highest)) is not None:
     with _passing_over_damage():
-      if _read.with_checkpoint(run.path, step, is_within):
+      check = functools.partial(is_within, step)
+      if _read.with_checkpoint(run.path, step, check):
         return step
     highest = step - 1
   error = _errors.CheckpointError(

@@ -19,7 +19,8 @@ def split(
     copy: Copy the slices that have to wait for the next part, so that the
       producer may reuse or free its buffer.
   """
-  group, room = [], size
+  group: list[np.ndarray] = []
+  room = size
   for part in parts:
     rest = part if isinstance(part, np.ndarray) else np.frombuffer(part, 'u1')
     while len(rest) >= room:
@@ -31,6 +32,11 @@ def split(
     del part, rest  # It may be large, and so may the next.
   if group:
     yield group
+
+
+def join(parts: Iterable[_base.Data]) -> bytes:
+  """Concatenates byte strings and arrays of bytes."""
+  return b''.join(x.data if isinstance(x, np.ndarray) else x for x in parts)
 
 
 class Content:
@@ -45,7 +51,7 @@ class Content:
   def __init__(self, parts: Iterable[_base.Data], block_bytes: int):
     self.in_memory = isinstance(parts, list | tuple)
     groups = split(parts, block_bytes, copy=not self.in_memory)
-    self._blocks = map(b''.join, groups)
+    self._blocks = map(join, groups)
     self._next = next(self._blocks, b'')
     self.size = 0
     self.hash = xxhash.xxh3_128()

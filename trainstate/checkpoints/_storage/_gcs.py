@@ -25,6 +25,7 @@ import requests
 
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _blocks
 from trainstate.checkpoints._storage import _bulk
 from trainstate.checkpoints._storage import _gcs_uploads
 from trainstate.checkpoints._storage import _objects
@@ -155,7 +156,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
 
     def content() -> bytes:
       nonlocal sent
-      joined = b''.join(parts)
+      joined = _blocks.join(parts)
       sent = _requests.crc32c(joined)
       return joined
 

@@ -40,7 +40,8 @@ os.register_at_fork(after_in_child=_note_fork)
 
 def of_sharding(sharding: jax.sharding.Sharding) -> set[int]:
   """Returns the processes whose devices a sharding uses."""
-  return {device.process_index for device in sharding.device_set}
+  devices: set[Any] = sharding.device_set  # mypy cannot read JAX's `Device`.
+  return {device.process_index for device in devices}
 
 
 def client() -> Any:

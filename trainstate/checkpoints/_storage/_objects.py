@@ -103,7 +103,7 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     return self._bulk.read(key, span.start, span.stop)
 
   def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
-    return self._bulk.write(key, lambda: b''.join(parts), _size(parts))
+    return self._bulk.write(key, lambda: _blocks.join(parts), _size(parts))
 
   def _delete_all(self, keys: Sequence[str]) -> None:
     def delete(key: str) -> None:

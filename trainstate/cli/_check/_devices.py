@@ -29,11 +29,13 @@ def _random(seed: int) -> np.ndarray:
   return rng.standard_normal((_side(), _side()), np.float32)
 
 
-def _partitioner(**options: bool) -> partitioning.PjitPartitioner:
+def _partitioner(offload: bool = False) -> partitioning.PjitPartitioner:
   """Returns a partitioner with ZeRO-1, whose `model` axis shards the kernel."""
   count = jax.device_count()
   return partitioning.PjitPartitioner(
-    count if count % 2 else 2, shard_optimizer_state=True, **options
+    count if count % 2 else 2,
+    shard_optimizer_state=True,
+    offload_optimizer_state=offload,
   )
 
 
@@ -43,8 +45,8 @@ def _require_several_devices() -> None:
 
 
 def _create(optimizer: optimizers.OptimizerDef, kernel: Any) -> TrainState:
-  params = {'kernel': nn.Partitioned(kernel, ('embed', 'mlp'))}
-  return TrainState.create(optimizer, {'params': params})
+  boxed: nn.Partitioned[Any] = nn.Partitioned(kernel, ('embed', 'mlp'))
+  return TrainState.create(optimizer, {'params': {'kernel': boxed}})
 
 
 def _make_state(kernel: Any) -> TrainState:
@@ -141,7 +143,7 @@ def resume(job: _job.Job) -> str:
 
 
 def donation(job: _job.Job, offloaded: bool = False) -> str:
-  partitioner = _partitioner(offload_optimizer_state=offloaded)
+  partitioner = _partitioner(offload=offloaded)
   step, twin = _start(job, partitioner)
   # Reading the state that is saved would leave JAX a copy of it on the host,
   # which could hide a fault. So the expected values come from an equal state.

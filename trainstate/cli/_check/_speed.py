@@ -18,10 +18,10 @@ def _target(job: _job.Job) -> jax.ShapeDtypeStruct:
 
 
 def _shard(
-  target: jax.ShapeDtypeStruct, index: tuple[slice, ...]
+  target: jax.ShapeDtypeStruct, index: tuple[slice, ...] | None
 ) -> np.ndarray:
   """Returns a shard's values. They are random, so no disk can compress them."""
-  rng = np.random.default_rng(index[0].start or 0)
+  rng = np.random.default_rng((index[0].start or 0) if index else 0)
   shape = target.sharding.shard_shape(target.shape)
   return rng.integers(2**32, size=shape, dtype=np.uint32)
 
@@ -57,7 +57,7 @@ def write_rate(job: _job.Job) -> str:
 def read_rate(job: _job.Job) -> str:
   target, began = _target(job), time.monotonic()
   restored = checkpoints.restore(job.folder / 'speed', {'values': target})
-  array = restored.state['values'].block_until_ready()
+  array = jax.block_until_ready(restored.state['values'])
   rate = _rate(job, began)
   for shard in array.addressable_shards:
     _job.require(
