@@ -18,17 +18,18 @@ class MountTest(support.TestCase):
   def test_through_the_real_gcsfuse(self, suite):
     gcsfuse = shutil.which(os.environ.get('GCSFUSE', 'gcsfuse'))
     if not gcsfuse:
-      report = self.fail if os.environ.get('CI') else self.skipTest
+      report = self.fail if 'GCSFUSE' in os.environ else self.skipTest
       report('gcsfuse is neither in $GCSFUSE nor on the PATH.')
     # With a mount namespace of its own, it cannot leave anything mounted.
     unshare = ['unshare', '--net', '--mount']
     if os.geteuid():
       unshare.append('--map-root-user')
+    probe = [*unshare, 'setpriv', '--pdeathsig=KILL', 'true']
     try:
-      subprocess.run([*unshare, 'true'], check=True, capture_output=True)
+      subprocess.run(probe, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
       reason = getattr(error, 'stderr', b'').decode() or error
-      self.skipTest(f'Cannot make a network namespace: {reason}')
+      self.skipTest(f'Cannot run a process in new namespaces: {reason}')
     result = subprocess.run(
       [*unshare, sys.executable, '-m', through_gcsfuse.__name__, suite],
       cwd=support.ROOT,
