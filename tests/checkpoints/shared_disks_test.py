@@ -11,7 +11,9 @@ from etils import epath
 from tests import support
 from trainstate import checkpoints
 from trainstate.checkpoints import _storage
+from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._storage import _base
+from trainstate.checkpoints._storage import _claim
 from trainstate.checkpoints._storage import _locks
 
 Error = checkpoints.CheckpointError
@@ -90,6 +92,23 @@ class SharedDisksTest(support.TestCase):
     with mock.patch.object(time, 'time', return_value=time.time() + 25 * 3600):
       train(self.tmp, 3, keep=1)
     self.assertEqual(os.listdir(self.tmp), ['checkpoint_3'])
+
+  def test_a_step_is_not_swept_if_a_cache_denies_its_manifest(self):
+    self.pretend_to_be_shared()
+    train(self.tmp, 1)
+    folder = epath.Path(self.tmp / 'checkpoint_1')
+
+    def lstat(path, real=os.lstat, **options):
+      if os.fspath(path).endswith('manifest.json'):
+        raise FileNotFoundError(path)
+      return real(path, **options)
+
+    with (
+      _claim.Claim(folder.parent) as claim,
+      mock.patch.object(os, 'lstat', lstat),
+    ):
+      step_folder.StepFolder(folder).sweep(claim, unmarked=True)
+    self.assertEqual(checkpoints.load(self.tmp), {'w': 1})
 
   def test_a_step_is_saved_beside_another_machines_unfinished_data(self):
     self.pretend_to_be_shared()

@@ -149,6 +149,7 @@ class LifeTest(TestCase):
           manager.save(step, tree(10 * step))
       testing.assert_states_equal(next(followed).state, tree(50))
       # It moves back to the first machine, whose cache has the old steps.
+      self.assertResumes(here, 5, 50)
       train(here, 6, keep=3)
       self.assertHoldsOnly(url, 3, 5, 6)
       testing.assert_states_equal(checkpoints.load(here, step=3), tree(30))
@@ -156,8 +157,20 @@ class LifeTest(TestCase):
       train(here, 7, keep=1)
       self.assertHoldsOnly(url, 7)
 
+  def test_a_job_resumes_on_a_machine_that_has_cached_an_older_run(self):
+    here, there, _ = self.machines(ENDLESS_CACHES)
+    for _ in range(2):  # At first the folder is missing, and then empty.
+      self.assertFalse(checkpoints.restore_or_init(here, tree, 0).restored)
+      there.mkdir(parents=True, exist_ok=True)
+    train(there, 1)
+    self.assertResumes(here, 1, 1)
+    train(there, 2)
+    self.assertResumes(here, 2, 2)
+    train(there, 3, keep=1)
+    self.assertResumes(here, 3, 3)
+
   def test_a_follower_sees_the_steps_of_another_machine(self):
-    here, there, _ = self.machines(ENDLESS_CACHES[:2])
+    here, there, _ = self.machines(ENDLESS_CACHES)
     followed = checkpoints.follow(there, tree(0), timeout=30)
     with checkpoints.CheckpointManager(here, keep=1) as manager:
       for step in (1, 2, 3):

@@ -51,11 +51,27 @@ class LocalStorage(_base.Storage):
   def list(self, folder: epath.Path) -> dict[str, _base.Entry] | None:
     root = os.fspath(folder)
     try:
-      names = sorted(os.listdir(root))
+      names = sorted(self._names(root))
     except _NOT_THERE:
       return None
     entries = {name: self.stat(f'{root}/{name}') for name in names}
     return {name: entry for name, entry in entries.items() if entry}
+
+  def _names(self, folder: str) -> Iterable[str]:
+    """Lists a folder anew, even if the kernel has cached its listing.
+
+    A mount such as gcsfuse may let the kernel keep a listing for ever, and a
+    reader would then miss the steps that another machine has saved since.
+    """
+    if hasattr(os, 'posix_fadvise'):  # macOS lacks it.
+      descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+      with contextlib.suppress(OSError):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+      os.close(descriptor)
+    names = os.listdir(folder)
+    if names or _locks.file_system(folder) != 'fuse.gcsfuse':
+      return names
+    return self.refresh(folder)  # An empty listing has no page to drop.
 
   def refresh(self, folder: epath.PathLike) -> set[str]:
     # The kernel drops its cached listing of a folder that it has changed, and a

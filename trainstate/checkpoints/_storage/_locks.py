@@ -23,12 +23,17 @@ _LOCAL_TYPES = frozenset(
 
 def is_local_disk(folder: str) -> bool:
   """Returns whether a folder is known to be on a disk of this machine."""
+  return file_system(folder) in _LOCAL_TYPES
+
+
+def file_system(folder: str) -> str:
+  """Returns the type of a folder's file system, or '' if that is not known."""
   device = os.stat(folder).st_dev
   number = f'{os.major(device)}:{os.minor(device)}'
   for mount in _kernel_file('/proc/self/mountinfo').splitlines():
     if mount.split()[2] == number:
-      return mount.partition(' - ')[2].split()[0] in _LOCAL_TYPES
-  return False
+      return mount.partition(' - ')[2].split()[0]
+  return ''
 
 
 def _kernel_file(path: str) -> str:

@@ -169,9 +169,11 @@ class StepFolder:
     """Returns whether the listing, perhaps cached, missed a commit or a pin."""
     if not claim.may_read_stale:
       return False
-    self._storage.refresh(self.path)
-    now = StepFolder(self.path)
-    return (now.version, now.is_pinned) != (self.version, self.is_pinned)
+    # A cache may go on saying that a file is absent after it has been listed.
+    unseen = self._storage.refresh(self.path) - self.entries.keys()
+    if unseen & {manifest.FILE, PINNED}:
+      return True
+    return StepFolder(self.path).version != self.version
 
   def _is_recent(self, name: str) -> bool:
     entry = self.entries.get(name)
