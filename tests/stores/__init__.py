@@ -140,9 +140,9 @@ def requests(*rules, latency=0, per_object=0, rate=0, gather=None):
 
   Args:
     *rules: Dicts. `match` is a regex for 'METHOD url'. `do` is an HTTP status,
-      'drop_request', 'drop_reply', 'cut_reply', or 'flip_bit' for the request's
-      body. The rule lets `skip` requests pass, and then applies `times` times:
-      by default once, and always if -1.
+      a list of a status and a text, 'drop_request', 'drop_reply', 'cut_reply',
+      or 'flip_bit' for the request's body. The rule lets `skip` requests pass,
+      and then applies `times` times: by default once, and always if -1.
     latency: Seconds added to each request.
     per_object: GCS answers 429 to writes of one object that are fewer than
       this many seconds apart.

@@ -145,6 +145,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
       body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
     if isinstance(fault, int):
       reply = fake_gcs.error(fault) if is_gcs else (fault, {}, b'')
+    elif isinstance(fault, list):
+      reply = fault[0], {}, fault[1].encode()
     elif fault == 'drop_request':
       reply = None, {}, b''
     elif is_gcs:

@@ -1,5 +1,6 @@
 """Set-ups and replies that the real services have, and a plain server lacks."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -57,11 +58,51 @@ class ServicesTest(TestCase):
       self.assertEqual(checkpoints.all_steps(run), [2])
 
   def test_a_run_in_the_very_folder_that_the_policy_names(self):
-    self.only_on('s3')
     rule = dict(match=f'^(?!.*({self.root.name}/|[?]delete))', do=403, times=-1)
     with stores.requests(rule):
+      self.assertFalse(checkpoints.restore_or_init(self.root, dict).restored)
       runs_test.train(self.root, 1)
       self.assertEqual(checkpoints.load(self.root)['w'][0], 1)
+
+  @parameterized.parameters(1, 2, 3, 4, 5)
+  def test_a_denial_that_passes_is_not_absence(self, times):
+    stores.write(file := self.root / 'file', b'content')
+    with (
+      stores.requests(dict(match='', do=403, times=times)),
+      contextlib.suppress(PermissionError),
+    ):
+      self.assertEqual(self.storage.read(file), b'content')
+
+  @parameterized.product(status=[304, 308, 404, 412], size=[10, MIB, 6 * MIB])
+  def test_a_write_that_was_turned_away_is_not_acknowledged(self, status, size):
+    for skip in range(4 if size > MIB else 1):
+      self.start_afresh()
+      file = self.root / str(skip)
+      with (
+        stores.requests(dict(match='^(PUT|POST) ', do=status, skip=skip)),
+        contextlib.suppress(OSError),
+      ):
+        self.storage.write(file, (iter if size > MIB else list)([bytes(size)]))
+        self.assertTrue(stores.read(file) == bytes(size))
+
+  def test_a_redirect_is_not_taken_for_the_content(self):
+    stores.write(file := self.root / 'file', b'content')
+    with stores.requests(dict(match='', do=308, times=-1)):
+      self.assertRaises(OSError, self.storage.read, file)
+
+  @parameterized.parameters(
+    '',
+    '<html><body>Please log in.</body></html>',
+    '<html><br>Please log in.</html>',
+    '{"status": "ok"}',
+    # The first page of a server that knows only the older form of listing.
+    '<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>',
+  )
+  def test_a_reply_that_is_no_whole_listing_is_no_empty_run(self, body):
+    self.be_impatient()
+    listing = dict(match='prefix=', do=[200, body], times=-1)
+    with stores.requests(listing), self.assertSays('endpoint', error=Error):
+      checkpoints.restore_or_init(self.root, dict)
 
   def test_a_denied_read_of_a_listed_object_is_not_absence(self):
     runs_test.train(self.root, 1)
@@ -270,6 +311,11 @@ class GcsTest(TestCase):
         url = self.storage._object(f'{self.root.name}/{name}')
         about = self.storage.request('GET', url, parse=True)
         self.assertEqual(about['cacheControl'], 'no-store')
+
+  def test_a_large_file_keeps_the_dots_in_its_name(self):
+    file = self.root / 'a/../file'
+    self.storage.write(file, iter([bytes(6 * MIB)]))
+    self.assertTrue(self.storage.is_file(file))
 
   def test_an_empty_object_for_which_no_size_is_given(self):
     stores.write(self.root / 'file', b'')

@@ -62,6 +62,17 @@ class ServiceErrorsTest(stores.TestCase):
     with self.assertSays('w/0 is missing', error=_errors.DamagedError):
       checkpoints.load(path)
 
+  def test_an_odd_name_is_read_or_asks_for_a_newer_tensorstore(self):
+    local = self.write_orbax(use_ocdbt=False)
+    for character in ' %?#+&=:,;@$!*()[]{}<>|^~`"\'\\é漢':
+      with self.subTest(character):
+        path = stores.copy(local, self.root / f'a{character}2F')
+        try:
+          self.assertLen(checkpoints.load(path)['w'], 999)
+        except checkpoints.CheckpointError as error:
+          self.assertIn('tensorstore>=0.1.86', str(error))
+          self.assertLess(_s3._tensorstore_version(), (0, 1, 86))
+
   def test_names_that_an_old_tensorstore_does_not_escape(self):
     self.only_on('s3')
     self.enter_context(

@@ -1,5 +1,6 @@
 """Names what a path holds when that is not a checkpoint that we read."""
 
+import contextlib
 import re
 
 from etils import epath
@@ -50,10 +51,11 @@ _PICKLE_FILE = re.compile(r'.*\.(bin|pt|pth|pkl|pickle|ckpt)')
 
 
 def is_tensorflow(path: epath.Path) -> bool:
-  if _files_named(path, TENSORFLOW_FILE) or _files.is_file(
-    path.parent / f'{path.name}.index'
-  ):
+  if _files_named(path, TENSORFLOW_FILE):
     return True
+  with contextlib.suppress(PermissionError):  # Our rights may end at `path`.
+    if _files.is_file(path.parent / f'{path.name}.index'):
+      return True
   return bool(TENSORFLOW_FILE.fullmatch(path.name))
 
 

@@ -64,7 +64,9 @@ class Bulk:
 
   def write(self, key: str, content: Callable[[], bytes], size: int) -> bool:
     """Writes an object. Its `content` is let go once TensorStore has a copy."""
-    return self._run(lambda s: s.write(key, content()), size) is not None
+    stamp = self._run(lambda s: s.write(key, content()), size)
+    # After a reply of 304 or 412 it reports success, but has no generation.
+    return stamp is not None and bool(stamp.generation)
 
   def _run(self, start: Callable[[ts.KvStore], ts.Future], size: int) -> Any:
     if _forked or time.monotonic() < self._paused_until:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import contextlib
 import os
 import threading
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 import weakref
 
 from etils import epath
@@ -17,7 +17,7 @@ _Client = TypeVar('_Client')
 
 
 class Connection(abc.ABC, Generic[_Client]):
-  """Holds a service's client, and repeats the requests made with it."""
+  """Holds a client, repeats its requests, and tells absence from failure."""
 
   scheme: str
   #: What to do if access is denied.
@@ -33,6 +33,9 @@ class Connection(abc.ABC, Generic[_Client]):
   @abc.abstractmethod
   def _connect(self) -> tuple[_Client, bool]:
     """Returns a new client, and whether it has credentials."""
+
+  @abc.abstractmethod
+  def _pages(self, prefix: str, deep: bool, limit: int) -> Iterator[Any]: ...
 
   @property
   def _client(self) -> _Client:
@@ -99,6 +102,45 @@ class Connection(abc.ABC, Generic[_Client]):
     result = _requests.retry(attempt, self._patience)
     self._exists = self._has_answered = True
     return result
+
+  def _found(self, key: str, request: Callable[[], _T]) -> _T | None:
+    """Returns a request's result; `None` if the bucket exists without `key`."""
+    try:
+      return self._retry(request)
+    except _requests.Failure as failure:
+      if failure.status != 404:
+        raise
+    if not self._exists:
+      self._check_bucket(key)
+    return None
+
+  def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
+    """Like `_found`, for a request that only reads."""
+    try:
+      return self._found(key, request)
+    except _requests.Failure as failure:
+      # With rights that are limited to a prefix, a missing object may be a 403.
+      if failure.status != 403:
+        raise
+    return self._found(key, request) if self._is_listed(key) else None
+
+  def _is_listed(self, key: str) -> bool:
+    """Asks a listing whether an object exists, if a read of it was denied."""
+    # If only `key/` may be listed, `key` is the folder that the policy names.
+    # Asking twice tells that from a denial of everything that has just ended.
+    for _ in range(2):
+      try:
+        return key in next(self._pages(key, deep=True, limit=1), {})
+      except _requests.Failure as failure:
+        if failure.status != 403:
+          raise
+      self._check_bucket(key)
+    return False
+
+  def _check_bucket(self, key: str) -> None:
+    """Raises if there is no such bucket."""
+    # Credentials may be limited to a prefix, so this lists only below `key`.
+    next(self._pages(f'{key}/', deep=True, limit=1), None)
 
   def _patience(self) -> float:
     if self._has_answered:

@@ -102,8 +102,10 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
         allow_redirects=False,
         **options,
       )
+      # For a block of a resumable upload, a 308 is no redirect but a receipt.
+      is_block = 'Content-Range' in response.request.headers
       status = response.status_code
-      if status >= 300 and status != 308:
+      if status >= 300 and not (status == 308 and is_block):
         raise _failure(response)
       return response.json() if parse else response
     except requests.RequestException as error:
@@ -205,9 +207,11 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
       'delimiter': None if deep else '/',
       'maxResults': limit,
       'pageToken': token,
-      'fields': f'items({_FIELDS}),prefixes,nextPageToken',
+      'fields': f'kind,items({_FIELDS}),prefixes,nextPageToken',
     }
     page = self.request('GET', self._objects, parse=True, params=query)
+    if page.get('kind') != 'storage#objects':
+      raise _requests.Failure(200, 'The reply is no listing of objects')
     entries = dict.fromkeys(page.get('prefixes', ()), _base.Entry(True))
     entries.update({x['name']: _entry(x) for x in page.get('items', ())})
     return entries, page.get('nextPageToken')
@@ -225,7 +229,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
 
   def _begin(self, key: str, version: str | None) -> _objects.Upload:
     if version is None:  # A multipart upload cannot have a condition.
-      url = f'{_quote(self.bucket)}/{urllib.parse.quote(key)}'
+      url = f'{_quote(self.bucket)}/{_quote(key)}'
       try:
         return _gcs_uploads.MultipartUpload(self.request, url)
       except _requests.Failure as failure:

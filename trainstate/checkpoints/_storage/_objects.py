@@ -19,7 +19,6 @@ from trainstate.checkpoints._storage import _bulk
 from trainstate.checkpoints._storage import _connection
 from trainstate.checkpoints._storage import _requests
 
-_T = TypeVar('_T')
 _Client = TypeVar('_Client')
 
 #: Content that is in memory is sent in one request, up to this size.
@@ -222,28 +221,8 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     # Each read holds a copy of its bytes, so this also bounds their memory.
     self._reading = threading.Semaphore(self.concurrency)
 
-  def _found(self, key: str, request: Callable[[], _T]) -> _T | None:
-    """Returns a request's result; `None` if the bucket exists without `key`."""
-    try:
-      return self._retry(request)
-    except _requests.Failure as failure:
-      if failure.status != 404:
-        raise
-    if not self._exists:
-      self._check_bucket(key)
-    return None
-
-  def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
-    """Like `_found`, for a request that only reads."""
-    return self._found(key, request)
-
   def _entry(self, key: str) -> _base.Entry | None:
     return self._fetch(key, lambda: self._head(key))
-
-  def _check_bucket(self, key: str) -> None:
-    """Raises if there is no such bucket."""
-    # Credentials may be limited to a prefix, so this lists only below `key`.
-    next(self._pages(_prefix(key), deep=True, limit=1), None)
 
   def _pages(
     self, prefix: str, deep: bool, limit: int = 1000

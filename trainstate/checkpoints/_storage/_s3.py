@@ -1,14 +1,14 @@
 """Amazon S3, and the stores that speak its protocol, through botocore."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 import contextlib
 import functools
 import hashlib
 import importlib.metadata
 import os
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _bulk
@@ -24,8 +24,6 @@ except ImportError as _error:
   raise OSError(
     "s3:// paths need botocore. Install the `s3` extra: pip install '.[s3]'"
   ) from _error
-
-_T = TypeVar('_T')
 
 # TensorStore finds a bucket's region by itself, but does not look in GovCloud.
 _AMAZON = re.compile(r'https://s3(\.(?!us-gov-)[a-z0-9-]+)?\.amazonaws\.com')
@@ -139,26 +137,6 @@ class S3Storage(_objects.BucketStorage[Any]):
     # TensorStore signs the SHA-256 of what it sends, which the store checks.
     return _tensorstore_reaches(key) and super()._bulk_write(key, parts)
 
-  def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
-    try:
-      return self._found(key, request)
-    except _requests.Failure as failure:
-      # Without the right to list the whole bucket, a missing object is a 403.
-      if failure.status != 403:
-        raise
-    return self._found(key, request) if self._is_listed(key) else None
-
-  def _is_listed(self, key: str) -> bool:
-    """Asks a listing whether an object exists, if a read of it was denied."""
-    try:
-      return key in next(self._pages(key, deep=True, limit=1), {})
-    except _requests.Failure as failure:
-      if failure.status != 403:
-        raise
-    # If only `key/` may be listed, `key` is the folder that the policy names.
-    self._check_bucket(key)
-    return False
-
   def _head(self, key: str) -> _base.Entry:
     head = self.request('head_object', Key=key)
     return _entry(head, head['ContentLength'])
@@ -187,7 +165,10 @@ class S3Storage(_objects.BucketStorage[Any]):
     entries = dict.fromkeys(folders, _base.Entry(is_folder=True))
     for item in page.get('Contents', ()):
       entries[item['Key']] = _entry(item, item['Size'])
-    return entries, page.get('NextContinuationToken')
+    token = page.get('NextContinuationToken')
+    if page.get('IsTruncated', True) and not token:
+      raise _requests.Failure(200, 'The reply is no listing of ListObjectsV2')
+    return entries, token
 
   def _put(self, key: str, content: bytes, version: str | None) -> None:
     options = {**_condition(version), **self.checksum(content)}
