@@ -162,12 +162,12 @@ def dtypes(
   return found
 
 
-def accumulates(optimizer: _base.Optimizer) -> bool:
-  """Whether an optimizer is known to accumulate gradients over some steps."""
+def accumulators(optimizer: _base.Optimizer) -> set[Names]:
+  """Returns the slots that are known to accumulate gradients over steps."""
   with contextlib.suppress(Exception):  # A user's `init` may refuse tracers.
-    slots = declare(optimizer.optimizer_def, optimizer.target).values()
-    return any(slot.kind == Kind.ACCUMULATOR for slot in slots)
-  return False
+    slots = declare(optimizer.optimizer_def, optimizer.target)
+    return {names for names, x in slots.items() if x.kind == Kind.ACCUMULATOR}
+  return set()
 
 
 def accumulated_gradients(

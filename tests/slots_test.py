@@ -101,6 +101,25 @@ class DeclarationTest(support.TestCase):
     self.assertEqual(found['slots/1/0/nu/b'], (Kind.MOMENT, ('b',)))
     self.assertEqual(found['master_weights/b'], (Kind.WEIGHTS, ('b',)))
 
+  def test_muon_is_declared_like_any_other_optimizer(self):
+    optimizer = create(optimizers.muon(0.1), {'params': params()})._optimizer
+    declared = _slots.declare(optimizer.optimizer_def, params())
+    found = {x[-2:]: slot[:2] for x, slot in declared.items() if x[-1] in 'wb'}
+    expected = {
+      ('mu', 'w'): (Kind.MOMENT, ('w',)),
+      ('mu', 'b'): (Kind.MOMENT, ('b',)),
+      ('nu', 'b'): (Kind.MOMENT, ('b',)),
+    }
+    self.assertEqual(found, expected)
+    counts = {x.kind for names, x in declared.items() if names[-1] == 'count'}
+    self.assertEqual(counts, {Kind.COUNT})
+
+  def test_lookahead_declares_the_slots_of_its_fast_parameters(self):
+    pair = optax.LookaheadParams.init_synced(params())
+    found = kinds(wrap(optax.lookahead(optax.adam(0.1), 2, 0.5)), pair)
+    self.assertEqual(found['fast_state/0/mu/w'][0], Kind.MOMENT)
+    self.assertEqual(found['fast_state/0/count'], (Kind.COUNT, None))
+
   def test_equal_defs_share_one_declaration(self):
     first, second = optimizers.adam(0.1), optimizers.adam(0.1)
     declared = _slots.declare(first, params())
@@ -170,6 +189,10 @@ ACCUMULATING = {  # The optimizer, and the gradient that it makes of 99 and 1.
   'apply_every': (wrap(optax.chain(optax.apply_every(2), SGD)), 100),
   # This sums updates, and the optimizer has seen each gradient by itself.
   'of_updates': (wrap(optax.chain(optax.sgd(0.1), optax.apply_every(2))), 1),
+  'own_if_finite': (
+    wrap(optax.apply_if_finite(own_optimizers.accumulating(SGD, 2, 'cond'), 3)),
+    50,
+  ),
   'member': (
     optimizers.MultiOptimizer([('w', wrap(optax.MultiSteps(SGD, 2)))]),
     50,

@@ -21,6 +21,7 @@ from trainstate.extras import _parts
 from trainstate.extras import _statistics
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
+from trainstate.optimizers import _optax_states
 from trainstate.optimizers import _slots
 
 State = TypeVar('State', bound=train_state.TrainState)
@@ -248,10 +249,12 @@ def _update_applied(old: State, new: State) -> bool | jax.Array:
   if not isinstance(rule, optimizers.OptimizerDef):
     return True
   applied = rule._update_applied(old._optimizer.state, new._optimizer.state)
-  if applied is True and _slots.accumulates(old._optimizer):
+  of_optax = _optax_states.accumulators(old._optimizer.state)
+  if _slots.accumulators(old._optimizer).difference(of_optax):
     # A user's own accumulation has no flag that we could read.
     pairs = zip(jax.tree.leaves(old.params), jax.tree.leaves(new.params))
-    return jnp.any(jnp.array([jnp.any(a != b) for a, b in pairs if a is not b]))
+    moved = [jnp.any(a != b) for a, b in pairs if a is not b]
+    return applied & jnp.any(jnp.array(moved))
   return applied
 
 
@@ -259,7 +262,7 @@ def _applied_gradients(
   state: State, grads: PyTree, options: dict[str, Any]
 ) -> PyTree:
   """Returns `grads` together with the microbatches that came before them."""
-  if _rule(state) is None or not _slots.accumulates(state._optimizer):
+  if _rule(state) is None or not _slots.accumulators(state._optimizer):
     return grads
   options = {k: x for k, x in options.items() if k != 'flax_mutables'}
   grads, _ = state._plain_gradients(grads)
