@@ -1,4 +1,4 @@
-"""Runs the Python in the docs, and the examples."""
+"""Runs the Python in the docs, and the examples, with warnings as errors."""
 
 import contextlib
 import importlib
@@ -30,9 +30,7 @@ class DocsTest(support.TestCase):
     code = '\n'.join(blocks(PAGES[name]))
     self.assertIn('assert ', code)
     (self.tmp / 'page.py').write_text(code)
-    support.finish(
-      support.start('-W', 'error::UserWarning', 'page.py', cwd=self.tmp)
-    )
+    support.finish_quietly('page.py', cwd=self.tmp)
 
   @parameterized.parameters(*PAGES)
   def test_links_lead_somewhere(self, name):
@@ -47,14 +45,15 @@ class ExamplesTest(support.TestCase):
   def test_learns(self, name):
     if name == 'nnx_model':
       support.import_nnx()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with (
+      contextlib.redirect_stdout(io.StringIO()) as output,
+      self.assertQuiet(),
+    ):
       importlib.import_module(f'examples.{name}').main(self.tmp)
     self.assertLess(
       float(re.findall(r'loss (\S+)', output.getvalue())[-1]), 0.1
     )
 
   def test_the_absltest_suite(self):
-    output = support.finish(
-      support.start(support.ROOT / 'examples/state_test.py')
-    )
+    output = support.finish_quietly(support.ROOT / 'examples/state_test.py')
     self.assertIn('Ran 4 tests', output)

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import pathlib
+import re
 import shutil
 import socket
 import subprocess
@@ -50,6 +51,12 @@ class TestCase(parameterized.TestCase):
   def assertNoWarnings(self):
     with warnings.catch_warnings():
       warnings.simplefilter('error', UserWarning)
+      yield
+
+  @contextlib.contextmanager
+  def assertQuiet(self):
+    """Makes warnings errors, and also fails if a warning is logged."""
+    with self.assertNoWarnings(), self.assertNoLogs('absl', 'WARNING'):
       yield
 
 
@@ -188,6 +195,15 @@ def start(*args, devices=8, cwd=None, **variables):
 
 def start_script(code, *args, **options):
   return start('-c', textwrap.dedent(code), *args, **options)
+
+
+def finish_quietly(*args, **options):
+  """Runs Python with warnings as errors, and fails if one is even printed."""
+  output = finish(start('-W', 'error::UserWarning', *args, **options))
+  assert not re.search('UserWarning|^(WARNING|ERROR):absl', output, re.M), (
+    output
+  )
+  return output
 
 
 def finish(process, status=0):

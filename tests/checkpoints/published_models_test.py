@@ -83,6 +83,7 @@ class LlamaTest(support.TestCase):
     super().setUp()
     support.import_nnx()
     self.llama = importlib.import_module('examples.llama')
+    self.enter_context(self.assertQuiet())
 
   def logits(self, folder, tokens, export=None):
     config = json.loads((folder / 'config.json').read_text())

@@ -34,6 +34,7 @@ class TrainTest(support.TestCase):
   def start(self, name, *args):
     cache = f'{self.tmp}/compiled'
     command = [
+      '-Werror::UserWarning',
       '-m',
       'trainstate',
       'train',
@@ -108,7 +109,8 @@ class TrainTest(support.TestCase):
 
   def test_extras_and_keeping_the_best(self):
     cadence = ['--gin.SAVE_EVERY=2', '--gin.KEEP=1', '--gin.MICROBATCHES=2']
-    status, output = self.train('--steps=4', *cadence, *EXTRAS)
+    with self.assertQuiet():
+      status, output = self.train('--steps=4', *cadence, *EXTRAS)
     self.assertEqual(status, 0, output)
     last = rows(self.tmp)[-1]
     self.assertAlmostEqual(last['learning_rate'], 0.03 * 3 / 10)
@@ -134,6 +136,20 @@ class TrainTest(support.TestCase):
     self.assertEqual(status, 2)
     self.assertIn('num_heads was 4 and is now 8', output)
     self.assertEqual((self.tmp / 'config.gin').read_text(), before)
+
+  @parameterized.parameters(
+    ['--gin_file=demo.gin --gin.GUARD=True'],
+    ['--gin_file=muon.gin'],
+    ['--gin_file=frozen_encoder.gin'],
+    ["--gin_file=adamw.gin --gin.PARAM_DTYPE='bfloat16' --gin.SLOTS='int8'"],
+  )
+  @pytest.mark.slow
+  def test_a_run_and_its_resume_give_no_warning(self, options):
+    for steps in (2, 3):
+      with self.assertQuiet():
+        status, output = self.train(f'--steps={steps}', *options.split())
+      self.assertEqual(status, 0, output)
+    self.assertIn('Resuming from step 2', output)
 
   def test_a_poisoned_state_is_not_saved(self):
     status, output = self.train(
