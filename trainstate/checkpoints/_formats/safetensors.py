@@ -9,7 +9,7 @@ import functools
 import itertools
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from etils import epath
 import numpy as np
@@ -58,13 +58,15 @@ _METADATA = '__metadata__'
 _SMALL_BYTES = 256 << 10
 
 
-class _Tensor(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Tensor:
   """An entry of a header."""
 
   file: flat_file.File
   code: str
   shape: tuple[int, ...]
-  span: flat_file.Span
+  start: int
+  size: int
 
 
 def has_its_name(name: str) -> bool:
@@ -99,9 +101,9 @@ class SafetensorsSource(_source.Source):
     dtypes: dict[tuple[Any, ...], np.dtype] = {}  # Most tensors are alike.
     with _errors.parsing(file.path):
       for keys, tensor in zip(keys_of(tensors).values(), tensors.values()):
-        _, code, shape, (_, length) = tensor
-        if (dtype := dtypes.get((code, shape, length))) is None:
-          dtype = dtypes[code, shape, length] = _checked_dtype(keys, tensor)
+        shape = tensor.shape
+        if (dtype := dtypes.get(form := (tensor.code, shape, tensor.size))) is None:
+          dtype = dtypes[form] = _checked_dtype(keys, tensor)
         leaf = _leaves.Leaf(keys, ('dict',) * len(keys), 'array', shape, dtype)
         self._tensors[self.add(leaf)] = tensor
 
@@ -137,14 +139,15 @@ class SafetensorsSource(_source.Source):
     self, path: str, region: _regions.Region
   ) -> tuple[flat_file.Array, _regions.Region]:
     """The array in the file, and the region of it that holds `region`."""
-    file, code, shape, span = self._tensors[path]
-    if code != 'F4':
+    tensor = self._tensors[path]
+    file, shape, span = tensor.file, tensor.shape, (tensor.start, tensor.size)
+    if tensor.code != 'F4':
       dtype = self.entries[path].dtype
       return flat_file.Array(file, [span], shape, dtype), region
     # Two values share a byte, and rows may too: read all of the touched rows.
     row = math.prod(shape[1:])
     side = slice(region[0].start * row // 2, -(-region[0].stop * row // 2))
-    return flat_file.Array(file, [span], (span[1],), _BYTE), (side,)
+    return flat_file.Array(file, [span], (tensor.size,), _BYTE), (side,)
 
   def cost(self, path: str, region: _regions.Region) -> int:
     array, stored = self._stored(path, region)
@@ -162,17 +165,17 @@ class SafetensorsSource(_source.Source):
   def _runs(self, paths: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     """Groups small tensors that follow one another, and yields their size."""
     run: list[str] = []
-    size, next_place = 0, None
+    size, file, end = 0, None, 0
     for path in paths:
-      file, code, _, (start, length) = self._tensors[path]
-      small = length <= _SMALL_BYTES and code in DTYPES and code != 'F4'
-      joins = small and (id(file), start) == next_place
+      x = self._tensors[path]
+      small = x.size <= _SMALL_BYTES and x.code in DTYPES and x.code != 'F4'
+      joins = small and x.file is file and x.start == end
       if run and (not joins or size >= _reading.SLAB_BYTES):
         yield size, run
         run, size = [], 0
       run.append(path)
-      size += length
-      next_place = (id(file), start + length) if small else None
+      size += x.size
+      file, end = x.file if small else None, x.start + x.size
     if run:
       yield size, run
 
@@ -181,16 +184,17 @@ class SafetensorsSource(_source.Source):
     if len(paths) == 1:
       return [self.read(paths[0])]
     tensors = [self._tensors[path] for path in paths]
-    file, start = tensors[0].file, tensors[0].span[0]
+    first, last = tensors[0], tensors[-1]
     with _errors.translated('read', f'`{paths[0]}` from {self.path}'):
-      data = file.read(start, sum(tensors[-1].span) - start)
+      data = first.file.read(first.start, last.start + last.size - first.start)
       return [
-        np.ndarray(shape, DTYPES[code], data, offset - start).copy()
-        for _, code, shape, (offset, _) in tensors
+        np.ndarray(x.shape, DTYPES[x.code], data, x.start - first.start).copy()
+        for x in tensors
       ]
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
-    file, code, shape, _ = self._tensors[path]
+    tensor = self._tensors[path]
+    file, code, shape = tensor.file, tensor.code, tensor.shape
     if code not in DTYPES:
       raise _errors.CheckpointError(
         f'`{path}` in {file.path} has the dtype {code}, which cannot be read. '
@@ -224,12 +228,13 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
       if type(begin) is not int or type(end) is not int:
         raise ValueError(f'the offsets of {name!r:.200} are not integers')
       if begin != position or end < begin:
-        raise ValueError(f'the data of {name!r} does not follow the last')
-      span, position = (8 + length + begin, end - begin), end
+        raise ValueError(f'the data of {name!r:.200} does not follow the last')
       code, shape = str(entry['dtype']), tuple(entry['shape'])
-      if not set(map(type, shape)) <= {int}:
-        raise ValueError(f'the shape of {name!r:.200} is not of integers')
-      tensors[name] = _Tensor(file, code, shape, span)
+      for side in shape:
+        if type(side) is not int:
+          raise ValueError(f'the shape of {name!r:.200} is not of integers')
+      tensors[name] = _Tensor(file, code, shape, 8 + length + begin, end - begin)
+      position = end
     if 8 + length + position != size:
       raise ValueError(
         f'its header accounts for {8 + length + position:,} bytes, and it has '
@@ -254,7 +259,7 @@ def keys_of(names: Collection[str]) -> dict[str, tuple[str, ...]]:
 
 def _checked_dtype(keys: tuple[str, ...], tensor: _Tensor) -> np.dtype:
   """Returns a tensor's dtype, if its shape is valid and fits its length."""
-  file, code, shape, (_, length) = tensor
+  file, code, shape, length = tensor.file, tensor.code, tensor.shape, tensor.size
   dtype = DTYPES.get(code) or _SIX_BITS.get(code, _BYTE)
   _leaves.array_leaf(keys, (), shape, dtype, file.path)
   if code not in DTYPES and code not in _SIX_BITS:
