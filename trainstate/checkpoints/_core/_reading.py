@@ -15,7 +15,7 @@ from trainstate.checkpoints._core import _threads
 T = TypeVar('T')
 
 #: On a disk, a thread costs more than a read below this size does.
-THREAD_BYTES = 1 << 20
+THREAD_BYTES = 2 << 20
 #: The size of the parts in which the tools pass a large array on.
 SLAB_BYTES = 4 << 20
 

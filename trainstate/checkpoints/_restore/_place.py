@@ -24,7 +24,7 @@ from trainstate.checkpoints._storage import _hosts
 
 # Small values are read and put on the devices in batches of about this size,
 # since a call of `jax.device_put` costs more than the transfer of one does.
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES = 8 << 20
 
 # Host data, and the sharding to give it.
 _Transfer = tuple[np.ndarray, Any]
@@ -309,7 +309,8 @@ def _batches(
     )
     batch.append(path)
     small.append((size + sizes[path], batch))
-  # A batch keeps the interpreter busy, so the first large reads run meanwhile.
+  # Placing a batch keeps the interpreter busy, so the first one is placed while
+  # the largest arrays are being read.
   return small[:1] + others + small[1:]
 
 
