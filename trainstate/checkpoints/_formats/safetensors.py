@@ -102,7 +102,8 @@ class SafetensorsSource(_source.Source):
     with _errors.parsing(file.path):
       for keys, tensor in zip(keys_of(tensors).values(), tensors.values()):
         shape = tensor.shape
-        if (dtype := dtypes.get(form := (tensor.code, shape, tensor.size))) is None:
+        form = (tensor.code, shape, tensor.size)
+        if (dtype := dtypes.get(form)) is None:
           dtype = dtypes[form] = _checked_dtype(keys, tensor)
         leaf = _leaves.Leaf(keys, ('dict',) * len(keys), 'array', shape, dtype)
         self._tensors[self.add(leaf)] = tensor
@@ -233,7 +234,8 @@ def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
       for side in shape:
         if type(side) is not int:
           raise ValueError(f'the shape of {name!r:.200} is not of integers')
-      tensors[name] = _Tensor(file, code, shape, 8 + length + begin, end - begin)
+      start = 8 + length + begin
+      tensors[name] = _Tensor(file, code, shape, start, end - begin)
       position = end
     if 8 + length + position != size:
       raise ValueError(
@@ -259,7 +261,8 @@ def keys_of(names: Collection[str]) -> dict[str, tuple[str, ...]]:
 
 def _checked_dtype(keys: tuple[str, ...], tensor: _Tensor) -> np.dtype:
   """Returns a tensor's dtype, if its shape is valid and fits its length."""
-  file, code, shape, length = tensor.file, tensor.code, tensor.shape, tensor.size
+  file, code = tensor.file, tensor.code
+  shape, length = tensor.shape, tensor.size
   dtype = DTYPES.get(code) or _SIX_BITS.get(code, _BYTE)
   _leaves.array_leaf(keys, (), shape, dtype, file.path)
   if code not in DTYPES and code not in _SIX_BITS:
