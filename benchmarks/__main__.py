@@ -13,6 +13,7 @@ NAMES = (
   'cold',
   'scale',
   'buckets',
+  'streams',
   'runs',
   'adapters',
   'guard',

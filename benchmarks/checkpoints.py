@@ -125,7 +125,7 @@ def main() -> None:
       21,
     )
     timing.report(
-      'restore: Orbax / ours, verified', reads['Orbax'], reads['Ours'], '>= 2'
+      'restore: Orbax / ours, verified', reads['Orbax'], reads['Ours'], '>= 4'
     )
 
 

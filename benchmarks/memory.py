@@ -79,7 +79,8 @@ def measure(task: str, folder: pathlib.Path) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
       assert cli.main([command, str(path), *map(str, more)]) == 0
   peak = (counter('status', 'VmHWM') - before) / unit
-  print(f'{task}: peak of {peak:.2f} x {name}')
+  aim = ' (<= 2)' if task.startswith('convert') else ''
+  print(f'{task}: peak of {peak:.2f} x {name}{aim}')
   if task == 'init':
     checkpoints.save(path, state)
 
