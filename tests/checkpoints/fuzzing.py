@@ -28,6 +28,9 @@ from flax import serialization
 import jax
 import msgpack
 import numpy as np
+from tensorboardX import record_writer
+from tensorboardX.proto import event_pb2
+import tensorstore as ts
 import xxhash
 
 from tests import support
@@ -36,6 +39,7 @@ from trainstate import cli
 from trainstate import optimizers
 from trainstate.checkpoints._formats import zarr
 from trainstate.checkpoints._formats.native import records
+from trainstate.checkpoints._formats.orbax import tree as orbax_tree
 
 CPU_SECONDS, RESIDENT_BYTES, ADDRESS_BYTES = 10, 512 << 20, 4 << 30
 FORMATS = ('trainstate', 'orbax', 'safetensors', 'msgpack')
@@ -128,6 +132,24 @@ def log_bytes(body):
   return b'trainstate log 1\n' + struct.pack('<qQQQ', *fields, own) + body
 
 
+def event_record(event):
+  """Frames an event as TensorBoard's files do."""
+  return b''.join(
+    part + struct.pack('<I', record_writer.masked_crc32c(part))
+    for part in (struct.pack('<Q', len(event)), event)
+  )
+
+
+def write_zarr3_tree(folder):
+  """Writes what Orbax does with `use_zarr3=True` and `use_ocdbt=False`."""
+  spec = {'driver': 'zarr3', 'kvstore': f'file://{folder}/target.w'}
+  array = ts.open(spec, create=True, dtype='float32', shape=(3, 4)).result()
+  array[...] = TREE['target']['w']
+  document = orbax_tree.encode([(('target', 'w'), 'np.ndarray')])
+  document.update(use_zarr3=True, store_array_data_equal_to_fill_value=False)
+  (folder / '_METADATA').write_text(json.dumps(document))
+
+
 class Iterator:
   def get_state(self):
     return {'seen': np.arange(3), 'epoch': 2, 'key': jax.random.key(0)}
@@ -165,6 +187,15 @@ class Targets:
     weights = {'w': {**spec, 'metadata': json.loads(header)}}
     index = {'version': 3, 'optimizer': {'target': weights, 'step': 1}}
     (root / 't5x/checkpoint').write_bytes(msgpack.packb(index))
+    write_zarr3_tree(root / 'zarr3')
+    # An overwrite that was cut off before its files were put in place.
+    pending = shutil.copytree(root / 'orbax', root / 'pending')
+    names = '_METADATA', '_strings.json'
+    record = {
+      'manifest': (pending / 'manifest.ocdbt').read_bytes().hex(),
+      'files': {x: json.loads((pending / x).read_text()) for x in names},
+    }
+    (pending / '_PENDING').write_text(json.dumps(record))
     self.originals = {x: x.read_bytes() for x in root.rglob('*') if x.is_file()}
     self.changed = []
 
@@ -253,6 +284,25 @@ class Targets:
   def zarr(self, rng):
     self._change('t5x/w/.zarray', changed_json, rng)
     return self._reads('t5x', rng)
+
+  def zarr3(self, rng):
+    self._change('zarr3/target.w/zarr.json', changed_json, rng)
+    return self._reads('zarr3', rng, {'target': {'w': TREE['target']['w']}})
+
+  def orbax_overwrite(self, rng):
+    self._change('pending/_PENDING', changed_json, rng)
+    return self._reads('pending', rng, self._tree)
+
+  def events(self, rng):
+    event = event_pb2.Event(step=1)
+    event.summary.value.add(tag='loss', simple_value=0.5)
+    event.summary.value.add(tag='loss').tensor.tensor_content = bytes(4)
+    data = event_record(scrambled(event.SerializeToString(), rng)) * 2
+    if rng.random() < 0.5:
+      data = scrambled(data, rng)
+    (self._root / 'out.tfevents').write_bytes(data)
+    look_up = checkpoints.populate_metrics_for_steps
+    return [lambda: look_up(self._root, 'loss', [1])]
 
   def t5x_index(self, rng):
     file = self._file('t5x/checkpoint')

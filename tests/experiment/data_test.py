@@ -67,7 +67,11 @@ class DataTest(support.TestCase):
     ),
     (b'{"input": "a", "target": 3}', '"target" is 3'),
     (b'[1]', 'this is not an object'),
-    (b'[' * 100_000, 'maximum recursion'),
+    (b'[' * 100_000, 'its JSON is nested too deep'),
+    (
+      b'{"input": "a", "target": "b", "target": "c"}',
+      "the key 'target' occurs twice",
+    ),
     (b'\xff\xfe{\0', 'this is binary'),
   )
   def test_a_bad_line_is_reported_with_its_number(self, line, message):

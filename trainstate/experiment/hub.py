@@ -93,8 +93,8 @@ def _read_json(file: epath.Path) -> dict[str, Any]:
   try:
     if (data := plain_files.read(file)) is None:
       raise ValueError('there is no such file.')
-    content = json.loads(data)
-  except (OSError, ValueError, RecursionError) as error:
+    content = plain_files.parse_json(data)
+  except (OSError, ValueError) as error:
     raise ValueError(f'Cannot read {file}: {error}') from error
   if not isinstance(content, dict):
     raise ValueError(f'{file} does not hold a JSON object.')

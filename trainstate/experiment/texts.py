@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 import io
-import json
 from pydoc_data import topics
 
 from trainstate.checkpoints._storage import plain_files
@@ -55,8 +54,8 @@ def read_pairs(path: str) -> list[tuple[str, str]]:
   pairs = []
   for number, line in _lines(path):
     try:
-      pairs.append(_pair(json.loads(line)))
-    except (ValueError, RecursionError) as error:
+      pairs.append(_pair(plain_files.parse_json(line)))
+    except ValueError as error:
       reason = getattr(error, 'msg', error)
       raise ValueError(
         f'{path}, line {number}: {reason}. Each line has to be one JSON object '

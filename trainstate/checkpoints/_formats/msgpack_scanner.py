@@ -16,6 +16,9 @@ from trainstate.checkpoints._formats import flat_file
 
 #: The most entries that the maps and lists of one file may have together.
 MAX_ENTRIES = 2_000_000
+#: The most memory that their paths may take. A file has each key once, but the
+#: key is repeated in the path of every entry below it.
+MAX_PATH_BYTES = 512 << 20
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 # For each tag, the size of the length that follows it.
@@ -57,7 +60,7 @@ class _Scanner:
   def __init__(self, file: flat_file.File):
     self._file, self.position = file, 0
     self._buffer, self._start = file.head, 0
-    self._entries = 0
+    self._entries = self._path_bytes = self._prefix_bytes = 0
 
   def _take(self, count: int) -> bytes:
     if self.position + count > self._file.entry.size:
@@ -76,24 +79,29 @@ class _Scanner:
   def _number(self, size: int) -> int:
     return int.from_bytes(self._take(size), 'big')
 
-  def _count(self, count: int) -> range:
+  def _count(self, count: int, depth: int) -> range:
     """Checks the length that a map or a list claims, before it is parsed."""
     if count > self._file.entry.size - self.position:
       raise ValueError('it is cut short, or is not msgpack')
     self._entries += count
-    if self._entries > MAX_ENTRIES:
+    # For each level, a leaf points to a key and to the name of a container.
+    self._path_bytes += count * (self._prefix_bytes + 16 * depth)
+    if self._entries > MAX_ENTRIES or self._path_bytes > MAX_PATH_BYTES:
       raise _errors.CheckpointError(
-        f'{self._file.path} has over {MAX_ENTRIES:,} entries, which is the '
-        'limit for msgpack. Store long lists of numbers as arrays.'
+        f'{self._file.path} is over the limits for msgpack: {MAX_ENTRIES:,} '
+        f'entries, whose paths take {MAX_PATH_BYTES >> 20} MiB together. Store '
+        'long lists of numbers as arrays.'
       )
     return range(count)
 
   def _map(self, count: int, depth: int) -> dict[Any, Any]:
-    result = {}
-    for _ in self._count(count):
+    result, above = {}, self._prefix_bytes
+    for _ in self._count(count, depth):
       if (key := self.value(depth)) in result:
         raise ValueError(f'the key {key!r:.200} occurs twice')
+      self._prefix_bytes = above + len(str(key))
       result[key] = self.value(depth)
+    self._prefix_bytes = above
     return result
 
   def value(self, depth: int) -> Any:
@@ -105,7 +113,7 @@ class _Scanner:
       return self._map(count, depth)
     if 0x90 <= tag < 0xA0 or tag in _LISTS:
       count = self._number(_LISTS[tag]) if tag in _LISTS else tag - 0x90
-      return [self.value(depth) for _ in self._count(count)]
+      return [self.value(depth) for _ in self._count(count, depth)]
     if 0xA0 <= tag < 0xC0 or tag in _STRINGS:
       count = self._number(_STRINGS[tag]) if tag in _STRINGS else tag - 0xA0
       return self._take(count).decode()

@@ -3,10 +3,12 @@
 from etils import epath
 
 from trainstate.checkpoints import _storage
+from trainstate.checkpoints._core import _json
 from trainstate.checkpoints._storage import _files
 
 is_local = _files.is_local
 absolute = _files.absolute
+parse_json = _json.loads
 
 
 def is_file(path: epath.PathLike) -> bool:

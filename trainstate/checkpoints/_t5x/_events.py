@@ -68,19 +68,21 @@ def _events(file: epath.Path) -> Iterator[Any]:
     ) from None
   data, start = _storage.of(file).read(file) or b'', 0
   while start + _HEADER.size <= len(data):
-    length, _ = _HEADER.unpack_from(data, start)
+    length, expected = _HEADER.unpack_from(data, start)
+    intact = expected == _checksum(data[start : start + 8])
     start += _HEADER.size
     end = start + length
-    if end + _FOOTER.size > len(data):  # The trainer is still writing it.
+    if intact and end + _FOOTER.size > len(data):  # It is still being written.
       return
-    if _FOOTER.unpack_from(data, end)[0] != _checksum(data[start:end]):
+    record = data[start:end]
+    if not intact or _FOOTER.unpack_from(data, end)[0] != _checksum(record):
       warnings.warn(
         f'{file} is damaged at byte {start}. The steps that it logs from there '
         'on count as steps without metrics.',
         stacklevel=2,
       )
       return
-    yield event_pb2.Event.FromString(data[start:end])
+    yield event_pb2.Event.FromString(record)
     start = end + _FOOTER.size
 
 
