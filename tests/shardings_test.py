@@ -199,11 +199,11 @@ class WaysTest(Checks):
     sharding = named(mesh_of('Auto').abstract_mesh)
     target = {'w': jax.ShapeDtypeStruct((8, 8), 'float32', sharding=sharding)}
     error = checkpoints.CheckpointError
-    with self.assertSays('no mesh is in force', error=error):
+    with self.assertSays('current mesh is not set', error=error):
       checkpoints.restore(self.tmp, target)
     with (
       jax.set_mesh(mesh_of('Auto', shape=(4, 2))),
-      self.assertSays("{'fsdp': 4, 'tensor': 2} is in force", error=error),
+      self.assertSays("mesh is {'fsdp': 4, 'tensor': 2}", error=error),
     ):
       checkpoints.restore(self.tmp, target)
 

@@ -181,9 +181,13 @@ def _all_equal(a: jax.Array, b: jax.Array) -> jax.Array:
   return ((a == b) | ((a != a) & (b != b))).all()
 
 
-def listing(items: Iterable[str], limit: int | None = None) -> str:
+def listing(
+  items: Iterable[str], limit: int | None = None, separator: str = ', '
+) -> str:
   """Joins items for a message, and counts those that come after `limit`."""
   items = list(items)
   shown = items[:limit]
-  more = f' and {len(items) - len(shown)} more' if shown != items else ''
-  return ', '.join(shown) + more or 'none'
+  text = separator.join(shown)
+  if shown != items:
+    text += f'{separator.lstrip(",")}and {len(items) - len(shown)} more'
+  return text or 'none'

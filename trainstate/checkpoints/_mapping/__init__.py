@@ -1,1 +1,1 @@
-"""Compares a description with a target to give a plan. It does no I/O."""
+"""Plans how a checkpoint's arrays map to a target's, without doing any I/O."""

@@ -1,4 +1,4 @@
-"""Patterns in einops's notation, and the sizes of their axes."""
+"""Parses einops patterns, and solves for the sizes of their named axes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
@@ -23,10 +23,10 @@ _ELLIPSIS = '…'  # As einops's parser gives it.
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-  """The axes of the arrays that are read, and of the array that they make.
+  """A parsed einops pattern: the named axes of its inputs and of its output.
 
-  An axis that only `result` has counts the arrays that are read. One that only
-  `source` has counts the arrays that are made from each.
+  An axis that only `result` has is made by stacking several source arrays. An
+  axis that only `source` has splits each source into several results.
   """
 
   source: tuple[Group, ...]
@@ -34,7 +34,7 @@ class Pattern:
 
   @classmethod
   def parse(cls, text: str) -> 'Pattern':
-    """Reads `source -> result`, or raises a `ValueError`."""
+    """Parses the text `source -> result`, or raises a `ValueError`."""
     sides = text.split('->')
     if len(sides) != 2:
       raise ValueError("it needs one '->'")
@@ -42,7 +42,7 @@ class Pattern:
 
   @classmethod
   def stacking(cls, rank: int, axis: int, name: str) -> 'Pattern':
-    """Stacks arrays of `rank` dimensions along a new axis."""
+    """Returns a pattern that stacks arrays of this rank along a new axis."""
     own = tuple((f'axis{n}',) for n in range(rank))
     return cls(own, (*own[:axis], (name,), *own[axis:]))
 
@@ -50,19 +50,17 @@ class Pattern:
     return Pattern(self.result, self.source)
 
   def for_rank(self, rank: int) -> 'Pattern':
-    """The pattern without an ellipsis, for sources of `rank` dimensions."""
+    """Expands the pattern's ellipsis, for sources of `rank` dimensions."""
     is_open = (_ELLIPSIS, '') in self.source
     named = len(self.source) - is_open
     if not is_open and _ELLIPSIS in names(self.source):
       raise _feeds.Misfit('An ellipsis in parentheses cannot be split again.')
     if rank < named or (rank > named and not is_open):
-      raise _feeds.Misfit(
-        f'The pattern is for {"at least " * is_open}{named} dimensions, not '
-        f'{rank}.'
-      )
+      count = f'at least {named}' if is_open else named
+      raise _feeds.Misfit(f'The pattern is for {count} dimensions, not {rank}.')
     hidden = [f'{_ELLIPSIS}{n}' for n in range(rank - named)]
 
-    def spelled(groups: Iterable[Group]) -> tuple[Group, ...]:
+    def expanded(groups: Iterable[Group]) -> tuple[Group, ...]:
       result: list[Group] = []
       for group in groups:
         if group == (_ELLIPSIS, ''):
@@ -72,12 +70,13 @@ class Pattern:
           result.append(tuple(itertools.chain(*parts)))
       return tuple(result)
 
-    return Pattern(spelled(self.source), spelled(self.result))
+    return Pattern(expanded(self.source), expanded(self.result))
 
   def solve(self, equations: Sequence[Equation], given: Sizes) -> Sizes:
-    """The size of every axis, or a `Misfit` that says what is in the way."""
+    """Returns the size of every named axis, or raises a `Misfit`."""
     sizes = propagate(equations, given)
-    # Axes that stay side by side move as one, however they divide their size.
+    # If two axes are adjacent on both sides, only the product of their sizes
+    # matters, so the inner one can be given the size 1.
     pairs = [
       {pair for group in groups for pair in itertools.pairwise(group)}
       for groups in (self.source, self.result)
@@ -98,6 +97,7 @@ class Pattern:
 
 
 def _parse_side(text: str) -> tuple[Group, ...]:
+  """Parses one side of a pattern into the named axes of each dimension."""
   try:
     with warnings.catch_warnings():
       warnings.simplefilter('ignore')  # About axes named `in`, or `axis`.
@@ -106,7 +106,8 @@ def _parse_side(text: str) -> tuple[Group, ...]:
     raise ValueError(' '.join(str(error).split())) from None
   if parsed.has_non_unitary_anonymous_axes:
     raise ValueError('it has a number; name that axis, and give it in `sizes`')
-  # An ellipsis outside parentheses is several groups, and is marked as such.
+  # An ellipsis outside parentheses stands for several dimensions. The extra ''
+  # tells it from an ellipsis inside parentheses.
   return tuple(
     (_ELLIPSIS, '') if isinstance(group, str) else tuple(group)
     for group in parsed.composition
@@ -114,7 +115,7 @@ def _parse_side(text: str) -> tuple[Group, ...]:
 
 
 def names(groups: Iterable[Group]) -> list[str]:
-  """The axes in these groups, each once."""
+  """Returns the axis names in `groups`, in order and without duplicates."""
   return list(dict.fromkeys(filter(None, itertools.chain(*groups))))
 
 
@@ -123,7 +124,11 @@ def shape_of(groups: Iterable[Group], sizes: Mapping[str, int]) -> Shape:
 
 
 def propagate(equations: Sequence[Equation], given: Sizes) -> Sizes:
-  """The sizes that follow from the equations; a `Misfit` if they conflict."""
+  """Returns `given` plus every axis size that the equations determine.
+
+  Each equation says that the sizes of a group of axes multiply to a total.
+  Raises a `Misfit` if the equations contradict each other.
+  """
   sizes, before = dict(given), -1
   while len(sizes) > before:
     before = len(sizes)

@@ -1,4 +1,4 @@
-"""Words the differences that stop a restore, with advice on each."""
+"""Builds the error message for a checkpoint that does not fit its target."""
 
 from collections.abc import Callable, Collection, Mapping
 import itertools
@@ -43,6 +43,7 @@ class Differences:
     self.report.advice[argument] = '\n'.join(dict.fromkeys([*lines, sentence]))
 
   def add_shape(self, path: str, stored: tuple[int, ...]) -> None:
+    """Records that a leaf's stored shape differs from the target's."""
     wanted = self._wanted[path].shape
     message = _serialization.shape_message(path, stored, wanted)
     argument, advice = (
@@ -57,7 +58,10 @@ class Differences:
   def add(
     self, path: str, message: str, argument: str = '', advice: str = ''
   ) -> None:
-    """Adds a leaf that does not fit. A slot gets no advice if its owner has."""
+    """Records a leaf that does not fit, with advice on how to load it.
+
+    The advice is left out for a slot whose parameter was already reported.
+    """
     self.report.mismatched[path] = message
     self.problems.append(message)
     if self._ours.owner(path) in self.report.mismatched:
@@ -68,7 +72,7 @@ class Differences:
       self.advise('params_only', _NEW_OPTIMIZER)
 
   def add_unread_parts(self, may_drop: Callable[[str], bool]) -> None:
-    """Adds the stored arrays of which the target takes only some parts."""
+    """Reports each split stored array of which the target uses only a part."""
     for (path, counts), taken in self._router.shares.items():
       if len(taken) == math.prod(counts) or may_drop(path):
         continue
@@ -83,7 +87,7 @@ class Differences:
       )
 
   def add_unpaired(self, missing: list[str], surplus: list[str]) -> None:
-    """Adds the leaves that only the target has, or only the checkpoint."""
+    """Reports the leaves that are only in the target, or only stored."""
     sides = (
       (missing, self._ours, self._wanted, 'checkpoint', 'allow_missing'),
       (surplus, self._theirs, self._stored, 'target', 'allow_unused'),

@@ -1,4 +1,4 @@
-"""The weights that a schedule-free optimizer evaluates, for exports.
+"""Computes the evaluation weights of schedule-free optimizers, for exports.
 
 Such an optimizer trains at one point, which is the state's parameters, and is
 evaluated at another, which takes its slots to compute.
@@ -41,7 +41,7 @@ def _is_schedule_free(slots: PyTree) -> bool:
 
 
 def stored_slots(source: _source.Source) -> dict[str, tuple[str, str]]:
-  """The paths of `z` and `b1`, for each schedule-free parameter."""
+  """Maps each schedule-free parameter to the stored paths of `z` and `b1`."""
   nodes = _guess.schedule_free_states(source.entries)
   if not nodes:
     return {}

@@ -1,4 +1,4 @@
-"""Arrays that are described now and read later, a region at a time."""
+"""Defines feeds: lazy arrays that are computed from a checkpoint by region."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
@@ -11,7 +11,7 @@ from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 
-# Gives a region of the target's own value.
+# A function that returns a region of the target's initial value.
 Initial = Callable[[_regions.Region], np.ndarray]
 # Stored paths, each with a region of its array.
 Needs = list[tuple[str, _regions.Region]]
@@ -19,24 +19,24 @@ Elementwise = Callable[[np.ndarray], npt.ArrayLike]
 
 
 class Absent(Exception):
-  """The checkpoint has no value at `path`."""
+  """Raised when the checkpoint has no value at `path`."""
 
   def __init__(self, path: str):
     self.path = path
 
 
 class Misfit(Exception):
-  """The stored values cannot be arranged as asked; the message says why.
+  """Raised when stored arrays cannot be rearranged as a rule asks.
 
   Attributes:
-    paths: The stored leaves that were meant.
+    paths: The stored leaves that the rule would have read.
   """
 
   paths: Sequence[str] = ()
 
 
 class Feed:
-  """A stored leaf as it is. Subclasses rearrange other feeds.
+  """A lazy array that reads one stored leaf. Subclasses transform other feeds.
 
   Attributes:
     leaf: Describes what `read` gives.
@@ -53,24 +53,24 @@ class Feed:
   def read(
     self, source: _source.Source, region: _regions.Region, initial: Initial
   ) -> np.ndarray:
-    """A region of the array. It may be read-only, or not contiguous."""
+    """Reads a region of the array. It may be read-only, or not contiguous."""
     return source.read(self.paths[0], region)
 
   def needs(self, region: _regions.Region) -> Needs:
-    """The stored regions that `read` asks its source for."""
+    """Lists the stored regions that `read` would fetch for `region`."""
     return [(self.paths[0], region)]
 
   def astype(self, dtype: np.dtype) -> 'Feed':
-    """The feed in another type.
+    """Returns a feed that gives the same values in `dtype`.
 
-    Subclasses convert their parts, so that nothing that they add or compute
-    passes through the stored type.
+    Subclasses cast their inputs instead, so that a value that they fill in or
+    compute is never rounded to the stored dtype.
     """
     return Cast(self, dtype)
 
 
 class Cast(Feed):
-  """The same numbers in another type."""
+  """A feed that casts another feed to a different dtype."""
 
   def __init__(self, inner: Feed, dtype: np.dtype):
     leaf = dataclasses.replace(
@@ -91,7 +91,7 @@ class Cast(Feed):
 
 
 class Mapped(Feed):
-  """A function of each element."""
+  """A feed that applies an elementwise function to another feed."""
 
   def __init__(self, inner: Feed, function: Elementwise, dtype: np.dtype):
     leaf = dataclasses.replace(
@@ -117,7 +117,8 @@ class Mapped(Feed):
     return self.inner.needs(region)
 
   def astype(self, dtype: np.dtype) -> Feed:
-    # In bfloat16, adding one would round away what float32 can keep.
+    # Cast up before applying the function: `x + 1` in bfloat16 would lose
+    # digits that a float32 result can hold.
     inner, own = self.inner, self.inner.leaf.dtype
     if _leaves.is_float(own) and own.itemsize < dtype.itemsize:
       inner = inner.astype(dtype)
@@ -125,7 +126,7 @@ class Mapped(Feed):
 
 
 class Resized(Feed):
-  """Cut or grown at the far end of its axes."""
+  """A feed that truncates or pads another feed at the end of each axis."""
 
   def __init__(self, inner: Feed, shape: tuple[int, ...], fill: float | None):
     super().__init__(dataclasses.replace(inner.leaf, shape=shape), *inner.paths)
@@ -157,7 +158,7 @@ class Resized(Feed):
 
 
 class Part(Feed):
-  """A range along one axis."""
+  """A feed that takes a slice of another feed along one axis."""
 
   def __init__(self, inner: Feed, axis: int, span: slice):
     shape = replaced(inner.leaf.shape, axis, span.stop - span.start)
@@ -177,7 +178,7 @@ class Part(Feed):
 
 
 class Joined(Feed):
-  """Arrays of one dtype, one after another along an axis."""
+  """A feed that concatenates feeds of one dtype along an axis."""
 
   def __init__(self, parts: Sequence[Feed], axis: int):
     lengths = [part.leaf.shape[axis] for part in parts]
@@ -190,7 +191,7 @@ class Joined(Feed):
   def _shares(
     self, region: _regions.Region
   ) -> list[tuple[Feed, int, _regions.Region]]:
-    """Each part that a region touches, its start, and the region within it."""
+    """Lists (part, offset, region in the part) for the parts in `region`."""
     shares = []
     for part, start in zip(self.parts, self._starts):
       own = _regions.overlap(
@@ -218,7 +219,7 @@ class Joined(Feed):
 
 
 def replaced(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-  """A shape with another size along one axis."""
+  """Returns `shape` with its size along `axis` replaced by `size`."""
   return (*shape[:axis], size, *shape[axis + 1 :])
 
 

@@ -1,7 +1,8 @@
-"""Finds what a slot or an average starts from when it is not loaded itself.
+"""Chooses starting values for slots and averages that a restore does not load.
 
-Its own initial value would often belong to another run: a copy of the random
-initial parameters, or a schedule that is back at its first step.
+Their initial values in the target would often be wrong after a restore: an
+average would hold the random initial parameters, and a schedule's count would
+be back at step 0. They follow the restored parameters and step instead.
 """
 
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ COUNTER_NOTE = (
 
 
 class Followers:
-  """The leaves of a target that follow from others that are loaded.
+  """Derives the values of some leaves of a target from other, loaded leaves.
 
   Attributes:
     uncast: The stored values of each loaded leaf, before any change of dtype.
@@ -39,15 +40,14 @@ class Followers:
     slots: _target_slots.TargetSlots,
     feeds: Mapping[str, _feeds.Feed],
   ):
-    """Takes the description of the target, and then the plan's feeds."""
     self._leaves, self._roles, self._slots = leaves, roles, slots
     self._averages, self._feeds = averages, feeds
     self.uncast: dict[str, _feeds.Feed] = {}
 
   def copy(self, path: str) -> _feeds.Feed | None:
-    """The restored parameter, for a leaf that starts as a copy of it.
+    """Returns the restored parameter's feed, if `path` starts as a copy of it.
 
-    Those are averages, master weights, and slots such as schedule-free's `z`.
+    Averages and master weights do, and so do slots like schedule-free's `z`.
     """
     param = self._copied(path)
     if param is None or param not in self._feeds:
@@ -57,7 +57,7 @@ class Followers:
     return self._as(self._feeds[param], path)
 
   def _copied(self, path: str) -> str | None:
-    """The parameter that a leaf starts as a copy of, if there is one."""
+    """Returns the path of the parameter that this leaf starts as a copy of."""
     owner = self._roles.owner(path)
     if self._roles.role(path) != _leaves.SLOT:
       return owner if path.startswith(self._averages) else None
@@ -74,7 +74,10 @@ class Followers:
     return owner if fits else None
 
   def is_integer_average(self, path: str) -> bool:
-    """Whether a leaf always equals its parameter, whatever is stored for it."""
+    """Returns whether a leaf is the moving average of an integer parameter.
+
+    Such an average always equals its parameter, whatever is stored for it.
+    """
     return (
       path.startswith(self._averages)
       and _of_integers(path, self._leaves, self._roles)
@@ -82,9 +85,10 @@ class Followers:
     )
 
   def count(self, path: str) -> _feeds.Feed | None:
-    """The number of updates so far, for a slot that counts them.
+    """Returns a feed of the restored step count, for a slot that counts steps.
 
-    A count beside slots that start afresh, as a new Adam's, starts with them.
+    Returns `None` for other leaves, and for a count whose sibling slots are not
+    restored: the count of a new Adam has to start at 0 with its moments.
     """
     if self._roles.role(path) != _leaves.SLOT or self._roles.owner(path):
       return None
@@ -103,9 +107,10 @@ class Followers:
     return None if source is None else self._as(self._feeds[source], path)
 
   def _counted_with(self, path: str) -> list[str] | None:
-    """The counts that go up with this one, or `None` if it is no count.
+    """Lists the counters that are incremented together with the one at `path`.
 
-    A count that goes up at every step has none, and follows the state's step.
+    Returns `None` if the leaf is not a counter. The list is empty for a counter
+    that goes up at every step, which follows the state's step.
     """
     if (found := self._slots.find(path)) is None:
       return _guess.counted_with(path)
@@ -123,6 +128,7 @@ class Followers:
     return [state.paths[n] for n in sorted(peers, key=len) if n in state.paths]
 
   def _as(self, feed: _feeds.Feed, path: str) -> _feeds.Feed:
+    """Casts a feed to the dtype of the target's leaf at `path`."""
     want = self._leaves[path]
     return feed if want.kind == 'key' else _feeds.Cast(feed, want.dtype)
 
@@ -130,7 +136,11 @@ class Followers:
 def is_needless(
   path: str, leaves: Leaves, roles: _roles.Roles, cast: bool
 ) -> bool:
-  """Whether a stored slot that the target lacks holds nothing to be missed."""
+  """Returns whether a stored slot can be dropped without the user's consent.
+
+  That is so for the slots of integer parameters, which are never trained, and
+  for master weights when the restore has `cast=True`.
+  """
   return roles.role(path) == _leaves.SLOT and (
     _of_integers(path, leaves, roles)
     or (cast and _precision.is_master(path, roles))
@@ -138,7 +148,7 @@ def is_needless(
 
 
 def _of_integers(path: str, leaves: Leaves, roles: _roles.Roles) -> bool:
-  """Whether a leaf belongs to a parameter that is never trained."""
+  """Returns whether a leaf belongs to an integer or boolean parameter."""
   owner = roles.owner(path)
   dtype = leaves[owner].dtype if owner and owner in leaves else None
   return getattr(dtype, 'kind', None) in ('b', 'i', 'u')

@@ -26,7 +26,7 @@ MAX_RESULTS = 1_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Sides:
-  """What the rules of a weight map are applied to.
+  """The leaves and options that the rules of a weight map are applied to.
 
   "Source" is the side that is read, and "result" the side that is made: the
   stored tensors and our leaves on loading, and the other way round on export.
@@ -49,7 +49,7 @@ class Sides:
 
 
 class Made(NamedTuple):
-  """A result's feed, and which share of its sources that is.
+  """The feed that a rule makes for one result, and which part of its source.
 
   Attributes:
     feed: The feed.
@@ -65,7 +65,7 @@ class Made(NamedTuple):
 
 
 class Link:
-  """A rule, with the sources that it applies to.
+  """One rule of a weight map, with the source leaves that match its name.
 
   Attributes:
     rule: The rule.
@@ -99,15 +99,15 @@ class Link:
     return tuple(values[name] for name in self._shared)
 
   def groups(self) -> Iterator[_names.Values]:
-    """The values of the shared placeholders for which there are sources."""
+    """Yields each set of values that sources give the shared placeholders."""
     return (dict(zip(self._shared, key)) for key in self._groups)
 
   def paths(self, values: _names.Values) -> list[str]:
-    """The sources for these values of the shared placeholders."""
+    """Returns the paths of the sources that have these placeholder values."""
     return list(self._groups.get(self._key(values), ()))
 
   def results(self, values: _names.Values) -> Iterator[_names.Values]:
-    """The placeholders of each result that one group of sources can make."""
+    """Yields the placeholder values of each result of a group of sources."""
     parts = self._parts(values)
     for part in parts[:1] if self._sides.exporting else parts:
       _, solution = self._arrange(part, None)
@@ -123,7 +123,7 @@ class Link:
     goal: _shapes.Goal | None = None,
     dtype: np.dtype | None = None,
   ) -> Made:
-    """Describes one result.
+    """Builds the feed for one result of the rule.
 
     Args:
       values: What the placeholders in its name stand for.
@@ -153,6 +153,7 @@ class Link:
     goal: _shapes.Goal | None,
     dtype: np.dtype | None,
   ) -> Made:
+    """Builds the feed for one result, or for one part of a `concat` export."""
     grid, (pattern, sizes) = self._arrange(values, goal)
     if any(values[name] >= sizes[name] for name in self.split):
       raise _feeds.Absent(self.result.format(values))
@@ -183,7 +184,7 @@ class Link:
   def _arrange(
     self, values: _names.Values, goal: _shapes.Goal | None
   ) -> tuple[_rearranged.Grid, _shapes.Solution]:
-    """The sources of a result, and the sizes of all axes."""
+    """Collects the source feeds of one result, and solves the axis sizes."""
     if self._sides.exporting and self.rule.scales:
       raise _feeds.Misfit(
         'It has `scales`, and an export does not quantise. Export with a rule '
@@ -211,14 +212,14 @@ class Link:
     return values | dict.fromkeys(self._gathered, 0)
 
   def _parts(self, values: _names.Values) -> list[_names.Values]:
-    """The placeholders of each part of `concat`; without it, of the whole."""
+    """Lists the placeholder values of each part of `concat`, or `[values]`."""
     if self.joined is None:
       return [values]
     count = len(self.rule._names[1].words[self.joined] or ())
     return [values | {self.joined: index} for index in range(count)]
 
   def _counts(self, values: _names.Values) -> _axes.Sizes:
-    """How many sources there are along each gathered axis, counted from 0."""
+    """Counts the consecutive sources, from index 0, along each stacked axis."""
     group = self._groups[self._key(values)].values()
 
     def spared(name: str, index: int) -> bool:
@@ -231,13 +232,15 @@ class Link:
         continue
       seen = {found[name] for found in group}
       counts[name] = next(n for n in itertools.count(1) if n not in seen)
-      # With no target to tell their number, spared last layers are left out.
+      # Without a target, nothing says how many layers are wanted, so trailing
+      # layers that the user allows to go unread are left out.
       if not self._sides.wanted and not spared(name, 0):
         while spared(name, counts[name] - 1):
           counts[name] -= 1
     return counts
 
   def _source(self, path: str) -> _feeds.Feed:
+    """Returns a feed for the source at `path`, or raises if it is missing."""
     leaf = self._sides.sources.get(path)
     if leaf is None or not leaf.is_value:
       hint = self._sides.hint(path)
@@ -247,7 +250,10 @@ class Link:
   def _grid(
     self, values: _names.Values, sizes: _axes.Sizes
   ) -> _rearranged.Grid:
-    """The sources of one result, all of which have to exist and be alike."""
+    """Returns the source feeds of one result, by index along the stacked axes.
+
+    Raises a `Misfit` if one is missing, or if their shapes or dtypes differ.
+    """
     grid = {}
     for at in np.ndindex(*[sizes[name] for name in self._gathered]):
       own = values | dict(zip(self._gathered, at))
@@ -263,7 +269,7 @@ class Link:
     return grid
 
   def _in_one_type(self, feeds: list[_feeds.Feed]) -> list[_feeds.Feed]:
-    """Gives floats of several types a common one, if they are cast anyway."""
+    """Casts float feeds to one common dtype, if the caller allows casting."""
     dtypes = {feed.leaf.dtype for feed in feeds}
     if len(dtypes) == 1 or not (
       self._sides.cast and all(map(_leaves.is_float, dtypes))
@@ -273,7 +279,7 @@ class Link:
     return [feed.astype(wide) for feed in feeds]
 
   def _concat_axis(self, rank: int) -> int:
-    """The axis that `concat` names, counted from the first."""
+    """Returns the rule's `concat` axis as a non-negative index."""
     axis = int(self.rule.concat or 0)
     if not -rank <= axis < rank:
       raise _feeds.Misfit(f'The stored tensor has no axis {axis} for `concat`.')
@@ -286,7 +292,10 @@ class Link:
     counts: _axes.Sizes,
     axis: int,
   ) -> list[int]:
-    """The lengths of a stored tensor's parts, from `sizes` or the target."""
+    """Returns the length of each part of a concatenated stored tensor.
+
+    The lengths come from the rule's `sizes`, or else from the target's shapes.
+    """
     given = (self.rule.sizes or {}).get(self.joined or '')
     if isinstance(given, Sequence):
       return _checked(list(map(int, given)), shape, axis)
@@ -313,6 +322,7 @@ class Link:
 
 
 def _checked(lengths: list[int], shape: _axes.Shape, axis: int) -> list[int]:
+  """Returns `lengths`, or raises if they do not add up to `shape[axis]`."""
   if sum(lengths) != shape[axis]:
     raise _feeds.Misfit(
       f'Its parts have the lengths {lengths} along axis {axis}, which do not '
@@ -324,7 +334,7 @@ def _checked(lengths: list[int], shape: _axes.Shape, axis: int) -> list[int]:
 def _type_made(
   function: _feeds.Elementwise, leaf: _leaves.Leaf, wanted: np.dtype | None
 ) -> np.dtype:
-  """The dtype that a rule's function gives to a leaf."""
+  """Finds the result dtype of a rule's function by calling it on a sample."""
   if leaf.kind == 'key' or not _leaves.is_number(leaf.dtype):
     raise _feeds.Misfit(f'A function cannot apply to a {leaf.type_name}.')
   sample = np.ones((1,) * len(leaf.shape), leaf.dtype)
@@ -338,7 +348,7 @@ def _type_made(
     raise _feeds.Misfit(f'Its function fails on an array: {reason}') from error
   if not _leaves.is_number(dtype):
     raise _feeds.Misfit('Its function has to return an array of numbers.')
-  # NumPy widens bfloat16 in much arithmetic, which is not the rule's intent.
+  # NumPy often promotes bfloat16 to float32, which the rule did not ask for.
   floats = _leaves.is_float(dtype) and _leaves.is_float(leaf.dtype)
   intended = wanted is not None and dtype == wanted
   return leaf.dtype if floats and not intended else dtype

@@ -12,7 +12,7 @@ from trainstate.checkpoints._mapping import _rules
 
 
 class Locator:
-  """Looks through the wrappers of variables, and at a model saved by itself."""
+  """Finds stored leaves whose paths differ only by a Flax or Orbax wrapper."""
 
   def __init__(
     self,
@@ -33,7 +33,7 @@ class Locator:
     self._rules, self._foreign = rules, foreign
 
   def find(self, source: str, path: str) -> str | None:
-    """The stored path of the value at `source`, for the target's `path`.
+    """Returns where the value at `source` is stored, or `None` if it is not.
 
     Orbax stores an NNX variable, or a Linen parameter with axis names, as a
     tree with the one leaf `value`.
@@ -49,7 +49,7 @@ class Locator:
     return None if is_dict and self._wanted[path].role is None else inside
 
   def counterpart(self, path: str) -> str | None:
-    """The stored path for a leaf of the target that no rule moves.
+    """Returns the stored path for a target leaf that no rule renames, if any.
 
     A checkpoint of a model alone, such as an `nnx.State`, has no `target/` or
     `flax_mutables/batch_stats/` before the paths of its variables.
@@ -60,7 +60,8 @@ class Locator:
     inside = _state_keys.path_in_model(path)
     if inside is None or not self._is_bare_model:
       return None
-    # A caller who spells out the sources has left these out on purpose.
+    # If the caller names sources explicitly and allows this leaf to be missing,
+    # it is meant to stay unloaded.
     rules = self._rules
     spelled = rules.restacks or any(source for _, source in rules.renames)
     if spelled and any(regex.fullmatch(path) for regex in rules.missing):
@@ -69,7 +70,7 @@ class Locator:
 
   @functools.cached_property
   def _sizes(self) -> Mapping[str, int]:
-    """The number of stored entries below each path."""
+    """Counts the stored entries below each path."""
     return collections.Counter(
       above for path in self._stored for above in _patterns.ancestors(path)
     )

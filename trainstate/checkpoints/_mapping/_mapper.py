@@ -24,7 +24,7 @@ _EXPLAINED = 6
 
 
 class Mapper:
-  """The rules of a weight map, each with the sources that it applies to.
+  """Matches the rules of a weight map to source leaves, and builds feeds.
 
   Attributes:
     computed: The sources that go through a rule's function.
@@ -63,25 +63,27 @@ class Mapper:
           self.computed.add(path)
 
   def _taking(self, source: str) -> list[_Match]:
+    """Returns the rules that read this source, with placeholder values."""
     return [
       (x, v) for x, v in self._by_source.find(source) if x.result.holds(v)
     ]
 
   def _making(self, result: str) -> list[_Match]:
+    """Returns the rules that produce this result, with placeholder values."""
     return [
       (x, v) for x, v in self._by_result.find(result) if x.source.holds(v)
     ]
 
   def names(self, path: str) -> bool:
-    """Whether any rule is for this leaf of the target."""
+    """Returns whether any rule produces the target's leaf at `path`."""
     return bool(self._making(path))
 
   def results_of(self, source: str) -> list[str]:
-    """Names what the rules would make of a source, or its first part."""
+    """Returns the first result name of each rule that reads `source`."""
     return [link.result.format(values) for link, values in self._taking(source)]
 
   def ignores(self, source: str) -> bool:
-    """Whether a source may go unread."""
+    """Returns whether the options or the target let a source go unread."""
     if any(regex.fullmatch(source) for regex in self._spared):
       return True
     return bool(self._unused) and any(
@@ -91,7 +93,7 @@ class Mapper:
     )
 
   def load(self, path: str, resize: _transforms.Resize | None) -> _links.Made:
-    """A leaf of the target, in a shape that it has or that `resize` allows."""
+    """Builds the feed for a target leaf, or raises `Absent` or `Misfit`."""
     options = [(x, v) for x, v in self._making(path) if x.paths(v)]
     if not options:
       raise _feeds.Absent(path)
@@ -115,10 +117,10 @@ class Mapper:
   def everything(
     self, needed: Iterable[str]
   ) -> tuple[dict[str, _feeds.Feed], list[str]]:
-    """Every result that the rules make, and a sentence for each problem.
+    """Returns the feeds of all results of the rules, and a list of problems.
 
     Args:
-      needed: The sources that some rule has to take, unless they are spared.
+      needed: The sources that a rule has to read, unless they are ignored.
     """
     results: dict[str, list[_Match]] = {}
     feeds = {}
@@ -164,7 +166,11 @@ class Mapper:
     return feeds, lines
 
   def _choose(self, result: str, options: list[_Match]) -> _Match:
-    """Of the rules that make one result, the one whose sources are needed."""
+    """Picks which of several rules that produce the same result to use.
+
+    It is the one whose sources are not ignored. Raises a `Misfit` if there is
+    more than one such rule.
+    """
     if len(options) == 1:
       return options[0]
     needed = [
@@ -184,6 +190,7 @@ class Mapper:
     return 'allow_unused' if self._exporting else 'ignore'
 
   def _untaken(self, paths: list[str]) -> str:
+    """Returns the error message for source leaves that no rule reads."""
     return (
       f'No rule takes {_trees.listing(paths, limit=8)}.'
       f'{self._nearest_rule(paths[0], "source")} To leave those out, match '
@@ -191,6 +198,7 @@ class Mapper:
     )
 
   def _hint(self, missing: str) -> str:
+    """Returns a sentence that suggests names similar to a missing source's."""
     self._hints += 1
     if self._hints > _EXPLAINED:
       return ''
@@ -200,11 +208,12 @@ class Mapper:
   def explain(
     self, missing: Sequence[str], surplus: Sequence[str]
   ) -> list[str]:
-    """For each kind of leaf that found no partner, the nearest names."""
+    """Explains why leaves are missing or unused, and suggests similar names."""
     lines = [self._why_missing(path, surplus) for path in _kinds(missing)]
     return lines + [self._why_unused(path, missing) for path in _kinds(surplus)]
 
   def _why_missing(self, path: str, surplus: Collection[str]) -> str:
+    """Returns a sentence on why the rules did not fill a leaf of the target."""
     shape = self._wanted[path].shape
     for link, values in self._making(path):
       name = link.source.format(values)
@@ -221,6 +230,7 @@ class Mapper:
     return f'No rule fills `{path}` of shape {shape}.{rule}'
 
   def _why_unused(self, name: str, missing: Collection[str]) -> str:
+    """Returns a sentence on why the rules did not use a stored tensor."""
     shape = self._sources[name].shape
     for link, _ in self._by_scales.find(name):
       return f'`{name}` has the scales of a tensor of {link.rule}.'
@@ -239,13 +249,14 @@ class Mapper:
     return f'No rule takes `{name}` of shape {shape}.{rule}'
 
   def _nearest_rule(self, path: str, side: str) -> str:
+    """Returns a sentence that names the rule most similar to `path`, if any."""
     rules = {getattr(x, side).format({}): x.rule for x in self._links}
     close = _names.nearest(path, rules)
     return f' The nearest is {rules[close[0]]}.' if close else ''
 
 
 def _kinds(paths: Sequence[str]) -> Iterator[str]:
-  """The first few paths that differ in more than their numbers."""
+  """Returns a few example paths, skipping those that differ only in numbers."""
   first: dict[str, str] = {}
   for path in paths:
     first.setdefault(_names.family(path), path)
@@ -255,6 +266,7 @@ def _kinds(paths: Sequence[str]) -> Iterator[str]:
 def _nearest(
   name: str, unpaired: Collection[str], leaves: _links.Leaves
 ) -> str:
+  """Returns a sentence that lists the leaves with names most like `name`."""
   values = [path for path, leaf in leaves.items() if leaf.is_value]
   close = _names.nearest(name, unpaired) or _names.nearest(name, values)
   listed = ', '.join(f'`{path}` {leaves[path].shape}' for path in close)
@@ -262,6 +274,6 @@ def _nearest(
 
 
 def _by_number(name: str) -> list[str | int]:
-  """A key that sorts layer 2 before layer 10."""
+  """Returns a sort key that puts `layer_2` before `layer_10`."""
   parts = re.split('([0-9]{1,9})', name)
   return [int(part) if n % 2 else part for n, part in enumerate(parts)]

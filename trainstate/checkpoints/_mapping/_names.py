@@ -1,4 +1,4 @@
-"""Names with placeholders, such as `layers.{l}.{c:k,v}_proj.weight`."""
+"""Parses and matches name templates such as `layers.{l}.{c:k,v}_proj`."""
 
 from collections.abc import Collection, Iterable, Mapping
 import dataclasses
@@ -21,7 +21,7 @@ _MAX_PLACEHOLDERS = 8
 
 
 class Name:
-  """A path that is literal but for its placeholders.
+  """A path template, with placeholders for numbers or for listed words.
 
   Attributes:
     text: The name as it was written.
@@ -58,6 +58,7 @@ class Name:
     self._regex = re.compile(regex)
 
   def _declare(self, inside: str) -> str:
+    """Parses the text in a placeholder's braces, and returns its name."""
     name, colon, listed = (part.strip() for part in inside.partition(':'))
     if not name.isidentifier():
       raise ValueError(
@@ -73,14 +74,14 @@ class Name:
     return name
 
   def steps(self) -> list[Words]:
-    """What may stand at each place of a matching path, from left to right."""
+    """Lists the strings allowed at each position of the name, left to right."""
     steps: list[Words] = [(self._literals[0],)]
     for name, literal in zip(self._places, self._literals[1:]):
       steps += [self.words[name], (literal,)]
     return steps
 
   def match(self, path: str) -> Values | None:
-    """What the placeholders stand for in `path`; `None` if it is another."""
+    """Returns the placeholder values in `path`, or `None` for no match."""
     found = self._regex.fullmatch(path)
     if found is None:
       return None
@@ -93,14 +94,14 @@ class Name:
     return values
 
   def holds(self, values: Mapping[str, int]) -> bool:
-    """Whether it has a word for each of these values that needs one."""
+    """Returns whether every value is in range for its placeholder's words."""
     return all(
       not words or values.get(name, 0) < len(words)
       for name, words in self.words.items()
     )
 
   def format(self, values: Mapping[str, int]) -> str:
-    """The path for these values. A placeholder without one is 0."""
+    """Fills in the placeholders with `values`, using 0 for any not given."""
     text = self._literals[0]
     for name, literal in zip(self._places, self._literals[1:]):
       words, value = self.words[name], values.get(name, 0)
@@ -110,7 +111,7 @@ class Name:
 
 @dataclasses.dataclass(eq=False)
 class _Node:
-  """The place in an `Index` after the first steps of some names.
+  """A node of the trie in `Index`, for the names that share a prefix.
 
   Attributes:
     children: The node after each next step.
@@ -142,7 +143,7 @@ class Index(Generic[T]):
       node.ends.append(position)
 
   def find(self, path: str) -> list[tuple[T, Values]]:
-    """The items whose names match, in order, each with its placeholders."""
+    """Returns the items whose names match `path`, with placeholder values."""
     positions: list[int] = []
     level = {(self._root, 0)}
     while level:
@@ -162,12 +163,12 @@ class Index(Generic[T]):
 
 
 def family(path: str) -> str:
-  """What the paths of the same tensor in each layer have in common."""
+  """Replaces the numbers in a path by 0, so that all layers compare equal."""
   return re.sub('[0-9]+', '0', path)
 
 
 def nearest(name: str, among: Collection[str]) -> list[str]:
-  """The few paths most like `name`, each of another kind of tensor."""
+  """Returns up to three paths most like `name`, with one layer for each."""
   kinds: dict[str, str] = {}
   numbers = re.findall('[0-9]+', name)
   for path in among:

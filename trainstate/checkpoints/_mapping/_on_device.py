@@ -25,7 +25,7 @@ _Entries = list[tuple[str, ...]]
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-  """What `run` computes. Equal programs share a compilation.
+  """The static argument of `run`. Equal programs share a compilation.
 
   Attributes:
     feeds: The results, by name.
@@ -57,6 +57,7 @@ def run(program: Program, arrays: Arrays) -> dict[str, jax.Array]:
   }
 
   def explicit(name: str) -> jax.NamedSharding:
+    """Returns a result's sharding along the mesh's Explicit axes."""
     feed = program.feeds[name]
     if name in wanted:
       entries = _shardings.entries(wanted[name], 0)
@@ -85,13 +86,14 @@ def _size(mesh: jax.sharding.AbstractMesh) -> int:
 
 
 class _Computation:
-  """Traces feeds. What several of them have in common is traced only once."""
+  """Turns feeds into JAX operations, and traces shared inputs only once."""
 
   def __init__(self, arrays: Arrays):
     self._arrays = arrays
     self._done: dict[Hashable, tuple[jax.Array, object]] = {}
 
   def of(self, feed: _feeds.Feed) -> jax.Array:
+    """Returns the JAX array that holds the values of `feed`."""
     dtype = feed.leaf.data_dtype
     match feed:
       case _feeds.Cast():
@@ -119,13 +121,16 @@ class _Computation:
     return self._once(_cast, self._arrays[feed.paths[0]], dtype)
 
   def _once(self, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """Returns `function(*args)`, cached by the identity of array arguments."""
     plain = (int, str, tuple, np.dtype)
     key = function, *[x if isinstance(x, plain) else id(x) for x in args]
     if key not in self._done:
-      self._done[key] = function(*args), args  # Their ids must stay in use.
+      # Keep `args` alive, so that their ids are not reused.
+      self._done[key] = function(*args), args
     return self._done[key][0]
 
   def _rearrange(self, feed: _rearranged.Rearranged) -> jax.Array:
+    """Applies a feed's einops pattern with reshapes and concatenations."""
     names, order = _axes.names(feed.source_axes), _axes.names(feed.result_axes)
     separate = tuple(feed.sizes[name] for name in names)
     index = tuple(feed.fixed.get(name, slice(None)) for name in names)
@@ -149,6 +154,7 @@ def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
 def _mapped(
   x: jax.Array, function: _feeds.Elementwise, dtype: np.dtype, path: str
 ) -> jax.Array:
+  """Applies a rule's elementwise function to a JAX array."""
   with _errors.translated('trace', f'the function of the rule for `{path}`'):
     result = _traced.apply(function, x, dtype)
     if result.shape != x.shape:
@@ -163,6 +169,7 @@ def _scaled(
   block: _axes.Shape,
   dtype: np.dtype,
 ) -> jax.Array:
+  """Dequantises `codes` by multiplying each block with its scale."""
   scales = scales.astype(dtype).reshape(grid)
   for axis, length in enumerate(codes.shape):
     if 1 < grid[axis] < length:
@@ -174,7 +181,10 @@ def _scaled(
 def _inherited(
   feed: _feeds.Feed, arrays: Arrays, mesh: Mapping[str, int]
 ) -> _Entries:
-  """The sharding of a result that moves the least data from its sources."""
+  """Chooses mesh axes for each dimension of a result from its source's.
+
+  Following the source's sharding moves the least data between devices.
+  """
   shape = feed.leaf.data_shape
   match feed:
     case _feeds.Cast() | _feeds.Mapped() | _feeds.Part():

@@ -15,11 +15,12 @@ def skipped(
   ours: _roles.Roles,
   rules: _rules.Rules,
 ) -> tuple[set[str], list[str]]:
-  """Finds the leaves that keep the target's values.
+  """Finds the leaves of the target that `params_only` leaves as they are.
 
-  They are all but the model's, unless a rule of `assignment_map` names them. A
-  rule that also matches the model, as one that adds a prefix to every path
-  does, names only what it fills from a stored parameter, and never a slot.
+  Those are all leaves outside the model, except the ones that a rule of
+  `assignment_map` names. A general rule that also matches the model, such as
+  one that adds a prefix to every path, names a leaf only if it fills it from a
+  stored parameter. It never names a slot.
 
   Args:
     stored: The checkpoint's leaves.
@@ -29,8 +30,8 @@ def skipped(
     rules: The options of the restore.
 
   Returns:
-    Their paths; and those of them that are stored, and may be weights that the
-    user expects to be read.
+    The paths to skip, and those among them that are stored and may be weights
+    that the user expects to be read.
   """
   if not rules.params_only:
     return set(), []
@@ -40,6 +41,7 @@ def skipped(
   general = {r for r, _ in rules.renames if any(map(r.fullmatch, model))}
 
   def is_named(path: str, match: re.Match[str], template: str) -> bool:
+    """Returns whether a matching rule asks for this leaf to be read."""
     if match.re not in general:
       return True
     source = _rules.expand(match, template)

@@ -1,4 +1,4 @@
-"""Compares a checkpoint's description with a target's. It reads nothing."""
+"""Plans a restore by comparing a checkpoint's leaves with the target's."""
 
 from collections.abc import Iterable, Mapping
 import dataclasses
@@ -30,7 +30,7 @@ _TRAINING_ONLY = ('state/param_states/', 'extras/', 'fields/')
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-  """What the plan knows of a target.
+  """The description of a restore's target that planning needs.
 
   Attributes:
     leaves: Its entries.
@@ -48,7 +48,7 @@ class Target:
 
 
 class Plan:
-  """Where each leaf of the target gets its value.
+  """The plan of a restore: where each leaf of the target gets its value.
 
   Attributes:
     feeds: The values to read, by the target's path.
@@ -122,6 +122,7 @@ class Plan:
       self._expand_quantised()
 
   def _compare(self) -> None:
+    """Plans every leaf of both sides, and records the differences."""
     roles = {
       p: self._ours.role(p) for p, x in self._wanted.items() if x.is_value
     }
@@ -142,7 +143,7 @@ class Plan:
       )
 
   def _expand_quantised(self) -> None:
-    """Lists the codes and scales of int8 slots, which were planned as one."""
+    """Replaces each int8 slot in the plan by its codes and its scales."""
     forms, report = self._forms, self.report
     self.feeds = forms.feeds(self.feeds)
     self.adopted = {k: forms.stored_paths(v) for k, v in self.adopted.items()}
@@ -151,7 +152,7 @@ class Plan:
     report.dropped[:] = forms.stored_paths(report.dropped)
 
   def _continue_counters(self) -> None:
-    """Keeps a schedule that is new in the target from going back to step 0."""
+    """Starts step counters that the checkpoint lacks at the restored step."""
     for path in (*self._allowed_missing, *self._missing):
       feed = self._followers.count(path)
       if feed and path in self._missing:
@@ -164,6 +165,7 @@ class Plan:
         warnings.warn(_followers.COUNTER_NOTE.format(path=path), stacklevel=2)
 
   def _plan_wanted(self, path: str, role: str) -> None:
+    """Decides whether a target leaf is loaded, kept, or is an error."""
     loader = self._router.loader
     if path in self._skipped and not (loader and loader.names(path)):
       if not loader:
@@ -188,6 +190,7 @@ class Plan:
       self._load(path, fitted)
 
   def _plan_absent(self, path: str, source: str) -> None:
+    """Keeps or reports a target leaf whose source is not stored."""
     self.absent[path] = source
     empty = _nearest_empty(self._stored, source)
     lazy = empty is not None and self._stored[empty].kind in (*_LAZY, 'unused')
@@ -213,6 +216,7 @@ class Plan:
       self._missing.append(path)
 
   def _keep(self, path: str) -> None:
+    """Keeps a leaf's own value, unless it starts as a copy of a parameter."""
     if feed := self._followers.copy(path):
       self._load(path, feed)
     else:
@@ -228,7 +232,7 @@ class Plan:
       self.report.transformed[path] = ', '.join(self._router.notes[path])
 
   def _fit(self, path: str, role: str, feed: _feeds.Feed) -> _feeds.Feed | None:
-    """The feed in the target's dtype, if the rules let it load."""
+    """Returns the feed in the target's dtype, or records why it cannot load."""
     have, want = feed.leaf, self._wanted[path]
     if (have.kind == 'key') != (want.kind == 'key'):
       raw = have.data_shape, have.data_dtype
@@ -243,7 +247,7 @@ class Plan:
     floats = kinds == ('float', 'float')
     if floats and role == _leaves.PARAMETER and self._rules.stored_param_dtypes:
       return feed
-    # A Python number has no width, and that of a step does not matter.
+    # The bit width of a Python number or of a step count does not matter.
     widthless = 'python' in (have.kind, want.kind) or (
       role == _leaves.STEP and not floats
     )
@@ -251,7 +255,7 @@ class Plan:
       return feed.astype(want.dtype)
     if not self._foreign and _is_same_under_jit(have, want):
       return feed.astype(want.dtype)
-    # Releases kept the average of a float64 parameter in float32.
+    # Earlier releases stored a float64 parameter's average as float32.
     doubled = (str(have.dtype), str(want.dtype)) in _DOUBLED
     if doubled and path.startswith(self._target.averages):
       return feed.astype(want.dtype)
@@ -266,8 +270,8 @@ class Plan:
       slots, recodes = self._target.slots, self._forms.recodes(feed, path)
       if not recodes and slots.keeps_stored_dtype(path, have.dtype, want):
         return feed
-      widens = floats and (recodes or have.dtype.itemsize < want.dtype.itemsize)
-      if widens and slots.is_kept_exact(path):
+      upcast = floats and (recodes or have.dtype.itemsize < want.dtype.itemsize)
+      if upcast and slots.is_kept_exact(path):
         self.report.cast[path] = f'{old} to {new}'
         return feed.astype(want.dtype)
     self._differences.add(
@@ -282,7 +286,7 @@ class Plan:
     return None
 
   def _plan_stored(self, path: str, leaf: _leaves.Leaf) -> None:
-    """Decides on a stored entry that no value of the target asked for."""
+    """Adopts, drops or reports a stored entry that the target did not use."""
     empty = _nearest_empty(self._wanted, path)
     kind = None if empty is None else self._wanted[empty].kind
     skipped = (
@@ -310,12 +314,14 @@ class Plan:
     return self._surplus.append(path)
 
   def _may_drop(self, path: str) -> bool:
+    """Returns whether the options allow a stored leaf to go unread."""
     fresh = [regex for regex, source in self._rules.renames if source is None]
     if self._router.loader and self._router.loader.ignores(path):
       return True
     return _allowed([*self._rules.unused, *fresh], path, self._theirs)
 
   def _adopt(self, empty: str, path: str, leaf: _leaves.Leaf) -> None:
+    """Plans to load a stored leaf into a `None` or empty dict of the target."""
     if path == empty and not leaf.is_value:
       return
     name = _leaves.foreign_container(leaf, len(self._wanted[empty].keys))
@@ -364,7 +370,7 @@ def _nearest_empty(leaves: Leaves, path: str) -> str | None:
 def _allowed(
   regexes: Iterable[re.Pattern[str]], path: str, roles: _roles.Roles
 ) -> bool:
-  """Whether a pattern matches `path`, or the parameter that it belongs to."""
+  """Returns whether a regex matches `path` or the parameter it belongs to."""
   owner = roles.owner(path) if regexes else None
   paths = [path] if owner is None else [path, owner]
   return any(regex.fullmatch(each) for regex in regexes for each in paths)
@@ -379,10 +385,10 @@ def _kind_of(leaf: _leaves.Leaf) -> str | None:
 
 
 def _is_same_under_jit(have: _leaves.Leaf, want: _leaves.Leaf) -> bool:
-  """Whether one leaf is what jit makes of the other, a 64-bit NumPy value.
+  """Returns whether two dtypes differ only by jit's cast from 64 to 32 bits.
 
-  A state that starts with such values holds 32-bit arrays after a step. Only a
-  state's leaves are rounded on a restore, as its next step would round them.
+  A state that starts with 64-bit NumPy values holds 32-bit arrays after a step.
+  A restore casts down only the leaves of a state, as its next step would.
   """
   host, device = (have, want) if want.kind == 'array' else (want, have)
   return (

@@ -1,4 +1,4 @@
-"""Moves a state between the forms that `optimizers.low_precision` gives it.
+"""Converts slots to and from the formats of `optimizers.low_precision`.
 
 An int8 slot is two leaves, codes and scales. A plan sees it as one float32
 array, so that renames, `resize` and `stack` need not know of it. The feeds here
@@ -28,7 +28,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Forms:
-  """A checkpoint and a target, with each int8 slot as one float32 leaf.
+  """Presents a checkpoint and a target with each int8 slot as one float32 leaf.
 
   Attributes:
     stored: The checkpoint's entries, in that view.
@@ -49,7 +49,7 @@ class Forms:
     self._masters: dict[str, str] = {}
 
   def use_masters(self) -> None:
-    """Reads each parameter from its master copy, if the target is as wide."""
+    """Reads each parameter that is wanted in 32 bits from its master copy."""
     if not any(_low_precision.MASTER in path for path in self.stored):
       return
     roles = _roles.Roles(self.stored)
@@ -64,7 +64,7 @@ class Forms:
         self.stored[param] = leaf
 
   def type_names(self, feed: _feeds.Feed, path: str) -> tuple[str, str]:
-    """What messages call the type that a feed gives, and that wanted of it."""
+    """Returns the names of the stored and the wanted dtype, for messages."""
     coded = feed.paths[0] in self._stored_int8, path in self._wanted_int8
     old, new = (
       'int8 with scales' if is_coded else leaf.type_name
@@ -73,11 +73,15 @@ class Forms:
     return old, new
 
   def recodes(self, feed: _feeds.Feed, path: str) -> bool:
-    """Whether only one of a feed and its target is an int8 slot."""
+    """Returns whether exactly one of a feed and its target is an int8 slot."""
     return (feed.paths[0] in self._stored_int8) != (path in self._wanted_int8)
 
   def crosses_limit(self, feed: _feeds.Feed, path: str) -> bool:
-    """Whether a transform made a slot too small to be narrow, or no longer."""
+    """Returns whether a transform moved a slot across the small-slot limit.
+
+    `low_precision` keeps small slots in float32, so a slot that is resized or
+    stacked past that limit has to change its dtype.
+    """
     if self.wanted[path].role != _leaves.SLOT:
       return False
     sides = self.stored[feed.paths[0]], self.wanted[path]
@@ -89,15 +93,15 @@ class Forms:
     return any(small) and max(sizes) > _rounding.SMALL
 
   def stored_paths(self, paths: Iterable[str]) -> list[str]:
-    """The checkpoint's own paths for these of the view."""
+    """Expands each stored int8 slot in `paths` to its codes and scales."""
     return _expanded(paths, self._stored_int8)
 
   def wanted_paths(self, paths: Iterable[str]) -> list[str]:
-    """The target's own paths for these of the view."""
+    """Expands each int8 slot of the target in `paths` to codes and scales."""
     return _expanded(paths, self._wanted_int8)
 
   def feeds(self, viewed: Mapping[str, _feeds.Feed]) -> dict[str, _feeds.Feed]:
-    """Feeds from the checkpoint's own leaves, for the target's own leaves."""
+    """Wraps feeds to decode stored int8 slots and encode wanted ones."""
     result = {}
     for path, feed in viewed.items():
       as_it_is = (
@@ -108,19 +112,20 @@ class Forms:
           source = feed.paths[0] + part
           result[path + part] = _feeds.Feed(self._stored[source], source)
         continue
-      wide = feed
+      floats = feed
       if any(p in self._stored_int8 or p in self._masters for p in feed.paths):
-        wide = _Decoded(feed, self)
+        floats = _Decoded(feed, self)
       if path not in self._wanted_int8:
-        result[path] = wide
+        result[path] = floats
         continue
       known = feed.old_shape if isinstance(feed, _feeds.Resized) else None
       for part in (_CODES, _SCALES):
-        result[path + part] = _Encoded(wide, self._wanted[path + part], known)
+        leaf = self._wanted[path + part]
+        result[path + part] = _Encoded(floats, leaf, known)
     return result
 
   def parts(self, path: str, region: Region) -> _feeds.Needs:
-    """The stored regions that make up a region of the view."""
+    """Lists the stored regions needed to decode a region of a float32 leaf."""
     if path in self._masters:
       return [(path, region), (self._masters[path], region)]
     if path not in self._stored_int8:
@@ -130,17 +135,18 @@ class Forms:
     return [(path + _CODES, region), (path + _SCALES, scales)]
 
   def decode(self, path: str, parts: list[np.ndarray]) -> np.ndarray:
-    """A region of the view, from the data of its `parts`."""
+    """Computes float32 values from the stored regions that `parts` lists."""
     if path in self._masters:
       param, master = parts
-      # As at a step, a parameter that was set from outside wins.
+      # As in a training step, a parameter that no longer matches its master
+      # copy was set by the user, and takes precedence.
       current = master.astype(param.dtype) == param
       return np.where(current, master, param.astype(_FLOAT32))
     return _rounding.from_int8(*parts) if len(parts) > 1 else parts[0]
 
 
 def is_master(path: str, roles: _roles.Roles) -> bool:
-  """Whether a leaf is the float32 copy of a narrow parameter."""
+  """Returns whether a leaf is the float32 master copy of a parameter."""
   return (
     _low_precision.MASTER in path
     and roles.role(path) == _leaves.SLOT
@@ -149,7 +155,7 @@ def is_master(path: str, roles: _roles.Roles) -> bool:
 
 
 def _int8_slots(leaves: Leaves) -> set[str]:
-  """The paths under which codes and their scales lie."""
+  """Returns the paths of the slots that consist of int8 codes and scales."""
   found = set()
   for path, codes in leaves.items():
     if path.endswith(_CODES) and codes.dtype == np.int8 and codes.shape:
@@ -162,6 +168,7 @@ def _int8_slots(leaves: Leaves) -> set[str]:
 
 
 def _as_floats(leaves: Leaves, slots: set[str]) -> dict[str, _leaves.Leaf]:
+  """Replaces the codes and scales of each of `slots` by one float32 leaf."""
   view = {}
   for path, leaf in leaves.items():
     if (slot := path.removesuffix(_CODES)) in slots:
@@ -190,7 +197,7 @@ def _with_side(region: Region, axis: int, size: int) -> Region:
 
 @dataclasses.dataclass
 class _View:
-  """Stands in for a source, and reads the leaves of the view from it."""
+  """Wraps a source, and decodes int8 slots and master weights as it reads."""
 
   source: _source.Source
   forms: Forms
@@ -201,7 +208,7 @@ class _View:
 
 
 class _Decoded(_feeds.Feed):
-  """A feed of the view's leaves, as one of the checkpoint's own."""
+  """A feed that runs another on decoded int8 slots and master weights."""
 
   def __init__(self, inner: _feeds.Feed, forms: Forms):
     paths = [p for path in inner.paths for p, _ in forms.parts(path, ())]
@@ -221,7 +228,7 @@ class _Decoded(_feeds.Feed):
 
 
 class _Encoded(_feeds.Feed):
-  """The codes of a float32 feed, or their scales, rounded to nearest.
+  """A feed that quantises a float32 feed, and gives its int8 codes or scales.
 
   Args:
     inner: The floats.

@@ -18,13 +18,13 @@ Block = dict[str, slice]
 # Arrays by their position along the axes that count them.
 Grid = Mapping[tuple[int, ...], _feeds.Feed]
 
-# Rows that are interleaved with unwanted ones are read in up to so many runs.
-# Beyond that, one read of them all costs less.
+# Rows that are interleaved with unwanted ones are read in at most this many
+# separate reads. Beyond that, it is cheaper to read the unwanted rows too.
 _MAX_RUNS = 256
 
 
 class Rearranged(_feeds.Feed):
-  """What a pattern makes of arrays that are alike in shape and dtype.
+  """A feed that applies an einops pattern to arrays of one shape and dtype.
 
   Attributes:
     grid: The arrays, by their position along the `gathered` axes.
@@ -43,7 +43,7 @@ class Rearranged(_feeds.Feed):
     sizes: _axes.Sizes,
     fixed: Mapping[str, int],
   ):
-    """Describes the result.
+    """Describes the result, without reading anything.
 
     Args:
       grid: The arrays, by their position along the `gathered` axes.
@@ -59,7 +59,7 @@ class Rearranged(_feeds.Feed):
     self.grid, self.gathered = grid, gathered
     self._arguments = gathered, pattern, sizes, fixed
     self.fixed = {name: slice(n, n + 1) for name, n in fixed.items()}
-    # The integers of a PRNG key lie along further axes, which stay last.
+    # The raw data of PRNG keys has extra axes, which stay last.
     more = first.data_shape[len(first.shape) :]
     last = {f'key {n}': size for n, size in enumerate(more)}
     self.sizes = {**sizes, **last}
@@ -72,6 +72,7 @@ class Rearranged(_feeds.Feed):
     self._to_result = self._einops_pattern()
 
   def _einops_pattern(self) -> str:
+    """Returns the einops pattern from stored order to the result's layout."""
     alias = {name: f'a{n}' for n, name in enumerate(self._order)}
     left = ['()' if n in self.fixed else alias[n] for n in self._order]
     right = [
@@ -117,7 +118,7 @@ class Rearranged(_feeds.Feed):
     parts: Iterable[tuple[_regions.Region, Block]],
     read: Callable[[Block], np.ndarray],
   ) -> np.ndarray:
-    """The array for a region that `parts` tile. One part is not copied."""
+    """Reads `parts` into one array for `region`, without copying just one."""
     parts = list(parts)
     if len(parts) == 1:
       return read(parts[0][1])
@@ -147,7 +148,7 @@ class Rearranged(_feeds.Feed):
       yield tuple([span for span, _ in choice]), block
 
   def _pieces(self, block: Block) -> Iterator[Block]:
-    """Splits a block into those that take one read each."""
+    """Splits a block into pieces that can each be fetched with one read."""
     stepped = list(self.gathered)
     # Only the first long axis separates bytes that lie far apart in storage.
     for group in self.source_axes:
@@ -162,7 +163,7 @@ class Rearranged(_feeds.Feed):
       yield {**block, **{k: slice(n, n + 1) for k, n in zip(stepped, at)}}
 
   def _cover(self, piece: Block) -> Block:
-    """The least block around a piece that is one region of a stored array."""
+    """Grows a piece to the smallest block that is a slice of a stored array."""
     cover = dict(piece)
     for group in self.source_axes:
       inside = False
@@ -173,6 +174,7 @@ class Rearranged(_feeds.Feed):
     return cover
 
   def _stored(self, cover: Block) -> _regions.Region:
+    """Converts ranges of the named axes to a region of the stored array."""
     region = []
     for group in self.source_axes:
       start, length = 0, 1
@@ -190,7 +192,10 @@ def _length(span: slice) -> int:
 def _split(
   start: int, stop: int, sizes: Sequence[int]
 ) -> Iterator[tuple[slice, _regions.Region]]:
-  """Cuts a range of a flattened array into runs that are regions of it."""
+  """Splits a range of flat indices into rectangular regions of an array.
+
+  Yields each sub-range with the region that it covers in the shape `sizes`.
+  """
   unit = math.prod(sizes[1:])
   while start < stop:
     outer, offset = divmod(start, unit)
@@ -221,7 +226,7 @@ def check_alike(feeds: Iterable[_feeds.Feed]) -> None:
 
 
 def stacked(layers: Sequence[_feeds.Feed], axis: int) -> _feeds.Feed:
-  """Layers that are alike, joined along a new axis."""
+  """Returns a feed that stacks layers of one shape along a new axis."""
   shape = layers[0].leaf.shape
   pattern = _axes.Pattern.stacking(len(shape), axis, 'i')
   sizes = dict(zip(_axes.names(pattern.source), shape), i=len(layers))
@@ -230,7 +235,7 @@ def stacked(layers: Sequence[_feeds.Feed], axis: int) -> _feeds.Feed:
 
 
 def layer(stack: _feeds.Feed, axis: int, index: int) -> _feeds.Feed:
-  """One position along an axis."""
+  """Returns a feed that takes the layer at `index` along `axis` of a stack."""
   shape = stack.leaf.shape
   pattern = _axes.Pattern.stacking(len(shape) - 1, axis, 'i').reversed()
   sizes = dict(zip(_axes.names(pattern.source), shape))

@@ -1,8 +1,9 @@
-"""What a restore did, or why it cannot, in words."""
+"""Defines the report of a restore, and lists paths for error messages."""
 
 from collections.abc import Collection, Iterable
 import dataclasses
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _patterns
 from trainstate.checkpoints._mapping import _roles
 
@@ -44,22 +45,20 @@ class Report:
         continue
       lines.append(f'{name}: {len(part)}')
       link = ' <- ' if name == 'renamed' else ': '
-      for path in list(part)[:_SHOWN]:
-        detail = link + part[path] if isinstance(part, dict) else ''
-        lines.append(f'  {path}{detail}')
-      if len(part) > _SHOWN:
-        lines.append(f'  and {len(part) - _SHOWN} more')
+      if isinstance(part, dict):
+        part = [path + link + detail for path, detail in part.items()]
+      lines.append('  ' + _trees.listing(part, _SHOWN, separator='\n  '))
     return '\n'.join(lines)
 
 
 def principals(paths: Collection[str], roles: _roles.Roles) -> list[str]:
-  """`paths` without the slots and extras whose parameter is among them."""
+  """Returns `paths` without the slots and extras of parameters in `paths`."""
   listed = set(paths)
   return [path for path in paths if roles.owner(path) not in listed]
 
 
 def listing(paths: Collection[str], roles: _roles.Roles) -> str:
-  """The paths; if they are many, with slots and extras only counted."""
+  """Joins paths for a message. In a long list, slots are only counted."""
   own = principals(paths, roles)
   if len(paths) <= _FOLD_ABOVE or len(own) == len(paths):
     return ', '.join(paths)
@@ -69,5 +68,5 @@ def listing(paths: Collection[str], roles: _roles.Roles) -> str:
 def suggestion(
   paths: Collection[str], roles: _roles.Roles, among: Iterable[str]
 ) -> list[str]:
-  """Patterns for an argument that would cover exactly `paths`."""
+  """Returns regexes that match just `paths`, to suggest in an error message."""
   return _patterns.covering(principals(paths, roles), among)

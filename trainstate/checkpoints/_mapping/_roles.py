@@ -1,4 +1,4 @@
-"""Answers what each leaf of a checkpoint or of a target is to its state."""
+"""Tells the role of each leaf in a state: parameter, slot, step and so on."""
 
 from collections.abc import Mapping
 import functools
@@ -16,7 +16,7 @@ MODEL = (_leaves.PARAMETER, _leaves.MUTABLE, PLAIN)
 
 
 class Roles:
-  """The roles that leaves declare, and a guess for those that declare none.
+  """The role of each leaf, as declared, or else as guessed from its path.
 
   Attributes:
     ambiguity: A sentence that names the candidates, if the guess cannot tell
@@ -37,7 +37,7 @@ class Roles:
       self.ambiguity = f'{names} could each be the parameters.'
 
   def role(self, path: str) -> str:
-    """One of the roles in `_leaves`, or `PLAIN`."""
+    """Returns a leaf's role: one of the constants in `_leaves`, or `PLAIN`."""
     return self._roles[path]
 
   @functools.cached_property
@@ -45,7 +45,7 @@ class Roles:
     return PARAM in self._roles.values() and not self.ambiguity
 
   def is_weight(self, path: str) -> bool:
-    """Whether a leaf is a parameter, or has to be taken for one.
+    """Returns whether a leaf is a parameter, or should be treated as one.
 
     A bare tree is all weights. Beside a state, a leaf that no state holds is
     more likely a buffer or a key, unless it is under the key `params`.
@@ -55,7 +55,7 @@ class Roles:
     return not self._has_parameters or 'params' in _leaves.names_of(path)
 
   def in_model(self, path: str) -> bool:
-    """Whether a restore with `params_only` reads a leaf of its own accord."""
+    """Returns whether `params_only` reads a leaf that no rule names."""
     role = self._roles[path]
     return (
       role == _leaves.MUTABLE
@@ -64,7 +64,7 @@ class Roles:
     )
 
   def is_model(self, path: str) -> bool:
-    """Whether a tool that writes only the model takes this leaf.
+    """Returns whether an export or conversion of the model includes a leaf.
 
     Raises:
       CheckpointError: It is not clear where the parameters are.
@@ -77,20 +77,20 @@ class Roles:
     return self._roles[path] in MODEL
 
   def is_trained(self, path: str) -> bool:
-    """Whether this lies among a state's parameters or slots."""
+    """Returns whether a leaf is among a train state's parameters or slots."""
     if self._roles[path] not in (_leaves.PARAMETER, _leaves.SLOT):
       return False
     declared = self._leaves[path].role is not None
     return declared or self._guess.root_of(path) in self._guess.states
 
   def owner(self, path: str) -> str | None:
-    """The parameter to which a slot or an extra belongs, if any."""
+    """Returns the parameter that a slot or an extra belongs to, if any."""
     if self._roles[path] not in (_leaves.SLOT, _leaves.EXTRA):
       return None
     return self._leaves[path].owner or self._guess.owners.get(path)
 
   def slot_name(self, path: str) -> _trees.Names:
-    """What tells a leaf that has an owner from that owner's other ones.
+    """Returns a name that tells a slot from its parameter's other slots.
 
     It is the leaf's path without its state's and without its owner's, such as
     `state/param_states/0/mu`, and so stays the same when those are renamed.
@@ -104,7 +104,7 @@ class Roles:
     return names[: at.start] + names[at.stop :]
 
   def slots(self, param: str) -> Mapping[_trees.Names, str]:
-    """The paths of a parameter's slots and extras, by `slot_name`."""
+    """Returns the paths of a parameter's slots and extras, by `slot_name`."""
     return self._slots.get(param, {})
 
   @functools.cached_property

@@ -23,7 +23,7 @@ Shape = _transforms.Shape
 
 
 class Fresh(Exception):
-  """The `assignment_map` says that the leaf has no source."""
+  """Raised when `assignment_map` maps a leaf to None, so it is not loaded."""
 
 
 class _Move(NamedTuple):
@@ -50,6 +50,8 @@ class _Stack(NamedTuple):
 
 
 class _Resized(NamedTuple):
+  """Records how a parameter was resized, so that its slots can follow."""
+
   old: Shape
   new: Shape
   fill: float | None
@@ -94,7 +96,7 @@ class Router:
     self.shares: dict[tuple[str, Shape], set[Shape]] = {}
 
   def feed(self, path: str) -> _feeds.Feed:
-    """The values for a leaf, or `Fresh`, `Absent` or `Misfit` as an error."""
+    """Returns a target leaf's feed, or raises `Fresh`, `Absent` or `Misfit`."""
     if not (self._moves or self._rules.resizes or self.loader):
       return self._same(path)
     owner = self.wanted_roles.owner(path)
@@ -113,6 +115,7 @@ class Router:
     return self._resize(path, owner, feed)
 
   def _move(self, path: str) -> _Move | None:
+    """Returns the first stack, unstack or rename rule that matches `path`."""
     for regex, rule in self._moves:
       if match := regex.fullmatch(path):
         return _Move(rule, match)
@@ -122,13 +125,14 @@ class Router:
     return self._leaf(self.locator.counterpart(path) or path, path)
 
   def _leaf(self, source: str, path: str) -> _feeds.Feed:
-    """The stored leaf at `source`, for the target's leaf at `path`."""
+    """Returns a feed of the stored leaf `source`, or raises `Absent`."""
     found = self.locator.find(source, path)
     if found is None:
       raise _feeds.Absent(source)
     return _feeds.Feed(self._stored[found], found)
 
   def _mapped(self, path: str, loader: _mapper.Mapper) -> _feeds.Feed:
+    """Returns the weight map's feed for a leaf, and records the part used."""
     feed, note, counts, position = loader.load(path, self._resize_rule(path))
     for source in feed.paths if counts else ():
       self.shares.setdefault((source, counts), set()).add(position)
@@ -137,6 +141,7 @@ class Router:
     return feed
 
   def _direct(self, path: str, move: _Move | None) -> _feeds.Feed:
+    """Returns the feed for a leaf's own rename, stack or unstack rule."""
     if move is None:
       return self._same(path)
     rule, match = move
@@ -161,6 +166,7 @@ class Router:
     return self._restack(path, feeds, stack.axis, layer)
 
   def _layers(self, template: str, path: str) -> list[_feeds.Feed]:
+    """Returns the feeds of the stored layers 0, 1, ... until one is missing."""
     layers = [self._leaf(template.replace('{i}', '0'), path)]
     while '{i}' in template and (
       found := self.locator.find(
@@ -173,6 +179,7 @@ class Router:
   def _restack(
     self, path: str, feeds: list[_feeds.Feed], axis: int, layer: int | None
   ) -> _feeds.Feed:
+    """Stacks `feeds` along `axis`, or takes out `layer` if that is given."""
     _rearranged.check_alike(feeds)
     source, shape = feeds[0].paths[0], feeds[0].leaf.shape
     if layer is None:
@@ -187,7 +194,7 @@ class Router:
     return _rearranged.layer(feeds[0], axis, layer)
 
   def _follow(self, path: str, owner: str, move: _Move | None) -> _feeds.Feed:
-    """Does to a slot or an extra what `move` does to its parameter."""
+    """Returns a slot's feed, renamed or restacked as its parameter was."""
     name = own_name = self.wanted_roles.slot_name(path)
     resized = self._resized.get(owner)
     if resized and _adafactor_slots.swapped_by_resize(resized.old, resized.new):
@@ -205,7 +212,7 @@ class Router:
     return self._follow_stack(path, owner, name)
 
   def _slot(self, param: str, name: _trees.Names, path: str) -> _feeds.Feed:
-    """The slot of a stored parameter, for the target's slot at `path`."""
+    """Returns a feed of the slot called `name` of a stored parameter."""
     param = self.locator.find(param, path) or param
     found = self.stored_roles.slots(param).get(name)
     if found is not None:
@@ -218,6 +225,7 @@ class Router:
   def _follow_stack(
     self, path: str, owner: str, name: _trees.Names
   ) -> _feeds.Feed:
+    """Returns a slot's feed, stacked or unstacked as its parameter was."""
     stack = self._stacks[owner]
     if self.stored_roles.role(stack.sources[0]) != _roles.PARAM:
       return self._leaf(path, path)
@@ -236,7 +244,7 @@ class Router:
     return self._restack(path, feeds, axis, stack.layer)
 
   def _swaps(self, owner: str, stack: _Stack) -> bool:
-    """Whether Adafactor's rows are its columns on the other side of a stack."""
+    """Returns whether stacking swaps Adafactor's row and column statistics."""
     if stack.layer is None:
       leaves, slots = self._wanted, self.wanted_roles.slots(owner)
       layer = self._stored[stack.sources[0]].shape
@@ -263,6 +271,7 @@ class Router:
   def _resize(
     self, path: str, owner: str | None, feed: _feeds.Feed
   ) -> _feeds.Feed:
+    """Resizes a feed to the target's shape, if a `resize` transform allows."""
     want = self._wanted[path]
     old, new = feed.leaf.shape, want.shape
     if old == new or 'python' in (feed.leaf.kind, want.kind):
@@ -309,6 +318,7 @@ class Router:
 
 
 def _check_fill(fill: float, want: _leaves.Leaf, feed: _feeds.Feed) -> None:
+  """Raises a `Misfit` if the target's dtype cannot hold the value `fill`."""
   try:
     _leaves.cast('fill', np.asarray(fill), want.dtype)
   except _errors.CheckpointError:

@@ -1,4 +1,4 @@
-"""One line of a weight map, and the checks of its arguments."""
+"""Defines `Rule`, one line of a weight map, and validates its arguments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -87,8 +87,9 @@ class Rule:
       ) from None
 
   def __repr__(self) -> str:
-    given = [self.stored, self.ours] + [self.pattern] * bool(self.pattern)
-    parts = [repr(value) for value in given]
+    parts = [repr(x) for x in (self.stored, self.ours)]
+    if self.pattern:
+      parts.append(repr(self.pattern))
     for name in ('sizes', 'concat', 'scales', 'block'):
       if (value := getattr(self, name)) is not None:
         parts.append(f'{name}={value!r}')
@@ -108,7 +109,7 @@ class Rule:
       raise ValueError('`load` and `save` have to be functions')
 
   def _parse(self) -> tuple[_axes.Pattern, str | None]:
-    """The pattern, and the placeholder that `concat` is for."""
+    """Returns the parsed pattern, and the placeholder that `concat` joins."""
     stored, ours = (name.words for name in self._names)
     for name in stored.keys() & ours.keys():
       if len({len(words) for words in (stored[name], ours[name]) if words}) > 1:
@@ -133,6 +134,7 @@ class Rule:
     return pattern, joined
 
   def _parse_scales(self) -> _names.Name | None:
+    """Validates `scales` and `block`, and returns the parsed name of scales."""
     if self.block is not None:
       listed = self.block if isinstance(self.block, list | tuple) else []
       if not (listed and all(map(_is_size, listed))):
@@ -149,6 +151,7 @@ class Rule:
     return scales
 
   def _check_sizes(self) -> None:
+    """Raises unless `sizes` gives positive sizes for axes of the pattern."""
     known = _axes.names(self._axes.source + self._axes.result)
     for name, size in (self.sizes or {}).items():
       if name == self._joined:
@@ -184,6 +187,7 @@ def _parse_pattern(text: str) -> _axes.Pattern:
 def _check_axes(
   pattern: _axes.Pattern, split: Sequence[str], gathered: Sequence[str]
 ) -> None:
+  """Raises unless each one-sided axis matches a placeholder, and vice versa."""
   left, right = _axes.names(pattern.source), _axes.names(pattern.result)
   for side, own, other, placeholders, name_side in (
     ('left', left, right, split, 'our'),

@@ -1,4 +1,4 @@
-"""The arguments of a restore that say which differences are allowed."""
+"""Validates the options of a restore that say which differences to allow."""
 
 from collections.abc import Collection, Sequence
 import re
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
 
 
 class Rules:
-  """`restore`'s options, checked and compiled."""
+  """The options of `restore`, validated, and with their regexes compiled."""
 
   def __init__(
     self,
@@ -60,7 +60,7 @@ class Rules:
   def problems(
     self, stored: Collection[str], wanted: Collection[str]
   ) -> list[str]:
-    """A line for each argument with patterns that match nothing."""
+    """Returns an error line for each option with a pattern that is unused."""
     both = [*wanted, *stored]
     unmatched = {
       'assignment_map': [
@@ -84,6 +84,7 @@ class Rules:
 
 
 def _rename(pair: Any) -> tuple[re.Pattern[str], str | None]:
+  """Validates a pair of `assignment_map`, and compiles its regex."""
   is_pair = isinstance(pair, tuple | list) and len(pair) == 2
   if not is_pair or not isinstance(pair[1], str | None):
     raise _errors.CheckpointError(
@@ -94,7 +95,7 @@ def _rename(pair: Any) -> tuple[re.Pattern[str], str | None]:
 
 
 def expand(match: re.Match[str], template: str) -> str:
-  """The stored path that a source template gives for a match."""
+  """Fills a regex match's groups into a source template, to give a path."""
   try:
     return match.expand(template)
   except (re.error, IndexError) as error:

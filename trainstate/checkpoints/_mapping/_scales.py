@@ -1,4 +1,4 @@
-"""Quantised weights: tensors of codes, which other tensors scale."""
+"""Dequantises block-scaled weights, and detects codes read without scales."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 import dataclasses
@@ -11,6 +11,7 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
@@ -30,7 +31,7 @@ _OTHER_WORDS = frozenset(
 
 
 class Scaled(_feeds.Feed):
-  """Each block of a tensor times its scale, in float32 or wider.
+  """A feed that multiplies each block of a tensor by its scale, in float32.
 
   Attributes:
     codes: The tensor.
@@ -56,7 +57,7 @@ class Scaled(_feeds.Feed):
     self._axes, self.grid, self.block = _blocks(have.shape, scales, block)
 
   def _cells(self, region: _regions.Region) -> _regions.Region:
-    """The region of the stored scales that a region of the tensor needs."""
+    """Returns the region of the scales that covers a region of the tensor."""
     cells = _regions.cells(region, self.block)
     return tuple(slice(0, 1) if n is None else cells[n] for n in self._axes)
 
@@ -100,7 +101,8 @@ def _blocks(
   # Along the axes before those of `block`, there is one scale or one for each.
   counts = [{1, n} for n in shape[:free]]
   counts += [{-(-n // size)} for n, size in zip(shape[free:], given)]
-  # Scales of another rank fit if their long axes can only be meant in one way.
+  # Scales of another rank fit if there is only one way to match their axes of
+  # size over 1 to the tensor's axes.
   same_rank = len(stored) == len(shape)
   long = [axis for axis, n in enumerate(stored) if n != 1 or same_rank]
   options = []
@@ -131,8 +133,9 @@ def _is_integer(dtype: Any) -> bool:
 
 
 def _holds_codes(leaf: _leaves.Leaf) -> bool:
-  is_narrow = leaf.is_array and leaf.data_dtype.itemsize == 1
-  return is_narrow and leaf.dtype != np.bool_ and leaf.role != _leaves.SLOT
+  """Returns whether a leaf could be quantised weights: one byte per element."""
+  is_bytes = leaf.is_array and leaf.data_dtype.itemsize == 1
+  return is_bytes and leaf.dtype != np.bool_ and leaf.role != _leaves.SLOT
 
 
 def _words(path: str) -> list[str]:
@@ -144,7 +147,7 @@ def _stem(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def _scales_of(stored: Mapping[str, _leaves.Leaf]) -> dict[str, list[str]]:
-  """For each tensor of codes, the tensors that are named like its scales."""
+  """Maps each quantised tensor to the tensors named like its scales."""
   codes = {p: _words(p) for p, x in stored.items() if _holds_codes(x)}
   scales: dict[tuple[str, ...], list[str]] = {}
   for path, leaf in stored.items() if codes else ():
@@ -166,7 +169,7 @@ def check(
   *,
   is_copy: bool = False,
 ) -> str | None:
-  """Finds codes that would be read without their scales.
+  """Finds quantised tensors that would be read without their scales.
 
   If they keep their type or go through a rule's function, the caller may know
   the scales in another way, and gets a warning.
@@ -200,13 +203,14 @@ def check(
         doubtful.add(path)
   if not wrong and not doubtful:
     return None
-  path, more = min(wrong or doubtful), len(wrong or doubtful) - 1
+  path, *others = sorted(wrong or doubtful)
+  also = f', nor would {_trees.listing(others, limit=2)}' if others else ''
   message = (
     f'`{path}` holds quantised {stored[path].dtype} codes, and would not be '
-    f'multiplied by its scales, `{scales[path][0]}`'
-    f'{f", nor would {more} more" if more else ""}. To get the weights, give a '
-    f'weight map a `Rule` with scales={scales[path][0]!r} and its `block`. To '
-    'keep the codes, read them in their own type, and the scales too.'
+    f'multiplied by its scales, `{scales[path][0]}`{also}. To get the weights, '
+    f'give a weight map a `Rule` with scales={scales[path][0]!r} and its '
+    '`block`. To keep the codes, read them in their own type, and the scales '
+    'too.'
   )
   if wrong:
     return message
@@ -217,6 +221,6 @@ def check(
 def check_copy(
   source: _source.Source, reads: Reads, computed: Collection[str] = ()
 ) -> None:
-  """Like `check`, for a conversion or an export, but raises the error."""
+  """Raises if a conversion or export would turn codes into unscaled floats."""
   if problem := check(source.entries, reads, computed, is_copy=True):
     raise _errors.CheckpointError(f'Cannot copy {source.path}: {problem}')

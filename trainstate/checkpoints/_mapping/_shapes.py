@@ -16,7 +16,7 @@ TRANSPOSED = (
 
 
 class Goal(NamedTuple):
-  """The shape that a result should have, and what may be resized to it."""
+  """The shape that a result should have, and its `resize` rule, if any."""
 
   shape: _axes.Shape
   resize: _transforms.Resize | None = None
@@ -39,7 +39,7 @@ class Solution(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Solver:
-  """What a rule itself says about shapes.
+  """Solves the axis sizes of one rule, given the shapes of actual arrays.
 
   Attributes:
     pattern: The axes of its sources, and of its results.
@@ -90,7 +90,7 @@ class Solver:
   def fit(
     self, shape: _axes.Shape, counts: _axes.Sizes, goal: Goal | None
   ) -> Solution:
-    """Like `solve`, but raises unless the result meets the goal, if any."""
+    """Solves the axis sizes, and raises if the result misses `goal`'s shape."""
     if goal is None:
       return self.solve(shape, counts)
     try:
@@ -117,7 +117,7 @@ class Solver:
     axis: int,
     goals: Sequence[Goal | None],
   ) -> list[int]:
-    """The lengths of the parts that a source joins along `axis`.
+    """Returns the lengths of the parts that a source joins along `axis`.
 
     Each follows from its result's goal. One part may have no goal, and gets
     what the others leave.

@@ -1,4 +1,4 @@
-"""The table that relates a foreign layout of weights to ours."""
+"""Defines `WeightMap`, which relates another layout of weights to ours."""
 
 from collections.abc import Iterable, Mapping, Sequence
 import json
@@ -197,7 +197,7 @@ class WeightMap:
 
 
 def checked(weight_map: object) -> WeightMap:
-  """The argument `weight_map`, which has to be a `WeightMap`."""
+  """Returns the `weight_map` argument, or raises if it is not a `WeightMap`."""
   if not isinstance(weight_map, WeightMap):
     raise _errors.CheckpointError(
       f'`weight_map` is a {type(weight_map).__name__}. Pass '
@@ -220,6 +220,7 @@ def _as_rule(line: object) -> Rule:
 def _check_keys(
   found: Mapping[str, Any], allowed: Sequence[str], required: int
 ) -> None:
+  """Raises unless `found` has only allowed keys, and the first `required`."""
   if not set(allowed[:required]) <= found.keys() <= set(allowed):
     raise ValueError(
       f'An object has the keys {list(found)!r:.200}. It needs '

@@ -1,7 +1,7 @@
-"""What the optimizers in a restore's target declare, by checkpoint path.
+"""Looks up what the target's optimizers declare about each slot, by path.
 
-A declaration takes a trace, so each is made only when it is asked for. A plain
-resume asks for none.
+Finding a declaration means tracing the optimizer, so it is done lazily. A plain
+resume never needs one.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ Names = _trees.Names
 
 
 class StateSlots:
-  """The optimizer of one state in a target.
+  """The slot declarations of the optimizer of one state in a target.
 
   Attributes:
     optimizer: The state's optimizer. A Flax state gets one made for it.
@@ -40,7 +40,7 @@ class StateSlots:
     prefix: str,
     layout: Callable[[optimizers.Optimizer], Any],
   ):
-    """Takes in `layout` the function that arranges the leaves as stored."""
+    """Finds the paths. `layout` arranges an optimizer's leaves as stored."""
     self.optimizer, self.prefix = optimizer, prefix
     marked = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), bool), optimizer)
     entries = _serialization.FlatTree(layout(marked)).entries
@@ -56,20 +56,20 @@ class StateSlots:
 
   @functools.cached_property
   def starts(self) -> Mapping[Names, _slots.Start]:
-    """How each slot starts. It is empty if `init_state` cannot be traced."""
+    """Describes each slot's initial value; empty if tracing `init` fails."""
     with contextlib.suppress(Exception):
       return _slots.starts(self.optimizer.optimizer_def, self.optimizer.target)
     return {}
 
   @functools.cached_property
   def declared(self) -> Mapping[Names, _slots.Slot]:
-    """The declaration of each slot, under the same condition."""
+    """Returns each slot's declaration; empty if tracing `init` fails."""
     if not self.starts:
       return {}
     return _slots.declare(self.optimizer.optimizer_def, self.optimizer.target)
 
   def takes_dtypes(self, path: str, stored: Any, own: _leaves.Leaf) -> bool:
-    """Whether training can give a slot both its own and a stored dtype."""
+    """Returns whether training can give a slot both of these dtypes."""
     rule, params = self.optimizer.optimizer_def, self.optimizer.target
     if not all(isinstance(x, np.dtype) for x in (stored, own.dtype)):
       return False  # A PRNG key.
@@ -87,13 +87,14 @@ class StateSlots:
 
 
 class TargetSlots:
-  """The optimizers of all the states in a target."""
+  """The slot declarations of all the optimizers in a restore's target."""
 
   def __init__(self, flat: _serialization.FlatTree):
     self._flat = flat
 
   @functools.cached_property
   def states(self) -> list[StateSlots]:
+    """Finds the optimizer of each of our states and Flax's in the target."""
     found = []
     for keys, node in self._flat.nodes.items():
       prefix, own = _leaves.prefix_of(keys), getattr(node, '_optimizer', node)
@@ -108,7 +109,7 @@ class TargetSlots:
     return found
 
   def find(self, path: str) -> tuple[StateSlots, Names] | None:
-    """The state that declares a slot, and its path in the declaration."""
+    """Returns the state that declares a slot, and the slot's path in it."""
     for state in self.states:
       if path in state.names and state.names[path] in state.starts:
         return state, state.names[path]
@@ -117,12 +118,15 @@ class TargetSlots:
   def keeps_stored_dtype(
     self, path: str, stored: Any, own: _leaves.Leaf
   ) -> bool:
-    """Whether a slot's two dtypes differ only because training changed one."""
+    """Returns whether a slot's dtypes differ only as training changed one."""
     found = self.find(path)
     return found is not None and found[0].takes_dtypes(path, stored, own)
 
   def is_kept_exact(self, path: str) -> bool:
-    """Whether `low_precision` spares a slot that earlier releases rounded."""
+    """Returns whether `low_precision` now keeps this slot in full precision.
+
+    Earlier releases stored such slots rounded, so a restore casts them up.
+    """
     if (found := self.find(path)) is None:
       return False
     state, names = found
@@ -136,6 +140,7 @@ NONE = TargetSlots(_serialization.FlatTree({}))
 
 
 def _flax_layout(optimizer: optimizers.Optimizer) -> dict[str, Any]:
+  """Arranges an optimizer's leaves under the keys of Flax's `TrainState`."""
   return {
     'params': optimizer.target,
     'opt_state': optimizer.state.param_states,

@@ -28,7 +28,7 @@ def apply(
 
 
 class _Array(np.lib.mixins.NDArrayOperatorsMixin):
-  """A JAX array that takes part in NumPy's operators and functions."""
+  """Wraps a JAX array so that NumPy's operators and functions work on it."""
 
   def __init__(self, array: jax.Array):
     self.array = array
@@ -69,13 +69,14 @@ class _Array(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> _Array:
+  """Calls a JAX function on unwrapped arguments, and wraps its result."""
   args, kwargs = jax.tree.map(_unwrap, (args, kwargs))
   with jax.enable_x64(True):
     return _Array(rounded(function(*args, **kwargs)))
 
 
 def _numpy_type(x: Any) -> Any:
-  """An operand's dtype, or the class of a weakly typed Python number."""
+  """Returns an operand's dtype, or its class if it is a Python number."""
   if type(x) in (int, float, complex):
     return type(x)
   return x.dtype if isinstance(x, _Array | jax.Array) else np.asarray(x).dtype
@@ -86,7 +87,7 @@ def _unwrap(x: Any) -> Any:
 
 
 def rounded(x: jax.Array) -> jax.Array:
-  """Keeps XLA from merging the operation that made `x` with the next one."""
+  """Returns `x`, and stops XLA from fusing away its rounding."""
   if _leaves.is_float(x.dtype):
     # On CPU, a barrier alone does not prevent a fused multiply-add.
     x = jnp.where(jnp.isnan(x), jnp.nan, x)

@@ -1,4 +1,4 @@
-"""Changes of shape on restore, and how a parameter's slots follow them."""
+"""Defines the transforms that change shapes on restore: resize and stack."""
 
 import dataclasses
 import re
@@ -14,14 +14,14 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
-  """What `resize` returns."""
+  """A transform that truncates or pads arrays. `resize` creates it."""
 
   pattern: re.Pattern[str]
   axis: int | None
   fill: float | None
 
   def allows(self, old: Shape, new: Shape) -> bool:
-    """Whether it may turn an array of one shape into the other."""
+    """Returns whether this transform may resize the shape `old` to `new`."""
     if len(old) != len(new):
       return False
     changed = [i for i, (a, b) in enumerate(zip(old, new)) if a != b]
@@ -32,7 +32,7 @@ class Resize:
 
 @dataclasses.dataclass(frozen=True)
 class Restack:
-  """What `stack` and `unstack` return."""
+  """A transform that stacks or unstacks layers, from `stack` or `unstack`."""
 
   pattern: re.Pattern[str]
   source: str
@@ -134,7 +134,7 @@ def unstack(pattern: str, source: str, *, axis: int = 0) -> Transform:
 
 
 def slot_resizes(slot: tuple[Shape, Shape], param: tuple[Shape, Shape]) -> bool:
-  """Whether a slot's old and new shapes differ only as its parameter's do."""
+  """Returns whether a slot's shape changes only as its parameter's does."""
   changes = set(zip(*param))
   return len(slot[0]) == len(slot[1]) and all(
     old == new or (old, new) in changes for old, new in zip(*slot)
@@ -142,7 +142,7 @@ def slot_resizes(slot: tuple[Shape, Shape], param: tuple[Shape, Shape]) -> bool:
 
 
 def slot_axis(slot: Shape, param: Shape, axis: int) -> int | None:
-  """Where a stacked parameter's axis of layers lies in one of its slots."""
+  """Returns the slot's axis for a parameter's layer axis, if it is clear."""
   if slot == param:
     return axis
   found = [i for i, size in enumerate(slot) if size == param[axis]]

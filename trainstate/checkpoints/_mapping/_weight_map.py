@@ -1,4 +1,4 @@
-"""A checkpoint seen through a weight map, in either direction."""
+"""Applies a weight map to a whole checkpoint, for conversions and exports."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -20,12 +20,13 @@ from trainstate.checkpoints._mapping import _table
 
 Feeds = dict[str, _feeds.Feed]
 
-_NARROWED_BYTES = 1 << 20
+# A read of this size that is cast to a smaller dtype is done in four parts.
+_CAST_IN_PARTS_BYTES = 1 << 20
 _STRIP = 64
 
 
 class View(_source.Source):
-  """Feeds over a checkpoint, as a checkpoint of their own."""
+  """A virtual checkpoint whose arrays are computed from another by feeds."""
 
   def __init__(self, source: _source.Source, feeds: Mapping[str, _feeds.Feed]):
     super().__init__(source.path)
@@ -54,9 +55,10 @@ class View(_source.Source):
     feed = self._feeds[path]
     size = _regions.size(region) * feed.leaf.data_dtype.itemsize
     widths = [self._source.entries[p].data_dtype.itemsize for p in feed.paths]
-    if size < _NARROWED_BYTES or max(widths) <= feed.leaf.data_dtype.itemsize:
+    casts_down = max(widths) > feed.leaf.data_dtype.itemsize
+    if size < _CAST_IN_PARTS_BYTES or not casts_down:
       return _contiguous(feed.read(self._source, region, _no_initial))
-    # In its wider type, all of it at once would take twice the room or more.
+    # Reading all of it in the stored dtype would take twice the memory or more.
     result = np.empty(_regions.extent(region), feed.leaf.data_dtype)
     axis = next(n for n, length in enumerate(result.shape) if length > 1)
     ends = np.linspace(region[axis].start, region[axis].stop, 5, dtype=int)
@@ -68,7 +70,7 @@ class View(_source.Source):
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
-  """Copies a transposed matrix in strips, which stay in the CPU's cache."""
+  """Makes a transposed matrix contiguous, in strips that fit the CPU cache."""
   if array.flags.c_contiguous or array.ndim != 2:
     return array
   result = np.empty(array.shape, array.dtype)
@@ -86,7 +88,7 @@ def view(
   weight_map: _table.WeightMap,
   dtype: np.dtype | None = None,
 ) -> _source.Source:
-  """A foreign checkpoint under our names and in our shapes.
+  """Returns a foreign checkpoint as it looks with our names and shapes.
 
   There is no target to solve sizes from, so a rule that splits an axis needs
   `sizes`.
@@ -111,7 +113,7 @@ def exported(
   allow_unused: _patterns.Patterns,
   dtype: np.dtype | None,
 ) -> Feeds:
-  """The tensors that an export writes, by their foreign names."""
+  """Returns a feed for each tensor that an export writes, by stored name."""
   regexes = _patterns.compile_all(allow_unused, 'allow_unused')
   if idle := _patterns.idle(regexes, source.entries):
     raise _errors.CheckpointError(
@@ -145,7 +147,7 @@ def _everything(
   dtype: np.dtype | None,
   verb: str,
 ) -> Feeds:
-  """All that the rules make of a checkpoint, or an error with every problem."""
+  """Returns the feeds that a weight map makes, or raises with every problem."""
   feeds, problems = mapper.everything(_model_paths(source.entries))
   if problems or not feeds:
     lines = problems or ['No rule applies to anything in it.']
@@ -157,6 +159,7 @@ def _everything(
 
 
 def _reads(feeds: Feeds, dtype: np.dtype | None) -> _scales.Reads:
+  """Lists each feed's stored paths and final dtype, for `_scales.check`."""
   return [
     (x.paths, dtype if dtype and _is_cast(x.leaf) else x.leaf.dtype)
     for x in feeds.values()
@@ -164,12 +167,12 @@ def _reads(feeds: Feeds, dtype: np.dtype | None) -> _scales.Reads:
 
 
 def _is_cast(leaf: _leaves.Leaf) -> bool:
-  """Whether a `dtype` argument applies to this leaf."""
+  """Returns whether a `dtype` argument applies: the leaf is a float array."""
   return leaf.is_array and _leaves.is_float(leaf.data_dtype)
 
 
 def _model_paths(leaves: Mapping[str, _leaves.Leaf]) -> list[str]:
-  """The leaves that may not be left out in silence."""
+  """Lists the model's leaves, which an export or conversion has to include."""
   roles = _roles.Roles(leaves)
   return [
     path

@@ -17,15 +17,16 @@ from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._mapping import _feeds
 
 _MIN_BYTES = 32 << 10
-# An exchange has to be compiled, so it has to save more than this factor.
+# An exchange needs a compilation, so it is used only if it cuts the bytes read
+# by more than this factor.
 _WORTHWHILE = 1.2
 
-# For each axis of an array, the mesh axes that split it.
+# For each axis of an array, the mesh axes that it is sharded over.
 _Spec = tuple[tuple[str, ...], ...]
 
 
 def joined(regions: Iterable[_regions.Region]) -> list[_regions.Region]:
-  """The distinct regions; as one, if they form one."""
+  """Removes duplicate regions, and merges them if they tile one rectangle."""
   distinct = list({repr(x): x for x in regions}.values())
   distinct = [x for x in distinct if _regions.size(x)] or distinct[:1]
   hull = _regions.hull(distinct)
@@ -34,7 +35,7 @@ def joined(regions: Iterable[_regions.Region]) -> list[_regions.Region]:
 
 
 class Exchange:
-  """A sharding that is cheap to read, and the way from it to the wanted one.
+  """A sharding that is cheap to read into, and the reshard to the wanted one.
 
   Attributes:
     shape: The array's shape, padded so that the shares are of one size.
@@ -46,7 +47,7 @@ class Exchange:
   ):
     self._leaf, self._wanted = feed.leaf, wanted
     mesh, _ = _in_prime_factors(wanted.mesh)
-    spec = _split(feed.leaf.shape, mesh, first_axis)
+    spec = _spec_for_reading(feed.leaf.shape, mesh, first_axis)
     self.sharding = jax.NamedSharding(
       mesh, jax.P(*spec), memory_kind=wanted.memory_kind
     )
@@ -56,20 +57,20 @@ class Exchange:
   def local_regions(
     self, host: int | None = None
   ) -> dict[Any, _regions.Region]:
-    """The share of each device of a host, by default of this one."""
+    """Returns the region that each device of a host reads (default: ours)."""
     host = jax.process_index() if host is None else host
     regions = _regions_of(self.sharding, self.shape, host)
     array = _regions.entire(self._leaf.shape)
     return {d: _regions.overlap(region, array) for d, region in regions.items()}
 
   def padded(self, share: np.ndarray) -> np.ndarray:
-    """A share as raw bits, which no collective can round or normalise."""
+    """Pads a share, viewed as raw bits so that no collective can alter it."""
     shape = self.sharding.shard_shape(self.shape)
     bits = share.view(f'u{share.itemsize}')
     return np.pad(bits, [(0, n - m) for n, m in zip(shape, share.shape)])
 
   def run(self, shares: jax.Array) -> jax.Array:
-    """The array on the devices, in the wanted shards. All hosts call this."""
+    """Reshards the shares to the wanted layout. All hosts must call this."""
     mesh, factors = _in_prime_factors(self._wanted.mesh)
     sides = [(x,) if isinstance(x, str) else x or () for x in self._wanted.spec]
     spec = [tuple(f for name in side for f in factors[name]) for side in sides]
@@ -92,6 +93,7 @@ def _resharded(
   dtype: np.dtype,
   sharding: jax.NamedSharding,
 ) -> jax.Array:
+  """Removes the padding, reshards, and views the raw bits as `dtype`."""
   bits = jax.lax.with_sharding_constraint(
     bits[_regions.entire(shape)], sharding
   )
@@ -101,7 +103,7 @@ def _resharded(
 def choose(
   feed: _feeds.Feed, wanted: Any, source: _source.Source
 ) -> Exchange | None:
-  """The exchange that saves the most reading, if any is worth its while.
+  """Returns the exchange that saves the most reading, or `None` if none pays.
 
   All hosts get the same answer, since each judges by the first one's reads.
   """
@@ -136,7 +138,7 @@ def choose(
 
 
 def _has_raw_bits(dtype: np.dtype) -> bool:
-  """Whether JAX can view an unsigned integer as this type, and hold it."""
+  """Returns whether JAX can hold `dtype` and bitcast unsigned ints to it."""
   held = jax.dtypes.canonicalize_dtype(dtype) == dtype
   return held and dtype.kind != 'c' and jax.dtypes.itemsize_bits(dtype) >= 8
 
@@ -150,6 +152,7 @@ def _host_count(mesh: jax.sharding.Mesh) -> int:
 def _regions_of(
   sharding: jax.NamedSharding, shape: tuple[int, ...], host: int
 ) -> dict[Any, _regions.Region]:
+  """Returns the region of an array that each device of a host holds."""
   indices: Any = sharding.devices_indices_map(shape)
   return {
     device: _regions.bounded(index, shape)
@@ -162,9 +165,11 @@ def _regions_of(
 def _in_prime_factors(
   mesh: jax.sharding.Mesh,
 ) -> tuple[jax.sharding.Mesh, dict[str, list[str]]]:
-  """The mesh with an axis for each prime factor, and those of each old axis.
+  """Reshapes a mesh so that it has one axis for each prime factor of its size.
 
-  On it, both shardings can be written, so XLA finds a direct way between them.
+  Returns the new mesh, and the new axes that each old axis became. Both the
+  shares' sharding and the wanted one can be written on it, which lets XLA
+  reshard directly between them.
   """
   sizes: dict[str, int] = {}
   factors: dict[str, list[str]] = {}
@@ -179,15 +184,15 @@ def _in_prime_factors(
   return jax.sharding.Mesh(devices, tuple(sizes), axis_types=auto), factors
 
 
-def _split(
+def _spec_for_reading(
   shape: Sequence[int], mesh: jax.sharding.Mesh, first_axis: int
 ) -> _Spec:
-  """Splits `first_axis` as far as it goes, and then the others in order."""
+  """Shards `first_axis` over as many mesh axes as fit, and then other axes."""
   lengths = list(shape)
   spec: list[tuple[str, ...]] = [()] * len(shape)
   for name, prime in mesh.shape.items():
     for axis in (first_axis, *range(len(shape))):
-      # An uneven split is padded, which must not add much.
+      # An uneven shard is padded, so allow that only on a long axis.
       if lengths[axis] % prime == 0 or lengths[axis] >= 16 * prime:
         lengths[axis] = -(-lengths[axis] // prime)
         spec[axis] += (name,)

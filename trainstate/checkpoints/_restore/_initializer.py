@@ -1,4 +1,4 @@
-"""A state that stays abstract until some of it is asked for."""
+"""Traces `make_state`, so that a restore initialises only what it lacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 import contextlib
@@ -24,7 +24,7 @@ _RunSome = Callable[[Mapping[int, Any]], dict[int, jax.Array]]
 
 
 class Initializer:
-  """`make_state(*args)`, of which a restore needs the form and a few leaves.
+  """Gives the abstract result of `make_state`, and real leaves on demand.
 
   It is traced once. The trace gives the abstract state, and later computes the
   leaves that the checkpoint does not fill. Where a trace cannot show how the
@@ -43,12 +43,13 @@ class Initializer:
     if partitioner is not None:
       self._make, self._arrays = _with_only_arrays(make_state, args)
     self._partitioner = partitioner
-    self._made: list[PyTree] = []  # The real state, until it is handed on.
+    # The real state, until `everything` returns it.
+    self._made: list[PyTree] = []
     self._run_some: _RunSome | None = None
 
   @functools.cached_property
   def target(self) -> PyTree:
-    """The state with abstract arrays, sharded as the real ones would be."""
+    """Returns the state with abstract arrays that have the real shardings."""
     if self._partitioner is None:
       traced = _trace_unpartitioned(self._make)
     else:
@@ -65,7 +66,7 @@ class Initializer:
     return self.target
 
   def everything(self) -> PyTree:
-    """The real state."""
+    """Returns the fully initialised state."""
     if self._made:
       return self._made.pop()
     if self._partitioner is None:
@@ -75,7 +76,7 @@ class Initializer:
     return self._partitioner.init(self._make, *self._arrays)
 
   def all_but(self, paths: set[str]) -> PyTree:
-    """The target with every leaf real, except those at `paths`."""
+    """Returns the state with every leaf initialised except those at `paths`."""
     entries = _serialization.FlatTree(self.target).entries
     skipped = {id(entries[path].value) for path in paths}
     leaves, unflatten = _nnx.flatten(self.target)
@@ -92,6 +93,7 @@ class Initializer:
   def _trace_partitioned(
     self, partitioner: partitioning.BasePartitioner
   ) -> tuple[PyTree, _RunSome] | None:
+    """Traces the partitioner's init. Returns `None` if the state has refs."""
     refs: list[bool] = []
 
     def make(*arrays: Any) -> PyTree:
@@ -108,7 +110,7 @@ class Initializer:
 def _with_only_arrays(
   make_state: Callable[..., PyTree], args: Sequence[Any]
 ) -> tuple[Callable[..., PyTree], list[Any]]:
-  """Returns `make_state` as a function of the arrays in `args`, and those.
+  """Splits `args` into its arrays, and a `make_state` that takes only those.
 
   A partitioner traces only these. Widths, names and configs stay as they are.
   """
@@ -135,7 +137,10 @@ def _is_array(x: Any) -> bool:
 def _trace_unpartitioned(
   make_state: Callable[[], PyTree],
 ) -> tuple[PyTree, _RunSome] | None:
-  """Traces a function, unless only running it shows where its arrays are."""
+  """Traces `make_state`, and returns its abstract result and a way to run it.
+
+  Returns `None` if tracing fails, or cannot show how the arrays are sharded.
+  """
   mesh = _shardings.mesh_in_force()
   if mesh is not None and not mesh.are_all_axes_explicit:
     return None
@@ -149,7 +154,7 @@ def _trace_unpartitioned(
     if not all(map(_is_plain, jax.tree.leaves(state))):
       return []
     leaves, unflatten = _nnx.flatten(state)
-    target[:] = [(unflatten, [_outlive_trace(x, mesh) for x in leaves])]
+    target[:] = [(unflatten, [_without_tracer(x, mesh) for x in leaves])]
     traced = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)]
     positions.update({i: n for n, i in enumerate(traced)})
     return [leaves[i] for i in traced]
@@ -158,7 +163,8 @@ def _trace_unpartitioned(
     made = trace.run({positions[i]: None for i in shardings})
     return {i: made[positions[i]] for i in shardings}
 
-  # What cannot be traced may still run, and if not, running it says why.
+  # A function that cannot be traced may still run. If it does not, running it
+  # raises the more useful error.
   with contextlib.suppress(Exception):
     trace = _init.Trace(tracers, (), mesh)
     if target and _stays_on(mesh, trace.jaxpr):
@@ -171,7 +177,8 @@ def _is_plain(x: Any) -> bool:
   return isinstance(x, _PLAIN) and not _nnx.is_ref(x)
 
 
-def _outlive_trace(x: Any, mesh: _shardings.AnyMesh | None) -> Any:
+def _without_tracer(x: Any, mesh: _shardings.AnyMesh | None) -> Any:
+  """Replaces a tracer by a `ShapeDtypeStruct`, which can outlive the trace."""
   if not isinstance(x, jax.core.Tracer):
     return x
   kind = jax.typeof(x)
@@ -182,7 +189,10 @@ def _outlive_trace(x: Any, mesh: _shardings.AnyMesh | None) -> Any:
 
 
 def _stays_on(mesh: _shardings.AnyMesh | None, closed: Any) -> bool:
-  """Whether a traced function keeps to this Explicit mesh, or else to none."""
+  """Returns whether a jaxpr places arrays only on the given Explicit mesh.
+
+  If `mesh` is `None`, it returns whether the jaxpr places no array at all.
+  """
 
   def is_there(where: Any) -> bool:
     if getattr(where, 'memory_kind', None) not in (None, 'device'):
@@ -192,14 +202,14 @@ def _stays_on(mesh: _shardings.AnyMesh | None, closed: Any) -> bool:
 
   given = [_targets.sharding_of(x) for x in closed.consts]
   return all(is_there(x) for x in given if x is not None) and all(
-    # No type shows the `out_shardings` of a jit.
+    # A jit's `out_shardings` do not appear in its results' types.
     primitive != 'jit' and is_there(where)
     for primitive, where in _placements.destinations(closed.jaxpr)
   )
 
 
 def _abstracted(state: PyTree, chosen: Callable[[int], bool]) -> PyTree:
-  """`state` without the data of the chosen arrays."""
+  """Replaces the arrays at the chosen leaf indices by `ShapeDtypeStruct`s."""
 
   def abstract(x: jax.Array) -> jax.ShapeDtypeStruct:
     sharding, weak = _targets.sharding_of(x), jax.typeof(x).weak_type

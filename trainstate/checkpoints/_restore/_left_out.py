@@ -22,7 +22,11 @@ def differing(
   flat: _serialization.FlatTree,
   group: _hosts.Group,
 ) -> list[str]:
-  """Lists the kept leaves that differ from what the save left out there."""
+  """Lists the leaves whose values differ from those that `select` left out.
+
+  It compares the fingerprints that a partial save recorded with those of the
+  target's leaves that this restore keeps.
+  """
   if not source.left_out:
     return []
   known = dict(source.left_out)
@@ -46,7 +50,7 @@ def differing(
 
 
 def _after_jit(x: Any) -> str | None:
-  """Fingerprints a 64-bit NumPy value as the 32-bit array that a step makes."""
+  """Fingerprints a 64-bit NumPy value as jit would see it, cast to 32 bits."""
   if isinstance(x, jax.Array):
     return None
   dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder('='))

@@ -1,4 +1,4 @@
-"""Reads planned arrays, each process its own part, and puts them on devices."""
+"""Reads each process's part of the planned arrays, and puts it on devices."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ _Transfer = tuple[np.ndarray, Any]
 
 
 class Job:
-  """One value to read, and the form that it should take.
+  """The work of reading one leaf, and giving it the target's type and sharding.
 
   Attributes:
     feed: Gives the value's data.
@@ -61,11 +61,11 @@ class Job:
 
   @property
   def is_plain(self) -> bool:
-    """Whether it reads all of one stored value, and changes nothing."""
+    """Returns whether the job reads one whole stored value, unchanged."""
     return type(self.feed) is _feeds.Feed and self.regions == [self._whole]
 
   def share_reading(self, source: _source.Source) -> None:
-    """Reads only this host's share, if the hosts then read less together."""
+    """Switches to reading a share of the array, if hosts then read less."""
     if self._leaf.kind == 'array' and not self.feed.needs_initial:
       self.exchange = _exchange.choose(self.feed, self._sharding, source)
     if self.exchange is not None:
@@ -115,14 +115,14 @@ class Job:
     )
 
   def on_host(self, arrays: list[np.ndarray]) -> Any:
-    """Returns the value, if it has no `transfers`."""
+    """Builds the restored value of a leaf that stays on the host."""
     kind, stored = self._leaf.kind, self.feed.leaf
     if kind == 'python':
       return stored.value if stored.kind == 'python' else arrays[0].item()
     return arrays[0][()] if kind == 'numpy_scalar' else owned(arrays[0])
 
   def on_devices(self, shards: list[jax.Array]) -> jax.Array:
-    """Returns the value, from the results of its `transfers`."""
+    """Builds the restored array from the shards that were put on devices."""
     if self.exchange is not None:
       return jax.make_array_from_single_device_arrays(
         self.exchange.shape,
@@ -144,7 +144,7 @@ class Job:
     return _weakly_typed(result) if self.feed.leaf.weak else result
 
   def after_exchange(self, shares: jax.Array) -> jax.Array:
-    """The value, from what `on_devices` gave on every process."""
+    """Exchanges the shares that the hosts read, and returns the final array."""
     assert self.exchange is not None
     sharding: Any = self._sharding
     shards = [
@@ -168,14 +168,14 @@ def _on_device(device: Any, memory_kind: str | None) -> Any:
 def _local_parts(
   sharding: Any, shape: tuple[int, ...], data_shape: tuple[int, ...]
 ) -> tuple[dict[Any, _regions.Region], list[_regions.Region]]:
-  """Each local device's region, and the regions to read."""
+  """Returns each local device's region, and the merged regions to read."""
   indices = sharding.addressable_devices_indices_map(shape)
   regions = {d: _regions.bounded(x, data_shape) for d, x in indices.items()}
   return regions, _exchange.joined(regions.values())
 
 
 def _weakly_typed(array: Any) -> jax.Array:
-  """The same buffers, promoting as they did when they were saved.
+  """Marks an array as weakly typed, as it was when saved, without a copy.
 
   A weak float32 times a bfloat16 is a bfloat16, so the flag changes a run's
   numbers. No public function of JAX sets it on existing data.
@@ -209,7 +209,7 @@ def _put(transfers: Sequence[_Transfer]) -> list[jax.Array]:
 
 
 def _unaligned(array: np.ndarray) -> np.ndarray:
-  """Returns a copy whose address is 8 bytes past that of a new allocation."""
+  """Copies an array to an unaligned address, so that JAX cannot alias it."""
   return np.ndarray(array.shape, array.dtype, bytes(8) + array.tobytes(), 8)
 
 
@@ -218,14 +218,14 @@ def _on_cpu(array: Any) -> bool:
 
 
 def owned(array: np.ndarray) -> np.ndarray:
-  """An array that the caller may change."""
+  """Returns the array if it is writable, and otherwise a writable copy."""
   return array if array.flags.writeable else array.copy()
 
 
 def run(
   source: _source.Source, jobs: Mapping[str, Job], group: _hosts.Group
 ) -> dict[str, Any]:
-  """The values, by path. Every process of the group has to call this."""
+  """Runs the jobs and returns the values by path. All hosts must call this."""
 
   values: dict[str, Any] = {}
   exchanges: dict[str, _exchange.Exchange] = {}
@@ -239,7 +239,8 @@ def run(
     plans = [(path, x.shape, x.sharding.spec) for path, x in exchanges.items()]
     return xxhash.xxh3_64_hexdigest(ascii(plans).encode())
 
-  # All hosts know that all have read before any enters a collective.
+  # This also makes sure that every host has finished reading before any enters
+  # a collective.
   if other := group.first_other(read_all):
     raise _errors.CheckpointError(
       f'Processes 0 and {other} are restoring {source.path} into different '
@@ -255,6 +256,7 @@ def run(
 def _read_all(
   source: _source.Source, jobs: Mapping[str, Job]
 ) -> dict[str, Any]:
+  """Reads all jobs in background threads, and moves the results to devices."""
   shared = _shared_reads.SharedReads(
     source, [(job.feed, x) for job in jobs.values() for x in job.regions]
   )
@@ -284,9 +286,9 @@ def _read_all(
 def _batches(
   source: _source.Source, jobs: Mapping[str, Job]
 ) -> list[tuple[int, list[str]]]:
-  """Returns the size and the paths of the jobs that are done together."""
-  # Large ones early, while there is room for their host copies. Those from one
-  # stored array stay together, and small ones in the order of their packs.
+  """Groups small jobs into batches, and returns each batch's size and paths."""
+  # Large arrays go first, while there is room for their host copies. Jobs that
+  # read the same stored array stay together, and small ones stay in file order.
   position = {path: i for i, path in enumerate(source.entries)}
   sizes = {path: job.nbytes for path, job in jobs.items()}
   totals = collections.Counter[str]()
@@ -318,7 +320,7 @@ def _batches(
 def _finish(
   jobs: Mapping[str, Job], data: list[list[np.ndarray]], values: dict[str, Any]
 ) -> list[jax.Array]:
-  """Adds the jobs' results to `values`, and returns the new device arrays."""
+  """Puts a batch on devices, adds it to `values`, and returns its shards."""
   moves = {}
   for (path, job), arrays in zip(jobs.items(), data):
     if (transfers := job.transfers(arrays)) is None:

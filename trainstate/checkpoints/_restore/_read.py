@@ -1,4 +1,4 @@
-"""Picks the checkpoint that a path means, and reads it without a target."""
+"""Chooses and opens the checkpoint at a path; defines `load` and `inspect`."""
 
 from collections.abc import Callable, Container
 import functools
@@ -36,20 +36,24 @@ def _key(path: epath.Path, identity: str) -> tuple[epath.Path, str]:
 
 
 def note_damaged(source: _source.Source) -> None:
-  """Records a finding, so that retention does not count on that step."""
+  """Records that a checkpoint is damaged, so retention does not rely on it."""
   if source.identity is not None:
     _found_damaged.add(_key(source.path, source.identity))
 
 
 def was_found_damaged(path: epath.Path, identity: str) -> bool:
-  """Whether a read in this process has shown this checkpoint to be damaged."""
+  """Returns whether this process has found this checkpoint to be damaged."""
   return bool(_found_damaged) and _key(path, identity) in _found_damaged
 
 
 def _pick(
   root: epath.Path, step: float | None, failed: Container[str]
 ) -> tuple[str, int] | tuple[None, None]:
-  """The step to try next: its place below `root`, and its number."""
+  """Returns the folder name and number of the next step of a run to try.
+
+  That is `step`, or else the newest finished step that is not in `failed`. Both
+  are `None` if there is no such step.
+  """
 
   def newest(run: _steps.Run) -> tuple[str, int] | None:
     for number, folder in run.newest_first():
@@ -78,7 +82,7 @@ def with_checkpoint(
   use: Callable[[_source.Source], T],
   group: _hosts.Group | None = None,
 ) -> T:
-  """Calls `use` on the checkpoint; in a run, on the newest that is intact.
+  """Calls `use` on the checkpoint at `path`, or on a run's newest intact step.
 
   If a writer prunes or replaces it meanwhile, the result is dropped, and `use`
   is called again on what is there then.
@@ -117,7 +121,8 @@ def with_checkpoint(
         if gone and name is None and not changes:
           hosts.each(lambda: _check_no_run(root, hosts))
           raise
-        # What was there a moment ago is no reason to start afresh.
+        # A step that vanished just now must not look like an empty run, from
+        # which the caller would start afresh.
         if step is not None or (gone and name is None):
           raise _errors.ChangedError(
             f'{folder} was pruned or replaced while it was being read. Use '
@@ -128,6 +133,7 @@ def with_checkpoint(
 
 
 def _check_no_run(root: epath.Path, hosts: _hosts.Group) -> None:
+  """Raises if this process sees a run in a folder where process 0 saw none."""
   if hosts.index and _steps.latest(root) is not None:
     raise _errors.CheckpointError(
       f'{root} holds a run, where process 0 finds nothing. All processes need '
@@ -142,6 +148,7 @@ def _attempt(
   use: Callable[[_source.Source], T],
   hosts: _hosts.Group,
 ) -> T:
+  """Opens one checkpoint, calls `use` on it, and checks it was not replaced."""
   source = hosts.each(functools.partial(_detect.open_one, folder))
   if listed_as is not None and (
     source.step is None or not folder.name.isdigit()
@@ -160,7 +167,8 @@ def _attempt(
     hosts.each(confirm)
     note_damaged(source)
     raise
-  if source.identity is None:  # Otherwise checksums have vouched for each read.
+  # With an identity, checksums verified every read.
+  if source.identity is None:
     hosts.each(confirm)
   return result
 
@@ -170,7 +178,7 @@ def _check_same(source: _source.Source, hosts: _hosts.Group) -> None:
   if hosts.size == 1:
     return
   other = hosts.first_other(lambda: source.identity or str(source.watched))
-  if other:  # Copies on each host's own disk are other files, but will do.
+  if other:  # Each host may have its own copy, so compare contents too.
     other = hosts.first_other(lambda: source.identity or _sample(source))
   if other:
     raise _errors.CheckpointError(
@@ -181,7 +189,7 @@ def _check_same(source: _source.Source, hosts: _hosts.Group) -> None:
 
 
 def _sample(source: _source.Source) -> str:
-  """A digest of the description, and of the first values of every array."""
+  """Hashes a checkpoint's description and the first values of each array."""
   digest = xxhash.xxh3_64(repr((source.step, source.entries)).encode())
   for path, leaf in source.entries.items():
     if leaf.nbytes:
@@ -194,6 +202,7 @@ def _sample(source: _source.Source) -> str:
 def open_source(
   path: epath.PathLike, step: int | None = None
 ) -> _source.Source:
+  """Opens the checkpoint at `path`; in a run, `step` or the latest."""
   return with_checkpoint(path, step, lambda source: source)
 
 
@@ -248,6 +257,7 @@ def load(
 
 
 def state_dict(source: _source.Source, select: Any = None) -> Any:
+  """Reads the selected leaves into nested dicts of NumPy arrays."""
   leaves = {
     p: source.entries[p] for p in _patterns.select(source.entries, select)
   }

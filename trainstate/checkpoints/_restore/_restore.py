@@ -1,4 +1,4 @@
-"""Restores a checkpoint into a target: plan, then read what is planned."""
+"""Restores a checkpoint into a target: makes a plan, and carries it out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 import dataclasses
@@ -14,6 +14,7 @@ from trainstate import extras
 from trainstate import train_state
 from trainstate._state import _summary
 from trainstate._tree import _serialization
+from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live
@@ -36,7 +37,8 @@ from trainstate.checkpoints._storage import _hosts
 from trainstate.optimizers import _adafactor_slots
 
 T = TypeVar('T')
-# Given the paths whose own values are not needed, makes the target's rest real.
+# Returns the target with every leaf initialised except those at the given
+# paths.
 Materialize = Callable[[set[str]], Any]
 
 
@@ -146,7 +148,7 @@ def restore(
 
 
 def spans_hosts(target: Any) -> bool:
-  """Whether a target has an array on several hosts, which restore it together.
+  """Returns whether a target has an array that is sharded over several hosts.
 
   An array on a single host does not count, even where another host sees it,
   because its owner cannot tell that the others do.
@@ -160,7 +162,7 @@ def spans_hosts(target: Any) -> bool:
 
 
 class Restorer:
-  """A target and its rules, ready to meet a checkpoint."""
+  """Restores checkpoints into one target, with one set of options."""
 
   def __init__(
     self,
@@ -198,6 +200,7 @@ class Restorer:
     return _read.with_checkpoint(path, step, self.from_source, self.group)
 
   def from_source(self, source: _source.Source) -> Restored:
+    """Restores an open checkpoint into the target, or raises on a mismatch."""
     began = time.monotonic()
     foreign = source.format != 'trainstate'
     plan = _plan.Plan(
@@ -219,7 +222,7 @@ class Restorer:
       state = flat.rebuild(values)
       _check_result(source, state, plan)
       set_iterators()
-    for message in self._doubts(source, plan, values, changed):
+    for message in self._warnings(source, plan, values, changed):
       warnings.warn(message, stacklevel=6)  # The caller of `restore`.
     read = {path for feed in plan.feeds.values() for path in feed.paths}
     read.update(*plan.adopted.values())
@@ -239,6 +242,7 @@ class Restorer:
     plan: _plan.Plan,
     flat: _serialization.FlatTree,
   ) -> dict[str, Any]:
+    """Reads the leaves that the plan loads, and returns them by target path."""
     planned = {
       path: (feed, self._target.leaves[path], flat.entries[path].value)
       for path, feed in plan.feeds.items()
@@ -248,7 +252,7 @@ class Restorer:
       values = _place.run(source, jobs, self.group)
     else:
       values = {p: self._defer(source, *each) for p, each in planned.items()}
-    for void, paths in plan.adopted.items():
+    for empty, paths in plan.adopted.items():
       leaves = {path: source.entries[path] for path in paths}
       jobs = {
         path: _place.Job(_feeds.Feed(leaf, path), leaf, self._replicated(leaf))
@@ -260,12 +264,12 @@ class Restorer:
         (leaf, found[path] if leaf.is_value else _leaves.void_value(leaf))
         for path, leaf in leaves.items()
       ]
-      depth = len(flat.entries[void].keys)
-      values[void] = _leaves.nest(items, depth, typed=True)
+      depth = len(flat.entries[empty].keys)
+      values[empty] = _leaves.nest(items, depth, typed=True)
     return values
 
   def _replicated(self, leaf: _leaves.Leaf) -> Any:
-    """A target for a leaf that has none, on the mesh of the others."""
+    """Returns a replicated abstract array for a leaf that the target lacks."""
     meshes = [s.mesh for s in self._shardings if hasattr(s, 'mesh')]
     if not meshes or leaf.kind not in ('array', 'key'):
       return None
@@ -273,7 +277,7 @@ class Restorer:
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-  def _doubts(
+  def _warnings(
     self,
     source: _source.Source,
     plan: _plan.Plan,
@@ -284,8 +288,9 @@ class Restorer:
     if changed:
       message = (
         f'{source.path} was saved with `select`, beside other values of '
-        f'{_few(changed)} than the target has. Load the values that it was '
-        'trained with first, in the same precision, and restore it over them.'
+        f'{_trees.listing(changed, 8)} than the target has. Load the values '
+        'that it was trained with first, in the same precision, and restore it '
+        'over them.'
       )
       if self._rules.weight_map or self._rules.restacks:
         message += ' A leaf that a rule rearranges always counts as different.'
@@ -299,13 +304,14 @@ class Restorer:
     if unfilled := [p for p in plan.unfilled if p not in plan.feeds]:
       yield (
         f'{source.path} holds None, or nothing, where the target has '
-        f"{_few(unfilled)}. The target's own values are kept."
+        f"{_trees.listing(unfilled, 8)}. The target's own values are kept."
       )
     if plan.unread:
       yield (
-        f'params_only=True does not read {_few(plan.unread)}, which no state '
-        'holds. Say what you mean in `assignment_map`: a rule with the stored '
-        'path as its source reads a leaf, and one with None keeps its value.'
+        f'params_only=True does not read {_trees.listing(plan.unread, 8)}, '
+        'which no state holds. Say what you mean in `assignment_map`: a rule '
+        'with the stored path as its source reads a leaf, and one with None '
+        'keeps its value.'
       )
     yield from _slot_checks.other_optimizers(source, plan, self.flat)
     yield from _slot_checks.old_counts(source, plan, self._target, values)
@@ -313,6 +319,7 @@ class Restorer:
 
 
 def describe(flat: _serialization.FlatTree) -> _plan.Target:
+  """Collects what a plan needs to know about a target's leaves and states."""
   inference, averages, factor_rules = [], [], {}
   for keys, node in flat.nodes.items():
     if type(node) is dict:
@@ -334,22 +341,13 @@ def describe(flat: _serialization.FlatTree) -> _plan.Target:
 
 
 def refusal(source: _source.Source, plan: _plan.Plan) -> Exception:
+  """Returns the error that lists every difference that stops a restore."""
   count = max(len(plan.report.mismatched), len(plan.problems))
-  error = _errors.CheckpointError(
-    '\n'.join(
-      [
-        f'Cannot restore {source.path}: {count} difference{"s" * (count > 1)}.',
-        *[f'  {problem}' for problem in plan.problems],
-      ]
-    )
-  )
+  noun = 'differences' if count > 1 else 'difference'
+  lines = [f'Cannot restore {source.path}: {count} {noun}.', *plan.problems]
+  error = _errors.CheckpointError('\n  '.join(lines))
   error.report = plan.report
   return _errors.with_advice(error, plan.report.advice)
-
-
-def _few(paths: Sequence[str]) -> str:
-  more = f' and {len(paths) - 8} more' if len(paths) > 8 else ''
-  return ', '.join(paths[:8]) + more
 
 
 def _check_real(
@@ -358,13 +356,14 @@ def _check_real(
   kept: Iterable[str],
   grown: Sequence[str],
 ) -> None:
+  """Raises if a leaf whose own value is needed is abstract or was donated."""
   paths = [*kept, *grown]
   if abstract := [
     p for p in paths if _targets.is_abstract(flat.entries[p].value)
   ]:
     error = _errors.CheckpointError(
       f"Cannot restore {source.path}: it needs the target's own values of "
-      f'{_few(abstract)}, which are abstract or donated.'
+      f'{_trees.listing(abstract, 8)}, which are abstract or donated.'
     )
     advice = {
       'restore_or_init': 'Use `restore_or_init`, which makes just those, or '
@@ -376,7 +375,7 @@ def _check_real(
 
 
 def _check_result(source: _source.Source, state: Any, plan: _plan.Plan) -> None:
-  """Catches what the types in a target did, when they were put together."""
+  """Raises if the rebuilt state has abstract leaves, or lost stored values."""
   if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(state)):
     leaves = jax.tree.leaves_with_path(state)
     where = next(path for path, x in leaves if _targets.is_abstract(x))
@@ -387,10 +386,10 @@ def _check_result(source: _source.Source, state: Any, plan: _plan.Plan) -> None:
     )
   if plan.adopted:
     entries = _serialization.FlatTree(state).entries
-    for void, paths in plan.adopted.items():
+    for empty, paths in plan.adopted.items():
       if not all(path in entries for path in paths):
         raise _errors.CheckpointError(
-          f'Cannot restore {source.path}: the type that holds `{void}` did not '
-          'take the stored values. Give the target a value there, which may be '
-          'abstract.'
+          f'Cannot restore {source.path}: the type that holds `{empty}` did '
+          'not take the stored values. Give the target a value there, which '
+          'may be abstract.'
         )

@@ -91,8 +91,8 @@ def restore_or_init(
   @functools.cache  # Nothing is traced until a checkpoint has been found.
   def restorer(is_partial: bool) -> _restore.Restorer:
     try:
-      # The parameters that a save left out need the very bits of the first
-      # start, and a compiled trace may round otherwise.
+      # The parameters that a save left out must match those of the first run
+      # bit for bit, and a compiled trace may round differently.
       target = initializer.make_now() if is_partial else initializer.target
     except _errors.CheckpointError as error:
       # `make_state` read another checkpoint, whose damage or absence must not

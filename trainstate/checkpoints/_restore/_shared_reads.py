@@ -16,7 +16,7 @@ _TOLERATED = 1.05
 
 @dataclasses.dataclass
 class _Shared:
-  """A region that is kept from the first of its readers to the last."""
+  """A stored region that is cached until its last reader has used it."""
 
   region: _regions.Region
   readers: int
@@ -25,9 +25,10 @@ class _Shared:
 
 
 class SharedReads(_source.Source):
-  """A source that has been told all the reads that it is going to get.
+  """A source that merges overlapping reads, which it is told of in advance.
 
-  The layers of a stack along an inner axis, say, lie in the same blocks.
+  For example, layers stacked along an inner axis share blocks of storage, and
+  reading them one at a time would fetch each block many times.
   """
 
   def __init__(

@@ -1,4 +1,4 @@
-"""Keeps a restored state's slots in line with its parameters and counts."""
+"""Checks that restored slots are consistent with parameters and step counts."""
 
 from collections.abc import Iterator, Mapping
 import math
@@ -51,7 +51,7 @@ def _initialized(
   flat: _serialization.FlatTree,
   values: Mapping[str, Any],
 ) -> dict[str, Any]:
-  """Returns some slots as a new optimizer would have them."""
+  """Runs the optimizer's init on the restored parameters, for some slots."""
 
   def restored(names: _trees.Names, _: Any) -> Any:
     path = state.param_paths[names]
@@ -76,7 +76,7 @@ def old_counts(
   target: _plan.Target,
   values: Mapping[str, Any],
 ) -> Iterator[str]:
-  """Yields a warning if new moments meet a count that has already moved on."""
+  """Yields a warning if zeroed moments are used with a restored step count."""
 
   def is_new(path: str | None) -> bool:
     feed = plan.feeds.get(path or '')
@@ -106,17 +106,18 @@ def old_counts(
           found.append(param)
   if found:
     yield (
-      f'{_few(found)} will train with new moments beside the old step count in '
-      f'{source.path}. The optimizer no longer corrects for their start at '
-      'zero, so their first steps can be several times too large. Warm the '
-      'learning rate up again, or start a new optimizer with params_only=True.'
+      f'{_first_of(found)} will train with new moments beside the old step '
+      f'count in {source.path}. The optimizer no longer corrects for their '
+      'start at zero, so their first steps can be several times too large. '
+      'Warm the learning rate up again, or start a new optimizer with '
+      'params_only=True.'
     )
 
 
 def training_weights(
   source: _source.Source, plan: _plan.Plan, target: _plan.Target
 ) -> Iterator[str]:
-  """Yields a warning if a mere model gets schedule-free training weights."""
+  """Yields a warning if a model gets schedule-free's non-evaluation weights."""
   if plan.loads_slots or isinstance(source, _evaluation.Evaluated):
     return
   slots = _evaluation.stored_slots(source)
@@ -124,14 +125,14 @@ def training_weights(
   found = [y for y, (z, _) in slots.items() if y in read and z not in read]
   if found and not target.slots.states:
     yield (
-      f'{source.path} holds {_few(found)} as a schedule-free optimizer trains '
-      'them, and those are not the weights to evaluate. For these, restore the '
-      'training state and call `for_inference()`, or restore the result of '
-      '`convert` with params_only=True.'
+      f'{source.path} holds {_first_of(found)} as a schedule-free optimizer '
+      'trains them, and those are not the weights to evaluate. For these, '
+      'restore the training state and call `for_inference()`, or restore the '
+      'result of `convert` with params_only=True.'
     )
 
 
-def _few(paths: list[str]) -> str:
+def _first_of(paths: list[str]) -> str:
   return _trees.listing((f'`{x}`' for x in dict.fromkeys(paths)), limit=1)
 
 

@@ -1,4 +1,4 @@
-"""What a leaf of a target says about where its value should lie."""
+"""Finds the sharding that a leaf of a restore's target asks for."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def is_abstract(x: Any) -> bool:
 
 
 def sharding_of(x: Any) -> Any:
-  """Where a leaf lies, or `None` if JAX is free to move it."""
+  """Returns a leaf's sharding, or `None` if it is not committed to devices."""
   sharding: Any = getattr(x, 'sharding', None)
   if isinstance(x, jax.Array) and not x.is_deleted():
     free = len(sharding.device_set) == 1 and not x.committed
@@ -26,15 +26,16 @@ def sharding_of(x: Any) -> Any:
 
 
 def _bound(sharding: jax.sharding.NamedSharding) -> Any:
-  """A sharding over an abstract mesh, on the devices of the mesh in force."""
+  """Binds a sharding over an abstract mesh to the current mesh's devices."""
   if sharding.mesh.empty:
     return None
   if (bound := _shardings.bound(sharding)) is not None:
     return bound
   mesh, shape = _shardings.mesh_in_force(), dict(sharding.mesh.shape)
-  now = 'no mesh is' if mesh is None else f'the mesh {dict(mesh.shape)} is'
+  now = 'not set' if mesh is None else dict(mesh.shape)
   raise _errors.CheckpointError(
     f'The target is sharded over an abstract mesh {shape}, which has no '
-    f'devices, and {now} in force. Restore under `jax.set_mesh` with a mesh of '
-    "that shape, or use a partitioner's `abstract_init`, or `checkpoints.load`."
+    f'devices, and the current mesh is {now}. Restore under `jax.set_mesh` '
+    "with a mesh of that shape, or use a partitioner's `abstract_init`, or "
+    '`checkpoints.load`.'
   )

@@ -66,9 +66,8 @@ def average(
     iterator = given.pop('iterator', None)
     rules = _rules.Rules(**given)
     restorer = _restore.Restorer(target, rules, iterator, group=group)
-    mean = Mean(
-      open_all(paths, group), widened=_roles.MODEL if rules.cast else ()
-    )
+    unrounded = _roles.MODEL if rules.cast else ()
+    mean = Mean(open_all(paths, group), unrounded=unrounded)
     try:
       restored = restorer.from_source(mean)
     except _errors.DamagedError:
@@ -92,12 +91,15 @@ def open_all(
 
 
 class Mean(_source.Source):
-  """The last of some checkpoints, with their mean for the model's floats."""
+  """A virtual checkpoint that averages the model's floats over several others.
+
+  All other leaves, the step and the metadata come from the last checkpoint.
+  """
 
   def __init__(
-    self, sources: Sequence[_source.Source], *, widened: Container[str]
+    self, sources: Sequence[_source.Source], *, unrounded: Container[str]
   ):
-    """Means with the roles in `widened` keep the type of their sums."""
+    """Leaves with a role in `unrounded` keep the dtype they are summed in."""
     *others, last = self._sources = sources
     super().__init__(last.path)
     self.format, self.step, self.metadata = (
@@ -127,7 +129,7 @@ class Mean(_source.Source):
     roles = _roles.Roles(last.entries)
     for path in self._averaged:
       dtypes = {source.entries[path].dtype for source in sources}
-      if roles.role(path) in widened or len(dtypes) > 1:
+      if roles.role(path) in unrounded or len(dtypes) > 1:
         self.entries[path] = dataclasses.replace(
           last.entries[path], dtype=self._sum_type(path)
         )
@@ -140,6 +142,7 @@ class Mean(_source.Source):
     }
 
   def _check_alike(self, other: _source.Source, last: _source.Source) -> None:
+    """Raises unless two checkpoints have float leaves of the same shapes."""
     for path in sorted(self._averaged | _model_floats(other)):
       theirs, ours = (_describe(x.entries.get(path)) for x in (other, last))
       if theirs != ours:
@@ -173,6 +176,7 @@ class Mean(_source.Source):
   def _warn_if_changed(
     self, path: str, region: _regions.Region, data: np.ndarray
   ) -> None:
+    """Warns if an integer parameter differs between the checkpoints."""
     for other in self._sources[:-1]:
       leaf = other.entries.get(path)
       alike = leaf and leaf.data_shape == self.entries[path].data_shape

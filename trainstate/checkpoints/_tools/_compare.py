@@ -88,6 +88,7 @@ def diff(
 def _difference(
   a: _source.Source, b: _source.Source, path: str, atol: float | None
 ) -> str | None:
+  """Describes how a leaf differs between two checkpoints, if it does."""
   one, other = a.entries[path], b.entries[path]
   if one.data_shape != other.data_shape:
     return f'shape {one.data_shape} against {other.data_shape}'

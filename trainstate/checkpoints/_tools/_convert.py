@@ -86,7 +86,7 @@ def convert(
     sources = [opened := _read.open_source(cast(epath.PathLike, source), step)]
   elif step is None:
     sources = _average.open_all(source)
-    opened = _average.Mean(sources, widened=_CAST if floats else ())
+    opened = _average.Mean(sources, unrounded=_CAST if floats else ())
   else:
     raise _errors.CheckpointError(
       '`step` picks a checkpoint of one run. Leave it out, and list the steps.'
@@ -101,7 +101,7 @@ def convert(
 
 
 class _View(_source.Source):
-  """What gets written: a checkpoint that is mapped, cut down and cast."""
+  """A checkpoint with `convert`'s weight map, filter and cast applied."""
 
   def __init__(
     self,
@@ -150,6 +150,8 @@ class _View(_source.Source):
 def _check_destination(
   path: epath.Path, sources: list[_source.Source], to: str, overwrite: bool
 ) -> None:
+  """Raises if the destination overlaps a source, or may not be overwritten."""
+
   def real(path: epath.Path) -> str:
     return f'{_storage.of(path).resolve(path)}/'
 
@@ -157,7 +159,7 @@ def _check_destination(
   for old in (real(x) for each in sources for x in (each.path, *each.watched)):
     if old.startswith(new) or new.startswith(old):
       raise _errors.CheckpointError(
-        f'{path} is, holds or lies inside the source. Write elsewhere.'
+        f'{path} is, contains or is inside the source. Write elsewhere.'
       )
   _check_name(path, to)
   if _is_taken(path) and not overwrite:
@@ -168,7 +170,7 @@ def _check_destination(
 
 
 def _check_name(file: epath.Path, to: str) -> None:
-  """Refuses a name under which readers would expect another format."""
+  """Raises if readers would take a file of this name for another format."""
   name = file.name
   other = (
     name == manifest.FILE
@@ -183,7 +185,7 @@ def _check_name(file: epath.Path, to: str) -> None:
 
 
 def _is_taken(path: epath.Path) -> bool:
-  """Whether anything is there, beside what a killed conversion has left."""
+  """Returns whether `path` holds more than a killed conversion's leftovers."""
   entry = _files.stat(path)
   if entry is None or not entry.is_folder:
     return entry is not None

@@ -111,7 +111,7 @@ def export(
 
 
 class _Shard(_weight_map.View):
-  """The tensors of one file, whose reads are counted."""
+  """The tensors of one exported file, which reports its reads as progress."""
 
   def __init__(
     self,
@@ -152,7 +152,7 @@ class _Names:
     return numbered if count > 1 else self.single
 
   def holds_weights(self, name: str) -> bool:
-    """Whether a file is one that an export under these names could write."""
+    """Returns whether a file name is this model's weights, shard or index."""
     unnumbered = re.sub(r'-\d+-of-\d+(?=\.safetensors$)', '', name)
     return name in (self.single, self.index) or unnumbered == self.single
 
@@ -182,16 +182,16 @@ class _Writer:
     self._overwrite, self._meter = overwrite, _progress.Meter(progress)
 
   def write(self, source: _source.Source, feeds: _weight_map.Feeds) -> None:
-    """Writes the shards, and then the file that makes them a model."""
+    """Writes the weight files, index and config, and deletes stale files."""
     old, index = self._old_files(source), self._names.index
     shards = self._shards(source, feeds)
     checks_first = len(shards) > 1 and not old.isdisjoint(shards)
-    self._meter.expect(
-      (1 + checks_first) * sum(x.nbytes for x in shards.values())
-    )
+    passes = 2 if checks_first else 1
+    self._meter.expect(passes * sum(x.nbytes for x in shards.values()))
     if checks_first:
-      # Several files cannot be replaced at once. Meet every error in the data
-      # while the old model is intact, and never let an index list a mix.
+      # Several files cannot be replaced atomically. So read all data once while
+      # the old model is intact, to find any error, and then delete the old
+      # index, so that it never lists a mix of old and new files.
       for shard in shards.values():
         for name in shard.entries:
           shard.check(name)
@@ -217,7 +217,7 @@ class _Writer:
     self._overwrite = True
 
   def _old_files(self, source: _source.Source) -> set[str]:
-    """The weights that the folder holds, if they may be replaced."""
+    """Returns the folder's weight files, or raises if they have to be kept."""
     entry = _files.stat(self.folder)
     if (entry and not entry.is_folder) or self.folder.suffix == _SUFFIX:
       raise _errors.CheckpointError(
@@ -244,7 +244,7 @@ class _Writer:
   def _shards(
     self, source: _source.Source, feeds: _weight_map.Feeds
   ) -> dict[str, _source.Source]:
-    """What goes into each file."""
+    """Groups the tensors into files of at most `max_shard_bytes`, by name."""
     groups: list[_weight_map.Feeds] = [{}]
     size = 0
     for name, feed in feeds.items():
@@ -261,6 +261,7 @@ class _Writer:
 
 
 def _index(shards: Mapping[str, _source.Source]) -> bytes:
+  """Returns the JSON index that says which file holds each tensor."""
   files = {name: file for file, x in shards.items() for name in x.entries}
   total = sum(shard.nbytes for shard in shards.values())
   return _json({'metadata': {'total_size': total}, 'weight_map': files})

@@ -1,4 +1,4 @@
-"""A live tree as a checkpoint, whose regions are fetched as they are read."""
+"""Presents a tree of live arrays as a checkpoint, gathered as it is read."""
 
 from collections.abc import Callable
 import functools
@@ -26,21 +26,21 @@ def on_first_host(
   use: Callable[[_source.Source], None],
   group: _hosts.Group,
 ) -> None:
-  """Calls `use` on the first host. The others join in the gathers it needs."""
+  """Calls `use` on host 0 with the tree, while other hosts help gather it."""
   with _errors.translated('read', 'the state'):
     source = _LiveSource(tree, group)
   if group.index == 0:
     use(source)
     group.lead(lambda: None)
     return
-  # Only the first host's answer counts, which is its next read or the end.
+  # `lead` returns host 0's value: its next read, or None when it is done.
   while request := group.lead(list[Any]):
     path, spans = request
     source.fetch(path, tuple(slice(*span) for span in spans))
 
 
 class _LiveSource(_source.Source):
-  """Announces each read of an array that other hosts hold part of."""
+  """A source over live arrays, which tells other hosts what to help gather."""
 
   def __init__(self, tree: _types.PyTree, group: _hosts.Group):
     super().__init__(epath.Path('the state'))
@@ -61,7 +61,7 @@ class _LiveSource(_source.Source):
     return self.fetch(path, region)
 
   def fetch(self, path: str, region: _regions.Region) -> np.ndarray:
-    """A region on the host. All hosts that hold part of it must call this."""
+    """Copies a region to the host. All hosts with a shard must call this."""
     value = self._values[path]
     if not isinstance(value, jax.Array):
       return np.asarray(value, self.entries[path].dtype)[region]
@@ -79,7 +79,7 @@ class _LiveSource(_source.Source):
 
 
 def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
-  """Cuts the region out on the devices.
+  """Slices a region out of an array on the devices, and copies it to the host.
 
   Reading the array itself would bring all of it to the host, and JAX would keep
   that copy for as long as the array lives.
@@ -102,7 +102,7 @@ def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
 
 @functools.lru_cache(8)
 def _slicer(mesh: jax.sharding.Mesh | None) -> Callable[..., jax.Array]:
-  """Takes its offsets as data, so that all layers share one compilation."""
+  """Returns a jitted slice with dynamic offsets, which compiles only once."""
   if mesh is None:
     return jax.jit(jax.lax.dynamic_slice, static_argnums=2)
   replicated = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())

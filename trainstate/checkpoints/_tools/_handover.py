@@ -35,7 +35,7 @@ def to_stored(
   dtype: jax.typing.DTypeLike | None,
   allow_unused: _patterns.Patterns,
 ) -> dict[str, jax.Array]:
-  """See `WeightMap.to_stored`."""
+  """Implements `WeightMap.to_stored`, which documents the arguments."""
   source = _source.Source(epath.Path('the state'))
   with _errors.translated('read', source.path):
     flat = _serialization.FlatTree(_evaluation.of_tree(state))
@@ -49,7 +49,7 @@ def to_stored(
 def from_stored(
   table: _table.WeightMap, tensors: Any, state: Any, **options: Any
 ) -> Any:
-  """See `WeightMap.from_stored`. The options are those of `restore`."""
+  """Implements `WeightMap.from_stored`. `options` are those of `restore`."""
   if not isinstance(tensors, Mapping):
     raise _errors.CheckpointError(
       f'`tensors` is a {type(tensors).__name__}. Pass a dict from stored names '
@@ -86,6 +86,7 @@ def _compute(
   entries: Mapping[str, _serialization.Entry],
   shardings: Mapping[str, Any],
 ) -> dict[str, jax.Array]:
+  """Computes all feeds from the given arrays in one jitted call."""
   paths = {path for feed in feeds.values() for path in feed.paths}
   arrays = {path: _data(path, entries[path].value) for path in sorted(paths)}
   results = []
@@ -102,7 +103,7 @@ def _has_no_data(x: Any) -> bool:
 
 
 def _data(path: str, x: Any) -> Any:
-  """What a file would hold of a leaf: for PRNG keys, their integers."""
+  """Returns a leaf's array, or for PRNG keys their raw integers."""
   if _has_no_data(x):
     raise _errors.CheckpointError(
       f'`{path}` is abstract or was donated, and has no data. Pass real '
@@ -123,7 +124,7 @@ def _check_dtype(name: str, dtype: Any) -> None:
 
 
 def _like(data: jax.Array, like: Any) -> jax.Array:
-  """A result with the key type and the sharding of the target's leaf."""
+  """Gives a result the PRNG key type and the sharding of the target's leaf."""
   if _trees.is_key(like):
     data = _trees.wrap_key_data(data, like.dtype)
   is_traced = isinstance(like, jax.core.Tracer)

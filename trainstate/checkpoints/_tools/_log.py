@@ -59,6 +59,7 @@ class PytreeLog:
     self._appending: _File | _Folder | None = None
 
   def _find(self) -> '_File | _Folder':
+    """Returns the file or folder implementation that fits the log's path."""
     entry = _files.stat(self._path)
     is_folder = entry.is_folder if entry else not _files.is_local(self._path)
     return (_Folder if is_folder else _File)(self._path)
@@ -113,7 +114,7 @@ class PytreeLog:
 
 
 class _File:
-  """A log in one file."""
+  """A `PytreeLog` that is stored as one file."""
 
   def __init__(self, path: epath.Path):
     self._path, self._storage = path, _storage.of(path)
@@ -121,6 +122,7 @@ class _File:
 
   @contextlib.contextmanager
   def _open(self, mode: str) -> Iterator[IO[bytes]]:
+    """Opens the file. In a bucket it edits a copy, and uploads any change."""
     if _files.is_local(self._path):
       with open(self._path, mode) as file:
         yield file
@@ -159,10 +161,10 @@ class _File:
 
 
 class _Folder:
-  """Logs of one record each, numbered from 0.
+  """A `PytreeLog` that is stored as one file for each record, numbered from 0.
 
-  An empty file `<number>.cut` says that those from that number on are being
-  deleted, and no longer count.
+  An empty file `<number>.cut` marks a truncation in progress: the records from
+  that number on are being deleted, and no longer count.
   """
 
   def __init__(self, path: epath.Path):
@@ -173,7 +175,7 @@ class _Folder:
     return self._path / f'{number:012}{suffix}'
 
   def _list(self) -> tuple[int, list[int], list[int]]:
-    """The count of records, the numbers beyond it, and those of the cuts."""
+    """Returns the record count, truncated record numbers, and cut markers."""
     parts: list[int] = []
     cuts: list[int] = []
     for name in _files.children(self._path):
@@ -185,7 +187,7 @@ class _Folder:
     return count, [number for number in parts if number >= count], cuts
 
   def _settle(self) -> int:
-    """Completes any cut, and returns the count of records."""
+    """Finishes any pending truncation, and returns the number of records."""
     count, beyond, cuts = self._list()
     marks = [self._part(number, '.cut') for number in cuts]
     for files in (list(map(self._part, beyond)), marks):
@@ -237,7 +239,7 @@ def _not_a_log(path: epath.Path) -> _errors.CheckpointError:
 def _scan(
   file: IO[bytes], path: epath.Path
 ) -> Iterator[tuple[int, bytes, int]]:
-  """Yields each complete record's step, body and end."""
+  """Yields the step, body and end offset of each complete record in a file."""
   size = file.seek(0, os.SEEK_END)
   file.seek(0)
   if not _MAGIC.startswith(file.read(len(_MAGIC))):

@@ -1,4 +1,4 @@
-"""Counts the bytes that a tool has dealt with."""
+"""Reports how many bytes a tool has processed."""
 
 from collections.abc import Callable
 import threading
@@ -8,14 +8,14 @@ Progress = Callable[[int, int], None]
 
 
 class Meter:
-  """Reports to a `Progress`, if there is one, from one thread at a time."""
+  """Counts bytes, and calls `progress` from one thread at a time."""
 
   def __init__(self, progress: Progress | None):
     self._progress, self._lock = progress, threading.Lock()
     self._done = self._total = 0
 
   def expect(self, remaining: int) -> None:
-    """Says how many bytes are still to come."""
+    """Sets the total to the bytes done so far plus `remaining`."""
     self._total = self._done + remaining
     self.advance(0)
 

@@ -33,7 +33,7 @@ class Verdict:
       `unreachable`, if the storage failed; or `unsupported`, if this process
       cannot interpret it. The last three say nothing about its bytes.
     format: As in `CheckpointInfo`, or `None` if it could not be opened. Only
-      `trainstate` has checksums; in the others, intact means that all reads.
+      `trainstate` has checksums; in the others, intact means all is readable.
     problems: A message for each thing that is wrong.
   """
 
@@ -87,7 +87,7 @@ def verify(
 
 
 def _judge(path: epath.Path, meter: _progress.Meter, left: int) -> Verdict:
-  """Checks a checkpoint, which is the first of `left` that remain."""
+  """Verifies one checkpoint. `left` counts those to go, for `progress`."""
   try:
     source = _detect.open_one(path)
   except _errors.CheckpointError as error:
@@ -110,7 +110,7 @@ def _judge(path: epath.Path, meter: _progress.Meter, left: int) -> Verdict:
 def _faults(
   source: _source.Source, meter: _progress.Meter
 ) -> list[_errors.CheckpointError]:
-  """Finds what is wrong in a checkpoint, until the storage first fails."""
+  """Reads every array and returns the errors. It stops if the storage fails."""
 
   def check(path: str) -> _errors.CheckpointError | None:
     try:
@@ -135,6 +135,7 @@ def _faults(
 
 
 def _status(error: _errors.CheckpointError) -> Status:
+  """Returns the status of a `Verdict` that an error stands for."""
   if isinstance(error, _errors.DamagedError):
     return 'damaged'
   if isinstance(error, _errors.ChangedError | _errors.NothingThereError):
