@@ -371,7 +371,7 @@ def _shardings_of(params: PyTree, axes: _multi.ParamAxes) -> tuple[Any, Any]:
   def spec(names: _trees.Names) -> Any:
     own, named = shown[names], axes.get(names)
     found = typed.get(names, own and own.spec)
-    if _shardings.is_split(found) or named is None or mesh.empty:
+    if _shardings.is_sharded(found) or named is None or mesh.empty:
       return found
     return named.on_mesh(mesh, jnp.ndim(leaves[names]))
 

@@ -190,7 +190,8 @@ class Init:
     trace, types = self._trace, self._trace.jaxpr.out_avals
     mesh: Any = trace.mesh
     if mesh.explicit_axes and any(
-      _shardings.split_of(types[i]) is None and not sharding.is_fully_replicated
+      _shardings.unless_replicated(types[i]) is None
+      and not sharding.is_fully_replicated
       for i, sharding in shardings.items()
     ):
       # On Explicit axes, an array whose type is replicated would be computed

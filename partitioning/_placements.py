@@ -77,7 +77,7 @@ def of_results(
   closed: core.ClosedJaxpr, args: Sequence[Any]
 ) -> list[Placement]:
   """Returns the placement of each result of a jaxpr, when called on `args`."""
-  given = [_shardings.split_of(x) for x in (*closed.consts, *args)]
+  given = [_shardings.unless_replicated(x) for x in (*closed.consts, *args)]
   return _follow(closed.jaxpr, given)
 
 
@@ -149,7 +149,7 @@ def _inherited(
   sharded = [
     (x, _shape(variable))
     for x, variable in zip(operands, equation.invars)
-    if x is Unknown.DERIVED or (x and _shardings.is_split(x.spec))  # type: ignore[union-attr]
+    if x is Unknown.DERIVED or (x and _shardings.is_sharded(x.spec))  # type: ignore[union-attr]
   ]
   if not sharded or not _shape(result):
     return None
@@ -169,9 +169,9 @@ def _with_type(placement: Placement, aval: Any) -> Placement:
   if typed is not None and typed.mesh.are_all_axes_explicit:
     if isinstance(placement, NamedSharding):
       return placement.update(spec=typed.spec)  # This keeps its memory kind.
-    return _shardings.split_of(aval)
+    return _shardings.unless_replicated(aval)
   if not isinstance(placement, NamedSharding):
-    return _shardings.split_of(aval) or placement
+    return _shardings.unless_replicated(aval) or placement
   explicit = _shardings.entries(typed.spec if typed else None, aval.ndim)
   dims = [
     own + tuple(axis for axis in asked if axis not in own)

@@ -135,7 +135,7 @@ class Resolver:
 
   def _existing_spec(self, leaf: Any) -> PartitionSpec | None:
     """Returns a leaf's spec if it is sharded over a mesh of this shape."""
-    sharding = _shardings.split_of(leaf)
+    sharding = _shardings.unless_replicated(leaf)
     if sharding is None or dict(sharding.mesh.shape) != self._sizes:
       return None
     return sharding.spec

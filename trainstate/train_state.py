@@ -1,4 +1,4 @@
-"""The training state: parameters, optimizer slots and all that goes along."""
+"""The training state: parameters, optimizer slots, mutables and extras."""
 
 import abc
 from collections.abc import Mapping
@@ -56,8 +56,8 @@ class TrainState(_Members, abc.ABC):
   """What trainers, partitioners and checkpoints expect of a state.
 
   A subclass extends `FlaxOptimTrainState`: its annotations become fields, which
-  its `create` takes by name. That is unless it holds the values in its own way,
-  with its own `params`, `step`, `__init__` or dataclass base, or is abstract.
+  its `create` takes by name. A subclass that is abstract, or has its own
+  `params`, `step`, `__init__` or dataclass base, inherits only the interface.
 
   `isinstance` accepts any class that has these methods, whether or not it
   derives from this one.
@@ -199,7 +199,7 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
       optimizer_def = _gradients.restricted(
         optimizer_def, wrt, read.params, model_variables
       )
-    optimizer_def = _logical_axes.given_to(optimizer_def, read)
+    optimizer_def = _logical_axes.pass_to_optimizer(optimizer_def, read)
     params = _shardings.on_devices(read.params)
     return cls._of_model(
       _nnx_masks.create(optimizer_def, params, model_variables),
@@ -395,6 +395,7 @@ class InferenceState(TrainState, _base.StateBase):
 
 
 def _for_inference(state: _base.StateBase, params: PyTree) -> InferenceState:
+  """Returns an `InferenceState` with `params` and the state's mutables."""
   params = _static.inserted(params, state._static_params)
   return InferenceState(
     state.step,

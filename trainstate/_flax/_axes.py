@@ -41,7 +41,7 @@ class Axes(flax_partitioning.AxisMetadata):
   Attributes:
     ruled: `names` after the variable's own rules, if it has any.
     slots: The names of its optimizer slots, if they differ.
-    context: The rules that were in force when the state was made.
+    context: The rules that were current when the state was made.
     mesh: The mesh that the variable names, if any.
     coarse: Whether this is a part with fewer elements than the names were meant
       for, such as the scales of a quantised kernel. A mesh need not divide it.
@@ -55,16 +55,22 @@ class Axes(flax_partitioning.AxisMetadata):
 
   @property
   def spec(self) -> PartitionSpec:
+    """Returns the names as a spec, after applying the variable's own rules."""
     return PartitionSpec(*(self.names if self.ruled is None else self.ruled))
 
   @property
   def slot_spec(self) -> PartitionSpec:
+    """Returns the logical spec of the variable's optimizer slots."""
     return self.spec if self.slots is None else PartitionSpec(*self.slots)
 
   def on_mesh(
     self, mesh: _shardings.AnyMesh, rank: int
   ) -> PartitionSpec | None:
-    """The spec by Flax's own rules, or `None` if they miss a name."""
+    """Translates the names to mesh axes with Flax's logical axis rules.
+
+    Returns `None` if a name has no rule, or the names do not fit the array's
+    rank or the mesh.
+    """
     own = zip(mesh.axis_names, mesh.axis_names)
     rules: Any = [*nn.get_logical_axis_rules(), *self.context, *own]
     names: Any = tuple(self.spec)
@@ -76,7 +82,7 @@ class Axes(flax_partitioning.AxisMetadata):
     return spec if used <= set(mesh.axis_names) else None
 
   def __eq__(self, other: object) -> bool:
-    # jit compares these, and the context must not cost a compilation.
+    # `context` is left out, so that jit does not compile again if it differs.
     if not isinstance(other, flax_partitioning.AxisMetadata):
       return NotImplemented
     return all(
@@ -89,7 +95,7 @@ class Axes(flax_partitioning.AxisMetadata):
 
 
 class Box(struct.PyTreeNode, core.meta.AxisMetadata):
-  """An NNX variable's value and axes, as a Linen box."""
+  """A Linen box that holds the value and the axes of an NNX variable."""
 
   value: PyTree
   axes: Axes = _static()
@@ -115,7 +121,7 @@ def is_box(x: object) -> bool:
 
 
 def of_box(box: Any) -> Axes | None:
-  """The axes of a box, or `None` if it has no names or is no box."""
+  """Returns the axis names in a box, or `None` if it has none or is no box."""
   if isinstance(box, Box):
     return box.axes
   if _nnx.is_variable(box):
@@ -132,6 +138,7 @@ def of_box(box: Any) -> Axes | None:
 
 
 def _of_variable(variable: Any) -> Axes | None:
+  """Returns the axis names in an NNX variable's metadata, or `None`."""
   metadata = variable.get_metadata()
   # Flax 0.12.3 has the second name for it.
   names = metadata.get('out_sharding', metadata.get('sharding_names'))
@@ -158,9 +165,13 @@ def _of_variable(variable: Any) -> Axes | None:
   )
 
 
-def bound(box: Any) -> Any:
-  """An abstract box, sharded over the mesh in force as its names say."""
-  mesh = _shardings.mesh_in_force()
+def with_sharding(box: Any) -> Any:
+  """Gives the abstract array in a box the sharding that its names ask for.
+
+  The box is returned as it is if there is no current mesh, or if its array is
+  concrete or already has a sharding.
+  """
+  mesh = _shardings.current_mesh()
   if mesh is None:
     return box
   leaves, structure = jax.tree.flatten(box)
@@ -183,15 +194,15 @@ def bound(box: Any) -> Any:
 
 
 def rank_of(value: PyTree) -> int:
-  """The rank of an array, or of the largest part of a quantised one."""
+  """Returns the rank of an array, or of the largest part of a quantised one."""
   shapes = map(_trees.shape_of, jax.tree.leaves(value))
   return len(max(shapes, key=math.prod, default=()))
 
 
 def in_boxes(tree: PyTree) -> dict[_trees.Names, Axes]:
-  """The axes of each leaf of `tree` that lies in a box with names."""
+  """Returns the axis names of each leaf that is inside a box, by path."""
   found: dict[_trees.Names, Axes] = {}
-  # Most trees have none, and their few types tell that much sooner.
+  # Most trees have no boxes. Testing each type only once shows that quickly.
   kinds: dict[type, bool] = {}
 
   def stops(x: Any) -> bool:
@@ -209,7 +220,10 @@ def in_boxes(tree: PyTree) -> dict[_trees.Names, Axes]:
 
 
 def in_collection(tree: PyTree, collection: PyTree) -> dict[_trees.Names, Axes]:
-  """The axes of each leaf of `tree` that an axes collection names."""
+  """Looks up each leaf of `tree` in an axes collection such as `params_axes`.
+
+  Returns the axis names by path, for the leaves that have an entry.
+  """
 
   def is_names(x: Any) -> bool:
     return isinstance(x, flax_partitioning.AxisMetadata | tuple)
@@ -234,7 +248,10 @@ def in_collection(tree: PyTree, collection: PyTree) -> dict[_trees.Names, Axes]:
 
 
 def to_collection(table: Mapping[_trees.Names, Axes]) -> PyTree:
-  """An axes collection, with Flax's own entries wherever they say it all."""
+  """Converts axis names by path to an axes collection such as `params_axes`.
+
+  An entry is Flax's own `AxisMetadata` if it holds nothing but names.
+  """
   flat = {}
   for path, axes in table.items():
     plain = flax_partitioning.AxisMetadata(axes.names)
@@ -248,12 +265,16 @@ def to_collection(table: Mapping[_trees.Names, Axes]) -> PyTree:
 def _of_parts(
   axes: Axes, parts: Mapping[_trees.Names, Any], at: _trees.Names
 ) -> dict[_trees.Names, Axes]:
-  """Gives each array under one set of names those of the dimensions it has."""
+  """Returns the axis names of each array that a variable consists of, by path.
+
+  A quantised variable, for example, has codes and scales but only one set of
+  names. Each part gets the names of the dimensions that it has.
+  """
   if len(parts) < 2:
     return {at + path: axes for path in parts}
   shapes = {path: _trees.shape_of(x) for path, x in parts.items()}
   full = max(shapes.values(), key=lambda s: (math.prod(s), len(s)))
-  if len(full) != len(axes.names):  # Reported where the names are used.
+  if len(full) != len(axes.names):  # The user of the names reports this.
     return {at + path: axes for path in parts}
 
   def of_part(shape: tuple[int, ...]) -> Axes:
@@ -273,7 +294,10 @@ def _of_parts(
 def _shared_dims(
   part: tuple[int, ...], full: tuple[int, ...]
 ) -> list[int | None]:
-  """For each dimension of `part`, the one of `full` that it runs along."""
+  """Returns the dimension of `full` that each one of `part` corresponds to.
+
+  The result has `None` for a dimension of size 1, or without a match.
+  """
   if len(part) == len(full):
     return [None if n == 1 else dim for dim, n in enumerate(part)]
   # Sizes are matched from the last dimension on, as in broadcasting.
@@ -289,7 +313,7 @@ def _shared_dims(
 def specs(
   tree: PyTree, table: Mapping[_trees.Names, Axes], field: str = 'spec'
 ) -> PyTree:
-  """`tree` with a logical `PartitionSpec` or `None` for each leaf."""
+  """Returns `tree` with a logical `PartitionSpec` or `None` for each leaf."""
 
   def spec(names: _trees.Names, _: Any) -> PartitionSpec | None:
     if names not in table:

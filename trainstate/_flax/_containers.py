@@ -19,6 +19,10 @@ def register() -> None:
 
 
 def _split(x: Any) -> Node | None:
+  """Returns what a Flax ref, box or module holds, and how to rebuild it.
+
+  The result is `None` for any other object, and for a module that is a pytree.
+  """
   if _nnx.is_ref(x):
     return Node({INSIDE: x[...]}, lambda new: _as_ref(new[INSIDE]))
   if _nnx.is_module(x) and jax.tree_util.all_leaves([x]):  # `pytree=False`.
@@ -26,11 +30,12 @@ def _split(x: Any) -> Node | None:
     graph, state = nnx.split(x)
     return Node({INSIDE: state}, lambda new: nnx.merge(graph, new[INSIDE]))
   if _axes.is_box(x):
-    return _split_box(_axes.bound(x))
+    return _split_box(_axes.with_sharding(x))
   return None
 
 
 def _keeps_identity(x: Any) -> bool:
+  """Returns whether `x` has to stay one object if a tree holds it twice."""
   return _nnx.is_variable(x) or _nnx.is_module(x) or _nnx.is_ref(x)
 
 
@@ -39,6 +44,7 @@ def _as_ref(x: Any) -> Any:
 
 
 def _split_box(x: Any) -> Node | None:
+  """Returns what a Linen box or NNX variable holds, and how to rebuild it."""
   if _axes.is_linen_box(x):
     inside = x.value if isinstance(x, core.meta.Partitioned) else x.unbox()
     return Node({INSIDE: inside}, lambda new: x.replace_boxed(new[INSIDE]))

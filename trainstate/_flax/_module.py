@@ -15,7 +15,7 @@ from trainstate._tree._types import PyTree
 
 
 class Graph(_equality.Frozen):
-  """A module without its values. It is static data of a state."""
+  """The structure of an NNX module, which a state holds as static data."""
 
   def __init__(self, module: Any):
     self._definition, flat = _nnx.imported().flatten(module)
@@ -26,7 +26,7 @@ class Graph(_equality.Frozen):
     self._remember_settings()
 
   def build(self, collections: Mapping[str, PyTree]) -> Any:
-    """A new module that holds these values."""
+    """Returns a new module whose variables hold the values in `collections`."""
     from flax import nnx  # A pickled state may be the first to need it.
 
     plain, values = core.unfreeze(dict(collections)), []
@@ -56,13 +56,13 @@ class Graph(_equality.Frozen):
       _serialization.tied_value(by_path)
 
   def differs(self, module: Any) -> bool:
-    """Whether a module has other variables than this one had."""
+    """Returns whether `module` has other variables than the recorded one."""
     return {
       path for path, _ in _nnx.variables(module)
     } != self.collections.keys()
 
   def without_new_intermediates(self, variables: Any) -> Any:
-    """A module or an `nnx.State`, less what `sow` added to it in a call."""
+    """Returns a module or `nnx.State` without the variables `sow` added."""
     nnx = _nnx.imported()
 
     def is_new(path: _nnx.Path, x: Any) -> bool:

@@ -1,6 +1,7 @@
 """Recognises and takes apart NNX's objects, without importing NNX.
 
-Whoever holds one has imported NNX already, and nobody else should pay for it.
+A program that has such an object has imported NNX already. Other programs
+should not have to wait for that import.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +17,12 @@ Path = tuple[str | int, ...]
 
 
 def imported() -> Any:
-  """The module `flax.nnx` if the program has imported it, or else `None`."""
+  """Returns the module `flax.nnx` if it has been imported, or else `None`."""
   return sys.modules.get('flax.nnx')
 
 
 def _is_a(x: object, name: str) -> bool:
+  """Returns whether `x` is an instance of the NNX class with this name."""
   return isinstance(x, getattr(imported(), name, ()))
 
 
@@ -29,7 +31,7 @@ def is_state(x: object) -> bool:
 
 
 def is_module(x: object) -> bool:
-  """Whether `x` is a module or another graph node, such as an optimizer."""
+  """Returns whether `x` is an NNX module, or a node such as `nnx.Optimizer`."""
   return _is_a(x, 'Pytree')
 
 
@@ -42,7 +44,7 @@ def is_ref(x: object) -> bool:
 
 
 def variables(tree: Any) -> list[tuple[Path, Any]]:
-  """The variables and bare arrays of a module or an `nnx.State`, by path."""
+  """Lists the variables and arrays of a module or `nnx.State`, with paths."""
   nnx = imported()
   if is_module(tree):
     _declare_tracers(tree)
@@ -50,10 +52,11 @@ def variables(tree: Any) -> list[tuple[Path, Any]]:
 
 
 def _declare_tracers(module: Any) -> None:
-  """Makes traced arrays the data of their modules, as real ones would be.
+  """Marks the attributes of a module that are tracers as data, in place.
 
-  Flax takes a bare attribute that is a tracer for static, and so would leave it
-  out of the module's state and let it escape from its trace.
+  Flax treats a plain attribute as data if it is a concrete array, but as static
+  if it is a tracer. It would then leave the tracer out of the module's state,
+  and let it escape from its trace.
   """
   nnx = imported()
   for _, node in list(nnx.iter_graph(module)):
@@ -63,22 +66,24 @@ def _declare_tracers(module: Any) -> None:
 
 
 def _is_static(module: Any, value: Any) -> bool:
+  """Returns whether a module treats the attribute `value` as static data."""
   children = jax.tree.leaves(module, is_leaf=lambda x: x is not module)
   return not any(x is value or x is module for x in children)
 
 
 def raw(variable: Any) -> PyTree:
+  """Returns what an NNX variable holds, or any other argument as it is."""
   return variable.get_raw_value() if is_variable(variable) else variable
 
 
 def value_of(variable: Any) -> PyTree:
-  """What a variable holds, with arrays in place of `jax.Ref`s."""
+  """Returns the value of an NNX variable, and reads it if it is a `jax.Ref`."""
   value = raw(variable)
   return value[...] if is_ref(value) else value
 
 
 def collection_of(variable: Any) -> str:
-  """The name of the collection that a state keeps this variable in."""
+  """Returns the name of the state's collection that holds an NNX variable."""
   if _is_a(variable, 'Param'):
     return 'params'
   if _is_a(variable, 'BatchStat'):
@@ -87,6 +92,7 @@ def collection_of(variable: Any) -> str:
 
 
 def without_eager_sharding() -> contextlib.AbstractContextManager[Any]:
+  """Returns a context in which NNX does not shard the variables it creates."""
   nnx = imported()
   return nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext()
 
@@ -94,7 +100,7 @@ def without_eager_sharding() -> contextlib.AbstractContextManager[Any]:
 def flatten(
   tree: PyTree,
 ) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
-  """Like `jax.tree.flatten`, but tied variables and refs survive the trip.
+  """Flattens a tree so that rebuilding it keeps tied variables and refs.
 
   Returns:
     The leaves, with arrays in place of refs, and a function that builds the

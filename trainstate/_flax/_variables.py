@@ -21,6 +21,8 @@ OVERWRITTEN = '_overwrite_with_gradient'
 
 
 class Variables(NamedTuple):
+  """A model's variables, separated into the parts that a state keeps."""
+
   params: PyTree
   params_axes: PyTree
   mutables: core.FrozenDict
@@ -29,7 +31,7 @@ class Variables(NamedTuple):
 
 
 def read(model_variables: Any) -> Variables:
-  """Separates plain arrays from axis names, and parameters from the rest."""
+  """Separates a model's variables into parameters, mutables and axis names."""
   if _is_other_model(model_variables):
     model_variables = {'params': model_variables}
   collections = dict(_collections(model_variables))
@@ -64,7 +66,7 @@ def read(model_variables: Any) -> Variables:
 
 
 def _is_other_model(x: Any) -> bool:
-  """Whether `x` is a pytree with its own class, such as an Equinox module."""
+  """Returns whether `x` is a non-Flax model, such as an Equinox module."""
   # A tuple or a list is more likely the result of `nnx.split` than a model.
   if isinstance(x, Mapping) or type(x) in (tuple, list) or is_nnx(x):
     return False
@@ -77,7 +79,7 @@ def _has_boxes(tree: PyTree) -> bool:
 
 
 def unbox(tree: PyTree) -> PyTree:
-  """The tree without Linen's boxes."""
+  """Returns the tree with each Linen box replaced by the value inside it."""
 
   def inside(x: Any) -> Any:
     # `Partitioned.unbox` would also apply a constraint, which needs a mesh.
@@ -91,7 +93,11 @@ def unbox(tree: PyTree) -> PyTree:
 
 
 def _axes_of_boxes(tree: PyTree, given: PyTree) -> PyTree:
-  """An axes collection for `tree`, in which unnamed leaves are replicated."""
+  """Builds an axes collection such as `params_axes` from the boxes in `tree`.
+
+  A leaf without a box gets its names from the collection `given`, or else is
+  replicated.
+  """
   named = _axes.in_collection(unbox(tree), given)
   table = {}
   for path, node in _trees.flatten(tree, is_leaf=_axes.is_linen_box).items():
@@ -106,11 +112,15 @@ def _axes_of_boxes(tree: PyTree, given: PyTree) -> PyTree:
 
 
 def is_nnx(x: object) -> bool:
+  """Returns whether `x` is an NNX module or an `nnx.State`."""
   return _nnx.is_state(x) or _nnx.is_module(x)
 
 
 def _collections(variables: Any) -> Mapping[str, PyTree]:
-  """Linen collections; those made from NNX hold their names in boxes."""
+  """Returns Linen or NNX variables as a mapping of Linen collections.
+
+  An NNX variable that has axis names becomes a box.
+  """
   if not is_nnx(variables):
     if not isinstance(variables, Mapping):
       raise TypeError(
@@ -128,12 +138,15 @@ def _collections(variables: Any) -> Mapping[str, PyTree]:
 
 
 def plain_collections(variables: Any) -> dict[str, PyTree]:
-  """Collections of plain arrays, from those of Linen or from NNX's objects."""
+  """Converts Linen or NNX variables to collections of unboxed arrays."""
   return dict(unbox(_collections(variables)))
 
 
 def split_gradients(grads: Any) -> tuple[PyTree, PyTree]:
-  """The parameters' plain gradients, and fp8's next values or `None`."""
+  """Separates the parameters' gradients from the next values of fp8 scales.
+
+  Both are unboxed. The second result is `None` for a model without fp8 layers.
+  """
   with_fp8 = isinstance(grads, Mapping) and {'params', OVERWRITTEN} <= {*grads}
   if not (with_fp8 or is_nnx(grads)):
     return unbox(grads), None
@@ -142,17 +155,21 @@ def split_gradients(grads: Any) -> tuple[PyTree, PyTree]:
 
 
 def plain_params(tree: Any) -> PyTree:
-  """Parameters or their gradients, out of their boxes or their NNX state."""
+  """Returns parameters or gradients as a tree of unboxed arrays.
+
+  An NNX module is returned as it is.
+  """
   return (
     tree if _nnx.is_module(tree) else _static.arrays(split_gradients(tree)[0])
   )
 
 
 def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:
-  """`tree` in the containers of `like`, if it is a state dict of such a tree.
+  """Converts a state dict back to the containers and key types of `like`.
 
   A state dict has strings where there were integer keys, and dicts where there
-  were lists or other nodes. Any other tree is returned as it is.
+  were lists or other nodes. If `tree` is not a state dict with the paths of
+  `like`, it is returned as it is.
   """
   if not isinstance(tree, dict | core.FrozenDict) or not jax.tree.leaves(like):
     return tree
@@ -163,7 +180,7 @@ def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:
 
 
 def plain_mutables(mutables: Any, like: PyTree) -> PyTree:
-  """New mutable collections, in the kind of container that `like` is."""
+  """Returns mutable collections unboxed, and in the containers of `like`."""
   if is_nnx(mutables):
     mutables = plain_collections(mutables)
     mutables.pop('params', None)
@@ -177,7 +194,10 @@ def plain_mutables(mutables: Any, like: PyTree) -> PyTree:
 
 
 def value_at(collections: PyTree, collection: str, path: _nnx.Path) -> PyTree:
-  """An NNX variable's value, whose integer keys may have become strings."""
+  """Looks up the value of an NNX variable in a state's collections.
+
+  Integer keys also match as strings, which is how a state dict has them.
+  """
   value = collections
   for key in (collection, *path):
     if not isinstance(value, Mapping) or not {key, str(key)} & value.keys():
@@ -190,7 +210,7 @@ def value_at(collections: PyTree, collection: str, path: _nnx.Path) -> PyTree:
 
 
 def fill_nnx(like: Any, collections: Mapping[str, PyTree]) -> Any:
-  """The NNX state `like`, holding the values of `collections`."""
+  """Returns the `nnx.State` `like`, with the values in `collections`."""
   if not _nnx.is_state(like):
     raise TypeError(
       f'Expected an `nnx.State`, got a {type(like).__name__}. Pass the second '

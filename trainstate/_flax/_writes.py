@@ -1,10 +1,10 @@
-"""Notices parameters that a call of a model has written.
+"""Warns if a call of a model has assigned to one of its parameters.
 
-A state takes only the other collections from a model that is passed back to it,
-so such a write is lost. An array that is not the state's own does not prove a
+When a model is passed back to a state, the state takes only the other
+collections from it, so such a write is lost. A new array does not prove a
 write: `nnx.jit`, `nnx.scan` and `nnx.remat` return new arrays for parameters
-that they only read. Real arrays are therefore compared by value, and tracers
-are followed back through the operations that made them.
+that they only read. Concrete arrays are therefore compared by value, and
+tracers are followed back through the operations that made them.
 """
 
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ _handed_out: weakref.WeakValueDictionary[int, jax.Array] = (
 
 
 def hand_out(params: PyTree) -> None:
-  """Records that a call of the model starts with these parameters."""
+  """Records the parameters given to a model, so as to notice writes later."""
   for x in map(_unwrapped, jax.tree.leaves(params)):
     if isinstance(x, jax.Array):
       _handed_out[id(x)] = x
@@ -83,6 +83,7 @@ def warn_if_written(params: PyTree, model: Any) -> None:
 
 
 def _is_live(x: Any) -> bool:
+  """Returns whether `x` is a JAX array or tracer that has not been donated."""
   return isinstance(x, jax.Array) and _trees.has_value(x)
 
 
@@ -103,7 +104,7 @@ class _Tracing:
     self._equations: dict[int, dict[int, Any]] = {}
 
   def differs(self, new: Any, old: Any) -> bool:
-    """Whether `new` is known to be something other than a copy of `old`."""
+    """Returns whether `new` is known not to be a copy of `old`."""
     while new is not old and id(new) not in _handed_out:
       if not isinstance(new, jax.core.Tracer):
         traced = isinstance(old, jax.core.Tracer)
@@ -119,7 +120,11 @@ class _Tracing:
     return False
 
   def _operand(self, equation: Any, result: Any) -> int | None:
-    """Returns the operand that `result` is a copy of, counted from the end."""
+    """Returns the index of the equation's operand that `result` is a copy of.
+
+    The index is negative, since operands and results line up at the end. It is
+    `None` if the equation computes a new value.
+    """
     index = [id(x) for x in equation.outvars].index(id(result))
     if equation.primitive.name in _MOVES:
       return index - len(equation.outvars)
@@ -132,7 +137,10 @@ class _Tracing:
     return operands.pop() if len(operands) == 1 else None
 
   def _argument(self, jaxpr: Any, index: int) -> int | None:
-    """Returns the argument that an output copies, counted from the end."""
+    """Returns the index of the jaxpr's argument that output `index` copies.
+
+    The index is negative. It is `None` if the output is a new value.
+    """
     if id(jaxpr) not in self._equations:
       self._equations[id(jaxpr)] = {
         id(x): equation for equation in jaxpr.eqns for x in equation.outvars

@@ -30,7 +30,7 @@ EMPTY_DICT: core.FrozenDict = core.freeze({})
 
 
 def static_field() -> Any:
-  """Returns a field for what a state keeps of its model, beside the arrays."""
+  """Returns a static, keyword-only dataclass field that defaults to `None`."""
   return struct.field(pytree_node=False, default=None, kw_only=True)
 
 
@@ -38,7 +38,7 @@ def static_field() -> Any:
   frozen_default=True, field_specifiers=(dataclasses.field, struct.field)
 )
 class StateBase(_interface.Interface):
-  """Subclasses become frozen dataclasses and pytrees."""
+  """The base of all built-in states. It makes them dataclasses and pytrees."""
 
   def __init_subclass__(cls, kw_only: bool = False, **kwargs: Any):
     super().__init_subclass__(**kwargs)
@@ -65,6 +65,7 @@ class StateBase(_interface.Interface):
 
   @property
   def _static_params(self) -> _static.Table:
+    """Returns the static leaves among the parameters, by path."""
     return _static.table_of(self._static_leaves, 'params')
 
   @classmethod
@@ -76,7 +77,11 @@ class StateBase(_interface.Interface):
     extras: Mapping[str, PyTree] | None,
     fields: Mapping[str, Any],
   ) -> Self:
-    """A new state, given its fields up to `params_axes`."""
+    """Builds a state from a model's variables, and shards it if it has names.
+
+    `first` has the values of the fields that come before `params_axes`, and
+    `fields` those of the fields that a subclass adds.
+    """
     if _nnx.is_module(model):
       fields = {**fields, '_graph': _module.Graph(model)}
       _writes.hand_out(read.params)
@@ -89,7 +94,10 @@ class StateBase(_interface.Interface):
     return _logical_axes.placed(state._with_static_leaves(vars(state)))
 
   def _with_static_leaves(self, changed: Iterable[str]) -> Self:
-    """Notes the static leaves of the fields that have new values."""
+    """Returns the state with its record of static leaves brought up to date.
+
+    `changed` has the names of the fields that have new values.
+    """
     known = self.__dataclass_fields__
     fields = {
       name: getattr(self, name)
@@ -210,10 +218,11 @@ class StateBase(_interface.Interface):
     return _variables.fill_nnx(like, variables)
 
   def _is_nnx_form(self, tree: PyTree) -> bool:
-    """Whether `tree` is NNX's, although the state holds plain arrays."""
+    """Returns whether `tree` is an NNX object, although `params` is not."""
     return _variables.is_nnx(tree) and not _variables.is_nnx(self.params)
 
   def _plain_params(self, params: PyTree) -> PyTree:
+    """Converts parameters in any accepted form to the form of `self.params`."""
     if self._is_nnx_form(params):
       params = _variables.plain_collections(params).get('params', {})
     like = getattr(self, 'params', None)
@@ -227,7 +236,10 @@ class StateBase(_interface.Interface):
     return params
 
   def _plain_gradients(self, grads: PyTree) -> tuple[PyTree, PyTree]:
-    """Returns a gradient for each parameter, and fp8's next values if any."""
+    """Converts gradients in any accepted form to one for each parameter.
+
+    The second result has the next values of Flax's fp8 scales, or is `None`.
+    """
     if _variables.is_nnx(grads) and not self._is_nnx_form(grads):
       return grads, None
     grads, overwritten = _variables.split_gradients(grads)
@@ -235,8 +247,8 @@ class StateBase(_interface.Interface):
     return _gradients.with_frozen(grads, self._optimizer), overwritten
 
   def _own_fields(self) -> dict[str, PyTree]:
-    """The pytree fields that a subclass added."""
-    # The library's class is the last in the order to be a dataclass.
+    """Returns the values of the non-static fields that a subclass added."""
+    # The library's own class is the last child of `StateBase` in the MRO.
     built_in = [c for c in type(self).__mro__ if StateBase in c.__bases__][-1]
     return {
       field.name: getattr(self, field.name)
@@ -246,7 +258,10 @@ class StateBase(_interface.Interface):
     }
 
   def _side_parts(self) -> dict[str, PyTree]:
-    """The state dict's entries beside `target` and `state`, unconverted."""
+    """Returns the mutables, extras and subclass fields that are not empty.
+
+    They are stored beside `target` and `state`, under the same keys as here.
+    """
     fields = {
       name: value
       for name, value in self._own_fields().items()
@@ -258,12 +273,16 @@ class StateBase(_interface.Interface):
     return {name: part for name, part in parts.items() if part}
 
   def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
-    """`restore_state`, with the parameters in the containers that they had."""
+    """Restores from a state dict, and keeps the parameters' container types."""
     return self.restore_state(state_dict)
 
   def _split_for_checkpoint(self) -> _serialization.Node:
-    """Like `state_dict` and `restore_state`, but keeping every container."""
-    own = _logical_axes.bound(self)
+    """Returns the parts that a checkpoint stores, and how to rebuild the state.
+
+    Unlike `state_dict` and `restore_state`, this keeps the type of every
+    container.
+    """
+    own = _logical_axes.with_shardings(self)
     side = own._side_parts()
 
     def rebuild(new: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Which parameters a state trains, and the gradients that it takes for them."""
+"""Selects the parameters to train, and adapts gradients to that selection."""
 
 from collections.abc import Callable, Sequence
 import re
@@ -34,7 +34,7 @@ def restricted(
   params: PyTree,
   model_variables: Any,
 ) -> optimizers.OptimizerDef:
-  """The optimizer for just the parameters that `wrt` selects."""
+  """Returns an optimizer that trains only the parameters that `wrt` selects."""
   leaves = _trees.flatten(params)
   if isinstance(wrt, str | re.Pattern | traverse_util.Traversal):
     paths = _selection.select(wrt, leaves)
@@ -55,7 +55,7 @@ def restricted(
 def _filtered(
   wrt: Any, params: PyTree, model_variables: Any
 ) -> dict[_trees.Names, Any]:
-  """The parameters that an NNX filter selects."""
+  """Returns the parameters that an NNX filter selects, by path."""
   from flax import nnx  # Its filters work on the paths of Linen models too.
 
   try:
@@ -101,7 +101,7 @@ def without_static(grads: PyTree, static: _static.Table) -> PyTree:
 def with_frozen(
   tree: PyTree, optimizer: Any, stand_in: Callable[[Any], Any] = jnp.zeros_like
 ) -> PyTree:
-  """`tree` with `stand_in(param)` for each frozen parameter that it lacks."""
+  """Adds `stand_in(param)` to `tree` for each frozen parameter it lacks."""
   optimizer_def = getattr(optimizer, 'optimizer_def', None)
   if not isinstance(optimizer_def, optimizers.OptimizerDef):
     return tree

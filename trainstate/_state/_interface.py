@@ -20,9 +20,10 @@ METHODS = (
 
 
 class _Attribute:
-  """Shows an attribute of all states on `TrainState`, as T5X's protocol does.
+  """A descriptor that makes an attribute visible on the class `TrainState`.
 
-  Subclasses do not see it, since it would be the default of a dataclass field.
+  T5X's protocol has these attributes. They are hidden from subclasses, where a
+  dataclass would take them for the defaults of its fields.
   """
 
   def __set_name__(self, owner: type, name: str) -> None:

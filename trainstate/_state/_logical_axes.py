@@ -1,4 +1,4 @@
-"""The logical axes of a state's parts, and where a new state lies."""
+"""Derives the logical axes of a state's parts, and shards new states."""
 
 import copy
 from typing import Any, TypeVar
@@ -19,8 +19,8 @@ from trainstate.partitioning import _specs
 State = TypeVar('State')
 
 
-def given_to(optimizer_def: Any, read: _variables.Variables) -> Any:
-  """Tells an optimizer that asks for them the parameters' axis names."""
+def pass_to_optimizer(optimizer_def: Any, read: _variables.Variables) -> Any:
+  """Returns the optimizer def after passing it the parameters' axis names."""
   table = _axes.in_collection(read.params, read.params_axes)
   axes = {names: table.get(names) for names in _trees.flatten(read.params)}
   optimizer_def = _multi.for_model(optimizer_def, axes)
@@ -38,7 +38,7 @@ def given_to(optimizer_def: Any, read: _variables.Variables) -> Any:
 
 
 def of_optimizer(optimizer: Any, params_axes: PyTree) -> tuple[Any, PyTree]:
-  """The optimizer and its parameters, with a logical spec for each leaf."""
+  """Returns the optimizer and the parameters with logical specs as leaves."""
   derive = optimizer_base.axes_method(optimizer.optimizer_def)
   params = optimizer.target
   table = _axes.in_collection(params, params_axes)
@@ -50,12 +50,17 @@ def of_optimizer(optimizer: Any, params_axes: PyTree) -> tuple[Any, PyTree]:
 
 
 def of_params(state: Any) -> PyTree:
+  """Returns a state's parameters with logical specs or `None` as leaves."""
   table = _axes.in_collection(state.params, state.params_axes)
   return _axes.specs(state.params, table)
 
 
 def of_side_parts(state: State, param_axes: PyTree, **fields: PyTree) -> State:
-  """Replaces the mutables, the extras and `fields` by their logical axes."""
+  """Replaces the arrays in the mutables, extras and `fields` by logical specs.
+
+  A leaf with the path and the shape of a parameter, as in a moving average,
+  gets that parameter's spec.
+  """
   own: Any = state
   params = _trees.flatten(own.params)
   axes = _trees.flatten_specs(param_axes)
@@ -92,30 +97,33 @@ def of_side_parts(state: State, param_axes: PyTree, **fields: PyTree) -> State:
 def placed(state: State) -> State:
   """Shards a new state as its model asks, unless a partitioner is going to.
 
-  Variables with names go where those say, on the mesh in force. Slots, and the
-  extras that mirror a parameter, follow that parameter.
+  Variables with axis names are sharded over the current mesh as those say.
+  Slots, and the extras that mirror a parameter, are sharded like that
+  parameter.
   """
   # A state has no `params` if a test gave it a stand-in for its optimizer.
   if _shardings.is_partitioner_in_charge() or not hasattr(state, 'params'):
     return state
-  in_force = _shardings.mesh_in_force()
-  mesh = _mesh_of(state, in_force)
+  current = _shardings.current_mesh()
+  mesh = _mesh_of(state, current)
   if mesh is None:
     return state
   resolver = _specs.Resolver(state, mesh, keep_placed=True)
   specs = resolver.resolve(_logical_axes)
-  if in_force is not None:
+  if current is not None:
     resolver.report()
 
   def place(names: _trees.Names, leaf: Any) -> Any:
     spec, now = specs[names], _shardings.of(leaf)
-    if _shardings.split_of(leaf) and not (spec and _jit.is_slot(names)):
+    if _shardings.unless_replicated(leaf) and not (
+      spec and _jit.is_slot(names)
+    ):
       return leaf
     have, want = (
       _shardings.entries(x, len(_trees.shape_of(leaf)))
       for x in (now.spec if now else None, spec)
     )
-    if have != want or (now is None and _should_join(leaf, mesh)):
+    if have != want or (now is None and _should_replicate(leaf, mesh)):
       return _shardings.put(leaf, mesh, spec or PartitionSpec())
     return leaf
 
@@ -123,25 +131,33 @@ def placed(state: State) -> State:
 
 
 def _mesh_of(
-  state: Any, in_force: _shardings.AnyMesh | None
+  state: Any, current: _shardings.AnyMesh | None
 ) -> _shardings.AnyMesh | None:
-  """The one mesh on which a state belongs, if anything in it is to be split."""
-  split = map(_shardings.split_of, jax.tree.leaves(state.params))
-  meshes: set[Any] = {sharding.mesh for sharding in split if sharding}
+  """Returns the mesh over which to shard a new state.
+
+  That is the mesh of its sharded parameters, the one that its variables name,
+  or the current one. The result is `None` if nothing is to be sharded, or if
+  there are several meshes.
+  """
+  sharded = map(_shardings.unless_replicated, jax.tree.leaves(state.params))
+  meshes: set[Any] = {sharding.mesh for sharding in sharded if sharding}
   if not meshes:
     named = _specs.axes_in(state)
     if not any(any(x.names) or any(x.slot_spec) for x in named):
       return None
-    meshes = {x.mesh for x in named if x.mesh is not None} or {in_force}
+    meshes = {x.mesh for x in named if x.mesh is not None} or {current}
   mesh = meshes.pop()
   if meshes or mesh is None or mesh.manual_axes:
     return None
-  alike = in_force and in_force.abstract_mesh == mesh.abstract_mesh
-  return in_force if alike and not isinstance(mesh, jax.sharding.Mesh) else mesh
+  alike = current and current.abstract_mesh == mesh.abstract_mesh
+  return current if alike and not isinstance(mesh, jax.sharding.Mesh) else mesh
 
 
 def _logical_axes(state: Any) -> Any:
-  """`as_logical_axes`, with none for slots if the optimizer derives none."""
+  """Returns the state's logical axes, even if the optimizer cannot derive any.
+
+  The slots then have no axes.
+  """
   try:
     return state.as_logical_axes()
   except ValueError:
@@ -154,8 +170,12 @@ def _logical_axes(state: Any) -> Any:
   )
 
 
-def _should_join(leaf: Any, mesh: _shardings.AnyMesh) -> bool:
-  """Whether a step would move the leaf to the mesh, and then compile again."""
+def _should_replicate(leaf: Any, mesh: _shardings.AnyMesh) -> bool:
+  """Returns whether a leaf that is on no mesh should be replicated on `mesh`.
+
+  Otherwise the first step would move it there, and the second would compile
+  again.
+  """
   if isinstance(leaf, jax.ShapeDtypeStruct):
     return leaf.sharding is None
   real = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
@@ -164,9 +184,12 @@ def _should_join(leaf: Any, mesh: _shardings.AnyMesh) -> bool:
   return real and local and not leaf.committed
 
 
-def bound(state: State) -> State:
-  """An abstract state with the shardings that it would have if it were real."""
-  mesh = _shardings.mesh_in_force()
+def with_shardings(state: State) -> State:
+  """Gives an abstract state the shardings that a concrete one would get.
+
+  Any other state, or one that already has devices, is returned as it is.
+  """
+  mesh = _shardings.current_mesh()
   if mesh is None or not all(
     isinstance(x, jax.ShapeDtypeStruct)
     and not isinstance(getattr(x.sharding, 'mesh', None), jax.sharding.Mesh)

@@ -14,7 +14,11 @@ State = TypeVar('State', bound=_base.StateBase)
 
 
 def after_step(before: State, given: PyTree, overwritten: PyTree) -> State:
-  """Replaces the collections that a step changed, and keeps the others."""
+  """Returns the state with the mutable collections that a step has changed.
+
+  `given` is the `flax_mutables` argument of `apply_gradient`, and `overwritten`
+  has the next values of fp8 scales. Collections that neither has are kept.
+  """
   state = before
   if given is not None:
     _writes.hand_out(getattr(before, 'params', None))

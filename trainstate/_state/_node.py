@@ -17,11 +17,11 @@ _MAPPINGS = (dict, core.FrozenDict)
 
 
 class _Axes:
-  """A whole tree of axis names as one pytree node without leaves.
+  """Wraps a whole tree of axis names as one pytree node without leaves.
 
   jit flattens and compares its arguments on every call, and a node for each
-  parameter would double that cost. This is a child and not static data of the
-  state, so that `None` in a state of specs is a prefix of it.
+  parameter would double that cost. The wrapper is a child of the state and not
+  its static data, so that a state of specs can have `None` in its place.
   """
 
   __slots__ = ('tree',)
@@ -45,7 +45,7 @@ jax.tree_util.register_static(_Axes)
 
 
 def may_hold_model(field: dataclasses.Field) -> bool:
-  """Whether a field's value may have static leaves, such as functions."""
+  """Returns whether a state's field may hold static leaves, like functions."""
   is_internal = field.name in ('_optimizer', *AXES_FIELDS)
   return not (is_internal or _serialization.is_static_field(field))
 

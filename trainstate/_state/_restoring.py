@@ -15,6 +15,7 @@ State = TypeVar('State', bound=_base.StateBase)
 
 
 def training_state(state: State, state_dict: Mapping[str, Any]) -> State:
+  """Returns a training state like `state`, with the values of a state dict."""
   side = ('flax_mutables', 'extras', 'fields')
   main = {k: v for k, v in state_dict.items() if k not in side}
   if jax.tree.leaves(state.flax_mutables):
@@ -35,6 +36,7 @@ def training_state(state: State, state_dict: Mapping[str, Any]) -> State:
 
 
 def inference_state(state: State, state_dict: Mapping[str, Any]) -> State:
+  """Returns an inference state like `state`, with a state dict's values."""
   if 'target' not in state_dict or 'step' not in state_dict.get('state', {}):
     raise ValueError(
       'A state dict needs `target` and `state/step`; this one has '

@@ -1,9 +1,11 @@
-"""Keeps a step from changing a state's shardings, when no partitioner does.
+"""Keeps a training step from changing a state's shardings.
 
-Along an Explicit axis a result's type is restated. Along an Auto axis the
-compiler splits a result wherever any of its operands is split, and the next
-call would compile again. A trace does not show where the old value lies, so the
-new operand is constrained, and the result takes further splits from the old.
+This is needed only when no partitioner fixes the shardings of the results.
+Along an Explicit axis, a result is simply resharded like the old value. Along
+an Auto axis, the compiler shards a result wherever any of its operands is
+sharded, so the next call would compile again. A tracer does not show the old
+value's sharding there. The new operand is therefore constrained by its axis
+names, and the result inherits any further sharding from the old value.
 """
 
 from collections.abc import Callable
@@ -18,47 +20,57 @@ from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
-# An array without names may be split all the same, so only a small one is
-# gathered: a bias, a norm's scale, an adapter.
+# An array without axis names may still be sharded. It is replicated only up to
+# this many elements, as a bias, a norm's scale or an adapter has.
 _SMALL = 1 << 18
 
 
 def step(
   optimizer: Any, grads: PyTree, params_axes: PyTree, /, **options: Any
 ) -> Any:
-  """`optimizer.apply_gradient`, which leaves each array where it lies."""
+  """Calls `optimizer.apply_gradient` so that each array keeps its sharding."""
   if not _compiler_decides():
     return optimizer.apply_gradient(grads, **options)
   old = optimizer.target
 
-  def apart(x: jax.Array, _: jax.Array, axes: _axes.Axes | None) -> jax.Array:
+  def unlike_slots(
+    x: jax.Array, _: jax.Array, axes: _axes.Axes | None
+  ) -> jax.Array:
     """Keeps a parameter from taking on its slots' `optimizer_sharding`."""
-    return x if axes is None or axes.slots is None else _held(x, axes)
+    return x if axes is None or axes.slots is None else _constrained(x, axes)
 
-  grads = _map(lambda x, _, axes: _held(x, axes), grads, old, params_axes)
+  grads = _map(
+    lambda x, _, axes: _constrained(x, axes), grads, old, params_axes
+  )
   new = optimizer.apply_gradient(grads, **options)
-  return new.replace(target=_map(apart, new.target, old, params_axes))
+  return new.replace(target=_map(unlike_slots, new.target, old, params_axes))
 
 
 def mutables(new: PyTree, old: PyTree, mutables_axes: PyTree) -> PyTree:
-  """New mutable collections, which lie as the old ones did."""
+  """Returns the new mutable collections, sharded like the old ones."""
 
-  def hold(x: jax.Array, old: jax.Array, axes: _axes.Axes | None) -> jax.Array:
+  def like_old(
+    x: jax.Array, old: jax.Array, axes: _axes.Axes | None
+  ) -> jax.Array:
     if x.dtype != old.dtype:
       return x
-    return jnp.where(True, _held(x, axes), old)  # Makes `old` an operand.
+    return jnp.where(
+      True, _constrained(x, axes), old
+    )  # Makes `old` an operand.
 
   new = _shardings.typed_like(new, old)
-  return _map(hold, new, old, mutables_axes) if _compiler_decides() else new
+  return _map(like_old, new, old, mutables_axes) if _compiler_decides() else new
 
 
 def _compiler_decides() -> bool:
+  """Returns whether the compiler is free to choose the results' shardings."""
   mesh = jax.sharding.get_abstract_mesh()
   free = bool(mesh.auto_axes) and not mesh.manual_axes and mesh.size > 1
   return free and not _shardings.is_partitioner_in_charge()
 
 
-def _held(x: jax.Array, axes: _axes.Axes | None) -> jax.Array:
+def _constrained(x: jax.Array, axes: _axes.Axes | None) -> jax.Array:
+  """Constrains `x` as its axis names say, or replicates it if it is small."""
   mesh = jax.sharding.get_abstract_mesh()
   spec = PartitionSpec() if x.size <= _SMALL else None
   if axes is not None and any(axes.names):
@@ -72,7 +84,7 @@ def _map(
   old: PyTree,
   collection: PyTree,
 ) -> PyTree:
-  """Applies `fn` to each traced array that differs from its old value."""
+  """Replaces each traced array that has changed by `fn(new, old, axes)`."""
   olds, table = _trees.flatten(old), _axes.in_collection(old, collection)
 
   def apply(names: _trees.Names, x: Any) -> Any:

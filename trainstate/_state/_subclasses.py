@@ -1,4 +1,4 @@
-"""What a subclass of `TrainState` is, at run time and to a type checker."""
+"""Classifies subclasses of `TrainState`, and declares the type of `create`."""
 
 import abc
 from collections.abc import Mapping
@@ -18,10 +18,10 @@ Model: TypeAlias = 'Mapping[str, PyTree] | nnx.Module | nnx.State | PyTree'
 
 
 def implements_interface(cls: type, interface: type) -> bool:
-  """Whether a subclass of `interface` holds its values in its own way.
+  """Returns whether a subclass of `interface` stores its values by itself.
 
-  Such a class only declares that it has the methods. Any other subclass wants
-  to extend the library's state.
+  Such a class only declares that it has the methods. Any other subclass is
+  meant to extend the library's state.
   """
   own = [base for base in cls.__mro__ if base not in interface.__mro__]
   members = {name: x for base in own for name, x in vars(base).items()}
@@ -36,7 +36,7 @@ def implements_interface(cls: type, interface: type) -> bool:
 
 
 def _replaces(method: Any) -> bool:
-  """Whether a method exists, and does not build on `super()`."""
+  """Returns whether `method` is a function that does not call `super()`."""
   return hasattr(method, '__code__') and 'super' not in method.__code__.co_names
 
 

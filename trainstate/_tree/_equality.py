@@ -43,13 +43,18 @@ _MAX_OBJECTS, _MAX_DEPTH = 500, 60
 
 
 class ByValue:
-  """Static data that equals other data of its class with the same settings."""
+  """A base class for static data that is compared by its settings.
+
+  Two objects are equal if they have the same class and `_identity` returns the
+  same settings for both.
+  """
 
   _last_record: '_Record | None' = None
 
   @property
   def _record(self) -> '_Record | None':
-    record = self._last_record  # A copy has not been used, as its original has.
+    """Returns what `_remember_settings` recorded for this object, or `None`."""
+    record = self._last_record  # A copy inherits that of its original.
     return record if record and record.owner == id(self) else None
 
   def _identity(self) -> Any:
@@ -69,6 +74,11 @@ class ByValue:
     self._last_record = _Record(self._description(), id(self))
 
   def _description(self) -> Any:
+    """Returns a comparable description of the object's current settings.
+
+    If they have changed since they were recorded, the description equals only
+    that of this very object.
+    """
     describer = _Describer()
     now = type(self), describer.describe(self._identity())
     if describer.is_incomplete:
@@ -92,7 +102,7 @@ class ByValue:
 
 
 class Frozen(ByValue):
-  """Static data that never changes, so that one comparison is enough.
+  """Static data that never changes, so the result of a comparison is cached.
 
   Functions whose inputs cannot all be read are compared by identity, as JAX
   itself compares them.
@@ -114,6 +124,7 @@ class Frozen(ByValue):
   __hash__ = ByValue.__hash__
 
   def _recorded(self) -> '_Record':
+    """Returns the record of the settings, and makes it if there is none."""
     if self._record is None:  # It was copied or unpickled.
       self._remember_settings()
     assert self._last_record is not None
@@ -121,7 +132,11 @@ class Frozen(ByValue):
 
 
 class _Record:
-  """A description, and a number that records known to be equal share."""
+  """The description of an object's settings at the time when it was used.
+
+  Records that have been found equal get the same `group` number, so that they
+  need not be compared again.
+  """
 
   _numbers = itertools.count()
 
@@ -134,7 +149,7 @@ class _Record:
 
 
 class _Same:
-  """Compares an object by identity, or a JAX array by its values."""
+  """A wrapper that compares a JAX array by value, and all else by identity."""
 
   def __init__(self, value: Any):
     self.value = value
@@ -149,6 +164,7 @@ class _Same:
 
 
 def _is_readable(x: Any) -> bool:
+  """Returns whether `x` is a JAX array whose values this process can read."""
   if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
     return False
   return not x.is_deleted() and x.is_fully_addressable
@@ -164,12 +180,13 @@ class _Describer:
 
   def __init__(self) -> None:
     self.is_incomplete = False
-    self._mutables = 0  # How many things that can change have been met.
+    self._mutables = 0  # The number of mutable values seen so far.
     self._objects = 0
     self._in_function = False
     self._ancestors: list[int] = []
 
   def describe(self, x: Any) -> Any:
+    """Returns a description of `x`, which equals that of an equal value."""
     cls = type(x)
     if cls in _ATOMS:
       return cls, x
@@ -185,6 +202,7 @@ class _Describer:
     return cls, description
 
   def _contents(self, x: Any) -> Any:
+    """Describes what an object holds, in the way that suits its type."""
     if (items := self._items(x)) is not None:
       if not isinstance(x, tuple):
         self._mutables += 1
@@ -213,7 +231,7 @@ class _Describer:
     return self._object(x)
 
   def _items(self, x: Any) -> Any:
-    """Describes the items of a container, or returns `None` if it is none."""
+    """Describes the items of a container. Returns `None` for anything else."""
     if isinstance(x, tuple | list | collections.deque):
       return [self.describe(item) for item in x]
     if isinstance(x, set):
@@ -225,6 +243,11 @@ class _Describer:
     return [*items.items()] if isinstance(x, collections.OrderedDict) else items
 
   def _function(self, fn: Any) -> Any:
+    """Describes a function by its code, defaults, closure and globals.
+
+    If any of those can change, the description also holds the function's
+    identity, so that it equals no other function.
+    """
     before, outer = self._mutables, self._in_function
     self._in_function = True
     code = None
@@ -236,7 +259,7 @@ class _Describer:
       code = fn.__code__
       inputs = [fn.__defaults__, *(fn.__kwdefaults__ or {}).items()]
       inputs += [*_captured(fn), *vars(fn).items()]
-    # `functools.wraps` copies `__module__`, so only the globals tell the truth.
+    # `functools.wraps` copies `__module__`, so the globals are asked instead.
     trusted = code and _is_library(fn.__globals__.get('__name__'))
     read = list(self._globals(fn)) if code and not trusted else []
     description = code, read, [self.describe(x) for x in inputs]
@@ -276,7 +299,11 @@ class _Describer:
     ]
 
   def _subclass(self, x: Any, fields: Collection[str] = ()) -> Any:
-    """Describes what a user's class adds to a container or to its fields."""
+    """Describes what a user's subclass adds to a container or a dataclass.
+
+    That is its attributes other than `fields`, and its methods if it is
+    callable.
+    """
     if _is_library(type(x).__module__):
       return None
     before = self._mutables
@@ -290,6 +317,7 @@ class _Describer:
     }
 
   def _object(self, x: Any) -> Any:
+    """Describes any other object by its own `==`, or else by its attributes."""
     if isinstance(x, types.BuiltinMethodType):  # Such as `config.get`.
       return x.__name__, self.describe(x.__self__)
     declares_equality = type(x).__eq__ is not object.__eq__
@@ -307,6 +335,7 @@ class _Describer:
     return contents if declares_equality else (contents, _Same(x))
 
   def _unreadable(self, x: Any) -> _Same:
+    """Notes that `x` cannot be inspected, and describes it by its identity."""
     self._mutables += 1
     self.is_incomplete = True
     return _Same(x)
@@ -314,11 +343,12 @@ class _Describer:
 
 @functools.cache
 def _is_library(module: str | None) -> bool:
+  """Returns whether a module belongs to a package whose functions are pure."""
   return bool(_LIBRARIES.match(module or ''))
 
 
 def _is_library_constant(x: Any) -> bool:
-  """Whether `x` is a library's module, or a function that one exports."""
+  """Returns whether `x` is an enum, or a library's module or function."""
   if isinstance(x, types.ModuleType):
     return _is_library(x.__name__)
   if isinstance(x, np.ufunc | enum.Enum):
@@ -351,7 +381,7 @@ def _captured(fn: types.FunctionType) -> Iterator[Any]:
 
 @functools.lru_cache(1024)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
-  """Returns the globals that code reads, also in the functions inside it."""
+  """Returns the names of the globals that code or its inner functions read."""
   names = []
   for instruction in dis.get_instructions(code):
     if instruction.opname in ('LOAD_GLOBAL', 'LOAD_NAME'):

@@ -1,7 +1,7 @@
 """Takes any tree apart by key, and puts it together again.
 
 `split` takes one level of any container apart. State dicts and checkpoints are
-both walks over it.
+both made by calling it recursively.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,13 +35,15 @@ jax.tree_util.register_static(_Unused)
 #: Stands in a restore target for a part that should not be read.
 UNUSED = _Unused.UNUSED
 
-# The only child of a wrapper, which takes the wrapper's own path.
+# The key of a wrapper's only child. It adds nothing to the child's path.
 INSIDE = object()
 
 _LEAVES = (np.ndarray, jax.Array, jax.ShapeDtypeStruct, type(None), _Unused)
 
 
 class Node(NamedTuple):
+  """One level of a container: its children, and a function to rebuild it."""
+
   children: Mapping[Any, Any]
   rebuild: Callable[[dict[Any, Any]], Any]
 
@@ -68,13 +70,13 @@ def register(library: Library) -> None:
 
 
 def is_state(x: Any) -> bool:
-  """Whether `x` has T5X's pair of state dict methods."""
+  """Returns whether `x` has T5X's `state_dict` and `restore_state` methods."""
   cls = type(x)
   return hasattr(cls, 'state_dict') and hasattr(cls, 'restore_state')
 
 
 def split(x: Any) -> Node | None:
-  """One level of `x`, or `None` if it is a leaf."""
+  """Returns a container's children and how to rebuild it; `None` for a leaf."""
   cls = type(x)
   if cls is dict:
     return Node(x, dict)
@@ -100,6 +102,7 @@ def split(x: Any) -> Node | None:
 
 
 def _has_own_handler(cls: type) -> bool:
+  """Returns whether a user registered Flax serialization handlers for `cls`."""
   # Flax has no public way to tell a handler that someone wrote from those that
   # it and we generate, which lose container types and `serialize: False`.
   handlers = serialization._STATE_DICT_REGISTRY.get(cls)
@@ -111,12 +114,17 @@ def _has_own_handler(cls: type) -> bool:
 
 
 def _split_by_handler(x: Any) -> Node:
+  """Takes `x` apart with the handlers that are registered with Flax."""
   to_state, from_state = serialization._STATE_DICT_REGISTRY[type(x)]
   return Node({INSIDE: to_state(x)}, lambda new: from_state(x, new[INSIDE]))
 
 
 def split_object(x: Any) -> Node | None:
-  """Splits a JAX pytree node or a plain dataclass."""
+  """Returns the children of a pytree node or dataclass, and how to rebuild it.
+
+  Fields that are not to be stored are left out. The result is `None` for any
+  other kind of object.
+  """
   is_dataclass = dataclasses.is_dataclass(x) and not isinstance(x, type)
   fields = dataclasses.fields(x) if is_dataclass else ()
   skipped = {f.name for f in fields if not is_stored_field(f)}
@@ -143,28 +151,33 @@ def split_object(x: Any) -> Node | None:
 
 
 def is_static_field(field: dataclasses.Field) -> bool:
+  """Returns whether Flax, JAX or Equinox treats a dataclass field as static."""
   metadata = field.metadata
   return not metadata.get('pytree_node', True) or metadata.get('static', False)
 
 
 def is_stored_field(field: dataclasses.Field) -> bool:
+  """Returns whether a dataclass field is saved in checkpoints."""
   return field.metadata.get('serialize', True) and not is_static_field(field)
 
 
 def escape(key: Key) -> str:
+  """Converts a key to a part of a path, by percent-encoding '/' and '%'."""
   return str(key).replace('%', '%25').replace('/', '%2F')
 
 
 def unescape(name: str) -> str:
+  """Converts a part of a path back to the key, by decoding '/' and '%'."""
   return name.replace('%2F', '/').replace('%25', '%')
 
 
 def path_of(keys: tuple[Key, ...]) -> str:
+  """Joins keys into a path with '/' between them, after escaping each."""
   return '/'.join([escape(key) for key in keys])
 
 
 class Entry(NamedTuple):
-  """A leaf, or a container with nothing in it, and the way there."""
+  """A leaf or an empty container, with the keys and types on its path."""
 
   keys: tuple[Key, ...]
   containers: tuple[str, ...]
@@ -173,7 +186,7 @@ class Entry(NamedTuple):
 
 
 class FlatTree:
-  """A tree's entries by path, and the means to build it with other values.
+  """A tree flattened by path, which can be rebuilt with other values.
 
   Attributes:
     entries: The leaves and empty containers.
@@ -190,11 +203,14 @@ class FlatTree:
     self._shape = self._walk(tree, (), (), '', 0)
 
   def rebuild(self, values: Mapping[str, Any]) -> Any:
-    """The tree, with the entries that `values` names replaced."""
+    """Returns the tree with new values at the paths that `values` has."""
     return self._build(self._shape, self._with_ties(values), {})
 
   def _with_ties(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Gives a tied variable the new value that any one of its paths has."""
+    """Returns `values` with each tied variable's value under its first path.
+
+    The variable is built at that path, whichever of its paths was given.
+    """
     tied = [places for places in self._places.values() if len(places) > 1]
     if not tied:
       return values
@@ -208,6 +224,7 @@ class FlatTree:
   def _build(
     self, shape: Any, values: Mapping[str, Any], built: dict[int, Any]
   ) -> Any:
+    """Rebuilds a subtree from `values`, and each shared object only once."""
     if isinstance(shape, str):
       return values.get(shape, self.entries[shape].value)
     children = shape.children.items()
@@ -225,6 +242,11 @@ class FlatTree:
     path: str,
     depth: int,
   ) -> str | Node:
+    """Records the entries and containers in `x`, and returns its structure.
+
+    The structure of an entry is its path. That of a container is a `Node` that
+    holds the structures of its children.
+    """
     if depth > MAX_DEPTH:
       raise ValueError(
         f'`{path[:80]}...` is nested more than {MAX_DEPTH} deep. Does the tree '
@@ -256,7 +278,10 @@ class FlatTree:
 
 
 def tied_value(given: Mapping[str, Any]) -> Any:
-  """Returns the value of a tied variable, from those for its paths."""
+  """Returns the one value of a tied variable, given a value for each path.
+
+  Raises a `ValueError` if the values are known to differ.
+  """
   (first, value), *others = given.items()
   for path, other in others:
     traced = any(isinstance(x, jax.core.Tracer) for x in (value, other))
@@ -271,6 +296,7 @@ def tied_value(given: Mapping[str, Any]) -> Any:
 
 
 def _plain_key(key: Any, path: str) -> Key:
+  """Converts a container's key to a plain `str` or `int`, or raises."""
   if isinstance(key, str):
     return str.__str__(key)
   if isinstance(key, int | np.integer) and not isinstance(key, bool):
@@ -284,7 +310,7 @@ def _plain_key(key: Any, path: str) -> Key:
 
 
 def to_state_dict(tree: Any, *, keep_empty: bool = True) -> Any:
-  """Plain nested dicts with string keys, holding the tree's own leaves."""
+  """Converts a tree to nested dicts with string keys. Leaves are not copied."""
   node = split(tree)
   if node is None:
     return tree
@@ -299,6 +325,7 @@ def to_state_dict(tree: Any, *, keep_empty: bool = True) -> Any:
 
 
 def shape_message(path: str, stored: Any, expected: Any) -> str:
+  """Returns the error message for a stored array of an unexpected shape."""
   return (
     f'Shape of `{path}` in checkpoint {tuple(stored)} does not match expected '
     f'{tuple(expected)}.'
@@ -308,12 +335,12 @@ def shape_message(path: str, stored: Any, expected: Any) -> str:
 def from_state_dict(
   like: Any, state: Any, path: str, *, adopt: bool = False
 ) -> Any:
-  """The leaves of `state` in the containers of `like`.
+  """Returns the leaves of `state`, arranged in the containers of `like`.
 
   Args:
     like: The tree whose structure the result has.
     state: A state dict, or any tree with the same keys.
-    path: Where `like` lies, for messages.
+    path: The path of `like`, for error messages.
     adopt: Where the keys differ, take those of `state` and do not raise.
   """
   node = split(like)
@@ -329,7 +356,7 @@ def from_state_dict(
   if node is None or given is None:
     if adopt:
       return state
-    if _is_void(like) and _is_void(state):
+    if _holds_no_data(like) and _holds_no_data(state):
       return like
     raise ValueError(
       f'`{path}` is a leaf on one side and a subtree on the other: expected '
@@ -352,14 +379,18 @@ def from_state_dict(
       }
     check_keys(
       path,
-      [k for k in known if k in have or not _is_void(node.children[known[k]])],
-      [k for k in have if k in known or not _is_void(have[k])],
+      [
+        k
+        for k in known
+        if k in have or not _holds_no_data(node.children[known[k]])
+      ],
+      [k for k in have if k in known or not _holds_no_data(have[k])],
     )
   return node.rebuild({**node.children, **new})
 
 
 def check_keys(path: str, expected: Any, given: Any) -> None:
-  """Raises unless the two collections of keys are the same."""
+  """Raises a `ValueError` that lists the missing and unknown keys, if any."""
   prefix = f'{path}/' if path else ''
   missing = sorted(prefix + key for key in set(expected) - set(given))
   unknown = sorted(prefix + key for key in set(given) - set(expected))
@@ -371,11 +402,16 @@ def check_keys(path: str, expected: Any, given: Any) -> None:
     )
 
 
-def _is_void(tree: Any) -> bool:
+def _holds_no_data(tree: Any) -> bool:
+  """Returns whether a tree has no leaves, or only functions."""
   return all(map(_static.is_function, jax.tree.leaves(tree)))
 
 
 def _checked_leaf(like: Any, leaf: Any, path: str) -> Any:
+  """Returns `leaf` after checking that it has the shape of `like`.
+
+  If `like` is a PRNG key, raw key data is converted to a key first.
+  """
   if not (_trees.is_array(like) and _trees.is_array(leaf)):
     return leaf
   raw = isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype == np.uint32

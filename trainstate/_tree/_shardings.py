@@ -1,7 +1,7 @@
-"""Reads and sets where an array lies, on mesh axes of any type.
+"""Reads and sets the shardings of arrays, on mesh axes of any type.
 
-On an Explicit axis the sharding is part of an array's type, so a trace shows
-it. On an Auto axis only a real array does.
+On an Explicit axis the sharding is part of an array's type, so a tracer has it
+too. On an Auto axis only a concrete array has one.
 """
 
 from collections.abc import Container, Iterable, Iterator
@@ -36,11 +36,15 @@ def partitioner_in_charge() -> Iterator[None]:
 
 
 def is_partitioner_in_charge() -> bool:
+  """Returns whether a partitioner will shard the states that are made now."""
   return _partitioned.get()
 
 
-def mesh_in_force() -> AnyMesh | None:
-  """The mesh of `jax.set_mesh`, which is abstract inside a trace."""
+def current_mesh() -> AnyMesh | None:
+  """Returns the mesh set by `jax.set_mesh`, or `None` if there is none.
+
+  Inside a trace the result is an abstract mesh.
+  """
   abstract = jax.sharding.get_abstract_mesh()
   if abstract.empty:
     return None
@@ -52,7 +56,7 @@ def mesh_in_force() -> AnyMesh | None:
 
 
 def enter(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
-  """Puts a mesh in force, inside a trace or outside."""
+  """Returns a context that makes `mesh` the current mesh, even in a trace."""
   try:
     return jax.set_mesh(mesh)  # type: ignore[arg-type]
   except ValueError:  # Inside another jit, or with no devices at all.
@@ -60,12 +64,12 @@ def enter(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
 
 
 def with_axis_type(mesh: M, axis_type: jax.sharding.AxisType) -> M:
-  """The same devices and names, with every axis of this type."""
+  """Returns a copy of a mesh in which every axis has the given type."""
   return mesh.update(axis_types=(axis_type,) * len(mesh.axis_names))
 
 
 def as_tuple(entry: Any) -> tuple[str, ...]:
-  """The mesh axes in one entry of a spec."""
+  """Returns the mesh axes in one entry of a `PartitionSpec`, as a tuple."""
   if isinstance(entry, str):
     return (entry,)
   axes = entry if isinstance(entry, Iterable) else ()  # Or `UNCONSTRAINED`.
@@ -73,32 +77,40 @@ def as_tuple(entry: Any) -> tuple[str, ...]:
 
 
 def entries(spec: PartitionSpec | None, rank: int) -> list[tuple[str, ...]]:
-  """The mesh axes of each dimension."""
+  """Returns a tuple of mesh axes for each dimension, padded to `rank`."""
   given = [as_tuple(entry) for entry in spec or ()]
   return given + [()] * (rank - len(given))
 
 
-def is_split(spec: PartitionSpec | None) -> bool:
+def is_sharded(spec: PartitionSpec | None) -> bool:
+  """Returns whether a spec shards any dimension over a mesh axis."""
   return any(entries(spec, 0))
 
 
 def of(leaf: Any) -> NamedSharding | None:
-  """A leaf's sharding over a mesh, as far as it shows."""
+  """Returns a leaf's `NamedSharding`, or `None` if it has none.
+
+  That of a tracer shows only the Explicit axes.
+  """
   source = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
   sharding = getattr(source, 'sharding', None)
   named = isinstance(sharding, NamedSharding) and not sharding.mesh.empty
   return sharding if named else None
 
 
-def split_of(leaf: Any) -> NamedSharding | None:
-  """As `of`, but `None` for a replicated leaf."""
+def unless_replicated(leaf: Any) -> NamedSharding | None:
+  """Returns a leaf's `NamedSharding`, or `None` if the leaf is replicated."""
   sharding = of(leaf)
-  return sharding if sharding and is_split(sharding.spec) else None
+  return sharding if sharding and is_sharded(sharding.spec) else None
 
 
-def bound(sharding: NamedSharding) -> NamedSharding | None:
-  """The sharding on the mesh in force, if that is real and of its shape."""
-  mesh = mesh_in_force()
+def on_current_mesh(sharding: NamedSharding) -> NamedSharding | None:
+  """Returns the same sharding on the current mesh.
+
+  The result is `None` unless that mesh has devices, and the same shape as the
+  sharding's own.
+  """
+  mesh = current_mesh()
   fits = isinstance(mesh, Mesh) and dict(mesh.shape) == dict(
     sharding.mesh.shape
   )
@@ -106,19 +118,19 @@ def bound(sharding: NamedSharding) -> NamedSharding | None:
 
 
 def on_devices(tree: T) -> T:
-  """Binds the abstract arrays on an abstract mesh to the mesh in force."""
+  """Moves abstract arrays from an abstract mesh to the current mesh."""
 
   def bind(x: Any) -> Any:
     sharding = of(x) if isinstance(x, jax.ShapeDtypeStruct) else None
     if sharding is None or isinstance(sharding.mesh, Mesh):
       return x
-    return x.update(sharding=bound(sharding) or sharding)
+    return x.update(sharding=on_current_mesh(sharding) or sharding)
 
-  return tree if mesh_in_force() is None else jax.tree.map(bind, tree)
+  return tree if current_mesh() is None else jax.tree.map(bind, tree)
 
 
 def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
-  """Shards a real, traced or abstract array."""
+  """Shards a concrete, traced or abstract array over `mesh` as `spec` says."""
   sharding = NamedSharding(mesh, spec)
   if isinstance(leaf, jax.ShapeDtypeStruct):
     return leaf.update(sharding=sharding)
@@ -128,7 +140,7 @@ def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
 
 
 def constrain(x: jax.Array, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
-  """Reshards along Explicit axes, and constrains along Auto ones."""
+  """Applies a spec to `x`, on a mesh with Explicit axes, Auto axes or both."""
   NamedSharding(mesh, spec)  # Raises at an axis that the mesh lacks.
   if mesh.explicit_axes:
     x = reshard_explicit(x, mesh, spec)
@@ -138,18 +150,21 @@ def constrain(x: jax.Array, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
 def reshard_explicit(
   x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
 ) -> jax.Array:
+  """Reshards `x` along those mesh axes in `spec` that are Explicit."""
   return jax.sharding.reshard(x, _along(mesh.explicit_axes, mesh, spec))
 
 
 def constrain_auto(
   x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
 ) -> jax.Array:
+  """Constrains `x` along those mesh axes in `spec` that are Auto."""
   return jax.lax.with_sharding_constraint(x, _along(mesh.auto_axes, mesh, spec))
 
 
 def _along(
   axes: Container[str], mesh: AnyMesh, spec: PartitionSpec
 ) -> NamedSharding:
+  """Returns the sharding for `spec`, without the mesh axes not in `axes`."""
   kept = [tuple(a for a in e if a in axes) or None for e in entries(spec, 0)]
   return NamedSharding(mesh, PartitionSpec(*kept))
 

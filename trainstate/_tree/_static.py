@@ -34,7 +34,10 @@ _SPECS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
 
 
 def is_function(x: Any) -> bool:
-  """Whether `x` is a function, and not a callable object that may hold data."""
+  """Returns whether `x` is a function, a method or a class.
+
+  Other callable objects do not count, since they may hold data.
+  """
   return isinstance(x, _FUNCTIONS) or (
     callable(x) and hasattr(x, '__wrapped__')  # As `jax.custom_jvp` makes.
   )
@@ -45,7 +48,11 @@ def _is_equinox_module(x: Any) -> bool:
 
 
 def find(tree: PyTree, strings: bool = True) -> dict[_trees.Names, Any]:
-  """Returns functions, strings, and all but the arrays of Equinox modules."""
+  """Returns the leaves of a tree that JAX cannot trace, by path.
+
+  Those are functions, strings (unless `strings` is false), and every leaf of an
+  Equinox module that is not an array.
+  """
   one_of_each_type = {type(x): x for x in jax.tree.leaves(tree)}.values()
   if all(_trees.is_array(x) and not is_function(x) for x in one_of_each_type):
     return {}
@@ -72,7 +79,7 @@ def arrays(tree: PyTree) -> PyTree:
 
 
 def inserted(tree: PyTree, table: Table) -> PyTree:
-  """Undoes `removed`."""
+  """Returns `tree` with the static leaves of `table` in place of `None`s."""
   if not table:
     return tree
   structure = jax.tree.structure(tree, is_leaf=lambda x: x is None)
@@ -101,6 +108,7 @@ class Leaves(_equality.Frozen):
 
 
 def table_of(leaves: Leaves | None, field: str) -> Table:
+  """Returns the static leaves in one field of a state, by path."""
   return {} if leaves is None else leaves.tables.get(field, {})
 
 

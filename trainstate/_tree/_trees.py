@@ -1,4 +1,4 @@
-"""Pytrees addressed by the names along each leaf's path."""
+"""Helpers for pytrees, whose leaves they address by a tuple of key names."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 import contextlib
@@ -14,10 +14,11 @@ Names = tuple[str, ...]
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-  """For work that makes many short-lived objects, and no cycles.
+  """Pauses the garbage collector, which slows down walks over large trees.
 
-  With thousands of leaves it would set off collections of the whole heap, which
-  take longer than the work.
+  A walk over thousands of leaves makes many short-lived objects and no cycles.
+  It would set off collections of the whole heap, which take longer than the
+  walk itself.
   """
   enabled = gc.isenabled()
   gc.disable()
@@ -29,7 +30,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def key_of(entry: Any) -> Any:
-  """The dict key, attribute name or index inside a JAX key path entry."""
+  """Returns the dict key, attribute name or index in a JAX key path entry."""
   if isinstance(entry, jax.tree_util.GetAttrKey):
     return entry.name
   if isinstance(entry, jax.tree_util.SequenceKey):
@@ -38,6 +39,7 @@ def key_of(entry: Any) -> Any:
 
 
 def names_of(key_path: Iterable[Any]) -> Names:
+  """Converts a JAX key path to a tuple of strings."""
   return tuple([str(key_of(entry)) for entry in key_path])
 
 
@@ -47,7 +49,11 @@ def _collect(
   is_leaf: Callable[[Any], bool] | None,
   found: list[tuple[Names, Any]],
 ) -> list[tuple[Names, Any]]:
-  """Like `jax.tree.leaves_with_path`, without an object for each key."""
+  """Appends each leaf of `x` to `found`, with its path, and returns `found`.
+
+  This is faster than `jax.tree.leaves_with_path`, which makes an object for
+  each key.
+  """
   if is_leaf is not None and is_leaf(x):
     found.append((names, x))
   elif type(x) is dict:
@@ -66,21 +72,23 @@ def _collect(
 def flatten(
   tree: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> dict[Names, Any]:
+  """Returns a dict from the path of each leaf of a pytree to that leaf."""
   return dict(_collect(tree, (), is_leaf, []))
 
 
 def flatten_specs(tree: Any) -> dict[Names, Any]:
-  """Like `flatten`, for trees in which `None` is a leaf."""
+  """Returns a pytree's leaves by path, and counts `None` as a leaf."""
   return flatten(tree, is_leaf=lambda x: x is None)
 
 
 def map_with_names(fn: Callable[[Names, Any], Any], tree: Any) -> Any:
+  """Returns `tree` with each leaf replaced by `fn(path, leaf)`."""
   leaves = [fn(names, x) for names, x in _collect(tree, (), None, [])]
   return jax.tree.structure(tree).unflatten(leaves)
 
 
 def find_prefix(table: Mapping[Names, Any], names: Names) -> Names | None:
-  """The key of `table` that `names` equals or lies under, if there is one."""
+  """Returns the longest prefix of a path that is in `table`, or `None`."""
   for end in range(len(names), -1, -1):
     if names[:end] in table:
       return names[:end]
@@ -120,23 +128,27 @@ def mirrored(names: Names, params: Container[Names]) -> Iterator[slice]:
 
 
 def shape_of(leaf: Any) -> tuple[int, ...]:
+  """Returns the shape of an array, or `()` for a leaf that has none."""
   return tuple(getattr(leaf, 'shape', ()))
 
 
 def is_array(leaf: Any) -> bool:
-  """Whether `leaf` is an array, real or abstract."""
+  """Returns whether `leaf` is an array, concrete or abstract."""
   return hasattr(leaf, 'shape') and hasattr(leaf, 'dtype')
 
 
 def has_value(leaf: Any) -> bool:
-  """Whether `leaf` is a number or an array, neither abstract nor donated."""
+  """Returns whether `leaf` is a number or an array that holds data.
+
+  A tracer counts as one. An abstract or a donated array does not.
+  """
   if isinstance(leaf, jax.Array):
     return isinstance(leaf, jax.core.Tracer) or not leaf.is_deleted()
   return isinstance(leaf, np.ndarray | np.generic | int | float)
 
 
 def is_key(leaf: Any) -> bool:
-  """Whether `leaf` is a typed PRNG key, real or abstract."""
+  """Returns whether `leaf` is a typed PRNG key, concrete or abstract."""
   return is_array(leaf) and jax.dtypes.issubdtype(
     leaf.dtype, jax.dtypes.prng_key
   )
@@ -144,18 +156,25 @@ def is_key(leaf: Any) -> bool:
 
 @functools.cache
 def key_dtype(implementation: str) -> Any:
-  """Like `jax.random.key_dtype`, which JAX 0.8 lacks."""
+  """Returns the dtype of the keys of a PRNG implementation.
+
+  This stands in for `jax.random.key_dtype`, which JAX 0.8 lacks.
+  """
   return jax.eval_shape(lambda: jax.random.key(0, impl=implementation)).dtype
 
 
 def wrap_key_data(data: Any, dtype: Any) -> jax.Array:
-  """Like `jax.random.wrap_key_data`, which in JAX 0.8 takes no dtype."""
+  """Converts raw key data to an array of PRNG keys of the given dtype.
+
+  In JAX 0.8, `jax.random.wrap_key_data` does not take a dtype.
+  """
   return jax.random.wrap_key_data(data, impl=_key_implementation(dtype))
 
 
 @functools.cache
 def _key_implementation(dtype: Any) -> Any:
-  # JAX tells the implementation of a key, and tracing gives us one for free.
+  """Returns the PRNG implementation whose keys have the given dtype."""
+  # `key_impl` needs a key, and tracing makes one without any computation.
   found = []
   jax.eval_shape(
     lambda key: found.append(jax.random.key_impl(key)),
@@ -165,7 +184,7 @@ def _key_implementation(dtype: Any) -> Any:
 
 
 def same_values(a: Any, b: Any) -> bool:
-  """Whether two real arrays are equal, with NaN equal to itself."""
+  """Returns whether two concrete arrays are equal. NaN equals NaN here."""
   a, b = (jax.random.key_data(x) if is_key(x) else x for x in (a, b))
   if shape_of(a) != shape_of(b):
     return False

@@ -10,6 +10,7 @@ import warnings
 import jax
 
 from trainstate import gin_utils
+from trainstate._tree import _trees
 from trainstate.cli import _check
 from trainstate.cli import _convert
 from trainstate.cli import _inspect
@@ -35,11 +36,14 @@ _MAX_ERROR_LINES = 12
 
 
 class _Parser(argparse.ArgumentParser):
+  """An argument parser that raises a `ValueError` and does not exit."""
+
   def error(self, message: str) -> NoReturn:
     raise ValueError(f'{message}. See `{self.prog} --help`.')
 
 
 def _parser() -> argparse.ArgumentParser:
+  """Builds the argument parser, with a subparser for each command."""
   parser = _Parser(
     prog='trainstate',
     description='Train a T5, plan its memory, and work with checkpoints.',
@@ -65,20 +69,22 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 
 def _shortened(error: Exception) -> str:
+  """Returns an error's message, cut down to fit on a screen."""
   lines = [
     x if len(x) < 600 else f'{x[:600]} ...' for x in str(error).splitlines()
   ]
   if len(lines) > _MAX_ERROR_LINES:
-    lines[6:-4] = [f'  ... and {len(lines) - 10} more lines']
+    # The last lines are kept, since they hold the advice.
+    lines[:-4] = [_trees.listing(lines[:-4], limit=6, separator='\n')]
   return '\n'.join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-  """Runs a command, and gives its exit status."""
+  """Runs a command, and returns its exit status."""
   try:
     given = sys.argv[1:] if argv is None else argv
     args = _parser().parse_args(gin_utils.rewrite_gin_args(given))
-    # The other commands leave the accelerators to whoever trains.
+    # Other commands must not take the accelerators from a running job.
     if args.command not in ('train', 'check'):
       jax.config.update('jax_platforms', 'cpu')
     with warnings.catch_warnings():

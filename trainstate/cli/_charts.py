@@ -11,7 +11,7 @@ _FILLS = '#=+.'
 
 
 def curve(name: str, values: Mapping[int, float]) -> list[str]:
-  """The lines of a plot of a metric over two or more steps."""
+  """Plots a metric over two or more steps, and returns the lines of text."""
   points = {step: x for step, x in values.items() if math.isfinite(x)}
   others = [step for step in values if step not in points]
   note = f'not finite at {len(others)} of {len(values)} steps (!)'
@@ -32,8 +32,9 @@ def curve(name: str, values: Mapping[int, float]) -> list[str]:
   facts = [
     f'lowest {points[low]:.6g} at step {low}',
     f'highest {points[high]:.6g} at step {high}',
-    *[note] * bool(others),
   ]
+  if others:
+    facts.append(note)
   return [
     f'{name}: {", ".join(facts)}',
     *[
@@ -46,7 +47,7 @@ def curve(name: str, values: Mapping[int, float]) -> list[str]:
 
 
 def _scaled(value: float, low: float, high: float, count: int) -> int:
-  """The nearest of `count` places from `low` to `high`."""
+  """Maps a value from `low` to `high` to the nearest index below `count`."""
   span = high / 2 - low / 2  # Halved, so that no difference overflows.
   return round((value / 2 - low / 2) / span * (count - 1)) if span else 0
 
@@ -56,7 +57,7 @@ def bars(
   parts: Sequence[str],
   limit: float | None,
 ) -> list[str]:
-  """The lines of stacked bars of bytes, with a mark at the limit.
+  """Draws stacked bars of sizes in bytes, and returns the lines of text.
 
   Args:
     rows: For each bar, its label and the bytes of each part.
@@ -75,13 +76,14 @@ def bars(
     for fill, size in zip(_FILLS, sizes):
       bar += fill * round(min(size / cell, _BAR_WIDTH))
     bar = bar[:_BAR_WIDTH]
-    bar = bar or _FILLS[0] * bool(total)
+    if total and not bar:
+      bar = _FILLS[0]
     if limit is not None:
       mark = round(limit / cell)
       # Whatever the rounding, a bar passes the mark only if it does not fit.
       beyond = (bar[mark:] or bar[-1]) if total > limit else ''
       inside = bar[:mark].ljust(mark, bar[-1] if beyond else ' ')
-      bar = f'{inside}|{beyond}' + '>' * (total > full)
+      bar = f'{inside}|{beyond}' + ('>' if total > full else '')
     shown = _summary.format_bytes(total)
     lines.append(f'{label:{margin}}  {bar:{_BAR_WIDTH + 2}} {shown:>10}')
   legend = [f'{fill} {part}' for fill, part in zip(_FILLS, parts)]

@@ -51,6 +51,7 @@ def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _weight_map(file: str) -> checkpoints.WeightMap:
+  """Reads a weight map from a JSON file, on a local disk or in a bucket."""
   if plain_files.is_local(file):
     return checkpoints.WeightMap.from_json(file)
   if not 0 < plain_files.size(file) <= _MAX_TABLE_BYTES:
@@ -77,7 +78,7 @@ def _write(
   args: argparse.Namespace,
   weight_map: checkpoints.WeightMap | None = None,
 ) -> str:
-  """Converts as `args` say, and gives the size of the result."""
+  """Converts checkpoints as the flags say, and returns the size as text."""
   with _output.ByteBar(label) as bar:
     checkpoints.convert(
       source,
@@ -120,6 +121,7 @@ def average(args: argparse.Namespace) -> int:
 
 
 def _last_steps(runs: list[str], count: int) -> list[str]:
+  """Returns the paths of the last `count` checkpoints of a run."""
   if len(runs) > 1 or count < 1:
     raise ValueError('--last takes a number above 0, and one run.')
   steps = checkpoints.all_steps(runs[0])

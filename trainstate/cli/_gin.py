@@ -31,5 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def experiment(args: argparse.Namespace, *bindings: str) -> config.Experiment:
+  """Loads the experiment that the gin flags and `bindings` configure."""
   lines = [*args.gin_bindings, *bindings]
   return config.load(args.gin_file, lines, args.gin_search_paths)

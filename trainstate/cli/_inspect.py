@@ -81,7 +81,7 @@ def inspect(args: argparse.Namespace) -> int:
 def _history(
   info: checkpoints.CheckpointInfo, steps: list[int]
 ) -> dict[str, dict[int, float]]:
-  """Each metric by step, in the run that `info` is a step of."""
+  """Reads the metrics of a run's checkpoints, and returns each one by step."""
 
   def metrics(step: int) -> dict[str, float]:
     if step == info.step:
@@ -90,7 +90,7 @@ def _history(
       folder = checkpoints.get_checkpoint_dir(info.path.parent, step)
       return checkpoints.inspect(folder).metrics
     except checkpoints.CheckpointError:
-      pass  # It has another name, or the error comes again.
+      pass  # The folder may have another name, so look it up by its step.
     try:
       return checkpoints.inspect(info.path.parent, step=step).metrics
     except (checkpoints.CheckpointError, TypeError) as error:
@@ -109,6 +109,7 @@ def _history(
 
 
 def _tree(info: checkpoints.CheckpointInfo) -> Iterator[list[Any]]:
+  """Yields the rows of a table that shows the leaves as an indented tree."""
   shown = set()
   for path, leaf in info.leaves.items():
     *parents, name = path.split('/')
@@ -126,7 +127,7 @@ def _tree(info: checkpoints.CheckpointInfo) -> Iterator[list[Any]]:
 
 
 def _totals(info: checkpoints.CheckpointInfo) -> dict[str, dict[str, int]]:
-  """The sums for each subtree at the top, and for the whole."""
+  """Sums the leaves, values and bytes of each top-level subtree, and of all."""
   groups: dict[str, list[Any]] = {}
   for path, leaf in info.leaves.items():
     if '/' in path:

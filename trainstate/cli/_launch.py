@@ -20,13 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
   add(
     '--coordinator',
     metavar='HOST:PORT',
-    help='process 0, where JAX cannot tell',
+    help='the address of process 0, if JAX cannot detect it',
   )
   add('--num_processes', type=int, metavar='N', help='with --coordinator')
   add('--process_id', type=int, metavar='I', help='with --coordinator')
 
 
 def start_jax(args: argparse.Namespace) -> None:
+  """Sets the number of CPU devices, and connects the hosts of a job."""
   if not 0 < args.cpu_devices <= _MAX_CPU_DEVICES:
     raise ValueError(f'--cpu_devices has to be from 1 to {_MAX_CPU_DEVICES}.')
   jax.config.update('jax_num_cpu_devices', args.cpu_devices)
@@ -37,8 +38,8 @@ def start_jax(args: argparse.Namespace) -> None:
     return
   if None in place or not args.distributed or not 0 <= place[2] < place[1]:
     raise ValueError(
-      '--coordinator, --num_processes and a --process_id below that go '
-      'together, and with --distributed.'
+      '--coordinator, --num_processes and --process_id go together, and with '
+      '--distributed. Give all four, with an id below the number of processes.'
     )
   local = args.coordinator.startswith(('127.', 'localhost:'))
   jax.distributed.initialize(

@@ -18,11 +18,15 @@ _UNPRINTABLE = re.compile('[\0-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]')
 
 
 def _plain(value: Any) -> str:
-  """Names come from files, and must not reach the terminal as commands."""
+  """Converts a value to text, with its control characters escaped.
+
+  Names come from files, and must not reach the terminal as commands.
+  """
   return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def version(package: str) -> str:
+  """Returns the version of a package, or 'not installed'."""
   try:
     return importlib.metadata.version(package)
   except importlib.metadata.PackageNotFoundError:
@@ -30,10 +34,13 @@ def version(package: str) -> str:
 
 
 def say(line: str = '', file: Any = None) -> None:
+  """Prints a line at once, with its control characters escaped."""
   print(_plain(line), file=file or sys.stdout, flush=True)
 
 
 def say_json(document: Any) -> None:
+  """Prints a document as JSON, with `null` for NaN and infinities."""
+
   def strict(x: Any) -> Any:
     if isinstance(x, dict):
       return {key: strict(value) for key, value in x.items()}
@@ -49,7 +56,7 @@ def say_table(
   rows: Iterable[Sequence[Any]],
   right: Iterable[int] = (),
 ) -> None:
-  """Prints one line for each row, with the columns in `right` flush right."""
+  """Prints a table, and right-aligns the columns whose index is in `right`."""
   grid = table.Table(*header, box=None, pad_edge=False)
   for column in right:
     grid.columns[column].justify = 'right'
@@ -65,7 +72,7 @@ def say_table(
 def bar(
   label: str, total: int, *, enabled: bool = True
 ) -> Iterator[Callable[[int], None]]:
-  """A bar on a terminal, and nothing elsewhere. Yields a way to advance it."""
+  """Shows a progress bar on a terminal, and yields a function to advance it."""
   with progress.Progress(
     console=console.Console(stderr=True),
     transient=True,
@@ -77,7 +84,7 @@ def bar(
 
 
 class ByteBar:
-  """Bytes done, on a terminal. Call it as a checkpoint function's `progress`.
+  """A progress bar for bytes, to pass as a checkpoint function's `progress`.
 
   Attributes:
     total: The bytes in all, as last reported.

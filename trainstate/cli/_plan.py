@@ -78,6 +78,7 @@ def _as_json(layout: memory.Layout, hbm_gb: float | None) -> dict[str, Any]:
 
 
 def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
+  """Prints the memory that each layout needs, and why others are impossible."""
   possible = [layout for layout in layouts if layout.problem is None]
   _output.say_table(
     [
@@ -86,7 +87,7 @@ def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
       'dims',
       'ZeRO-1',
       *_PARTS,
-      'fits' * bool(hbm_gb),
+      'fits' if hbm_gb else '',
       'large and replicated',
     ],
     [
@@ -111,7 +112,7 @@ def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
     if x.problem:
       problems.setdefault((x.data, x.model, x.problem.partition('. ')[0]), x)
   for (data, model, reason), x in problems.items():
-    which = ' in 2D' * (x.parameter_partitioning_dims == 2)
+    which = ' in 2D' if x.parameter_partitioning_dims == 2 else ''
     _output.say(f'Not possible, {data} x {model}{which}: {reason}.')
   if hbm_gb is not None:
     count = sum(layout.fits(hbm_gb) for layout in possible)
@@ -120,11 +121,12 @@ def _say_layouts(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
 
 
 def _say_bars(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
+  """Prints a bar chart of the memory that each layout needs."""
   parts = _PARTS[:-1]
   rows = [
     (
       f'{x.data} x {x.model} {x.parameter_partitioning_dims}D'
-      + ' ZeRO-1' * x.shard_optimizer_state,
+      + (' ZeRO-1' if x.shard_optimizer_state else ''),
       [getattr(x, part) for part in parts],
     )
     for x in layouts
@@ -134,6 +136,7 @@ def _say_bars(layouts: list[memory.Layout], hbm_gb: float | None) -> None:
 
 
 def _replicated(layout: memory.Layout) -> str:
+  """Names a layout's largest replicated leaf, and counts the others."""
   if not layout.replicated:
     return ''
   leaves = sorted(layout.replicated.items(), key=lambda item: -item[1])
@@ -144,6 +147,7 @@ def _replicated(layout: memory.Layout) -> str:
 
 
 def _say_compiled(topology: str, compiled: dict[str, Any]) -> None:
+  """Prints whether the step that was compiled for a TPU fits its memory."""
   mesh = ' x '.join(f'{n} {axis}' for axis, n in compiled['mesh'].items())
   _output.say(
     f"\nThe config's step on {topology} ({mesh}), compiled and not run:"

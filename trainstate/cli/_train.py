@@ -44,11 +44,13 @@ def train(args: argparse.Namespace) -> int:
   experiment = _gin.experiment(args, *data)
   if args.steps is not None:
     experiment = dataclasses.replace(experiment, steps=args.steps)
-  speaks = jax.process_index() == 0
-  say: Any = _output.say if speaks else lambda _: None
+  is_first_host = jax.process_index() == 0
+  say: Any = _output.say if is_first_host else lambda _: None
   reached: list[int] = []
 
-  with _output.bar('Training', experiment.steps, enabled=speaks) as advance:
+  with _output.bar(
+    'Training', experiment.steps, enabled=is_first_host
+  ) as advance:
 
     def progress(step: int, values: dict[str, float] | None) -> None:
       if not reached:
@@ -69,11 +71,12 @@ def train(args: argparse.Namespace) -> int:
     except trainer.DivergedError as error:
       _output.say(f'trainstate: {error}', file=sys.stderr)
       return 1
-  say(_farewell(args.workdir, outcome))
+  say(_final_message(args.workdir, outcome))
   return 0
 
 
-def _farewell(workdir: str, outcome: trainer.Outcome) -> str:
+def _final_message(workdir: str, outcome: trainer.Outcome) -> str:
+  """Returns the message that says how training ended, and what to do next."""
   if outcome.preempted:
     return (
       f'Stopped by a signal, and saved step {outcome.step} in {workdir}. Run '

@@ -1,4 +1,4 @@
-"""`trainstate verify` and `trainstate diff`, which exit 1 on a finding."""
+"""`trainstate verify` and `trainstate diff`."""
 
 import argparse
 import re
@@ -36,6 +36,7 @@ def verify(args: argparse.Namespace) -> int:
 
 
 def _heading(verdict: checkpoints.Verdict) -> str:
+  """Returns the words that report the result of verifying one checkpoint."""
   if verdict.status != 'intact':
     return _HEADINGS[verdict.status]
   if verdict.format in ('trainstate', 'npz'):

@@ -141,7 +141,7 @@ def _trace_unpartitioned(
 
   Returns `None` if tracing fails, or cannot show how the arrays are sharded.
   """
-  mesh = _shardings.mesh_in_force()
+  mesh = _shardings.current_mesh()
   if mesh is not None and not mesh.are_all_axes_explicit:
     return None
   target: list[tuple[Callable[..., PyTree], list[Any]]] = []

@@ -76,7 +76,7 @@ def restore_or_init(
     (False, 7)
   """
   initializer = _initializer.Initializer(make_state, args, partitioner)
-  mesh = _shardings.mesh_in_force() if partitioner is None else partitioner.mesh
+  mesh = _shardings.current_mesh() if partitioner is None else partitioner.mesh
   try:
     rules = _rules.Rules(**options)
     iterators.named(iterator)

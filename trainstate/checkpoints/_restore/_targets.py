@@ -29,9 +29,9 @@ def _bound(sharding: jax.sharding.NamedSharding) -> Any:
   """Binds a sharding over an abstract mesh to the current mesh's devices."""
   if sharding.mesh.empty:
     return None
-  if (bound := _shardings.bound(sharding)) is not None:
+  if (bound := _shardings.on_current_mesh(sharding)) is not None:
     return bound
-  mesh, shape = _shardings.mesh_in_force(), dict(sharding.mesh.shape)
+  mesh, shape = _shardings.current_mesh(), dict(sharding.mesh.shape)
   now = 'not set' if mesh is None else dict(mesh.shape)
   raise _errors.CheckpointError(
     f'The target is sharded over an abstract mesh {shape}, which has no '
