@@ -85,19 +85,22 @@ class Connection(abc.ABC, Generic[_Client]):
 
     def attempt() -> _T:
       nonlocal may_reconnect
-      client, anonymous = self._client, self._anonymous
-      try:
-        return request()
-      except _requests.Failure as failure:
-        self._has_answered |= failure.is_reply
-        # A token may have been revoked. And if the credential service fails at
-        # the first try, its library concludes that there are no credentials.
-        unknown = failure.status in ((401, 403) if anonymous else (401,))
-        if unknown and may_reconnect and not failure.passing:
+      # A function that called itself would be in a reference cycle, and would
+      # keep the request's content in memory until the garbage collector runs.
+      while True:
+        client, anonymous = self._client, self._anonymous
+        try:
+          return request()
+        except _requests.Failure as failure:
+          self._has_answered |= failure.is_reply
+          # A token may have been revoked. And if the credential service fails
+          # at first, its library concludes that there are no credentials.
+          unknown = failure.status in ((401, 403) if anonymous else (401,))
+          if not unknown or not may_reconnect or failure.passing:
+            raise
           may_reconnect = False
-          if self._reconnect(client):
-            return attempt()
-        raise
+          if not self._reconnect(client):
+            raise
 
     result = _requests.retry(attempt, self._patience)
     self._exists = self._has_answered = True
