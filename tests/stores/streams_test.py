@@ -1,5 +1,6 @@
 """Large transfers use many connections at once, in bounded memory."""
 
+import tracemalloc
 from unittest import mock
 
 from absl.testing import parameterized
@@ -34,11 +35,11 @@ class StreamsTest(stores.TestCase):
       mock.patch.dict(_storage.mounts, {str(self.root): storage})
     )
 
-  def streams(self, work, count):
+  def streams(self, work, count, size=LARGE):
     """Asserts that `count` large transfers wait for one another and all end."""
-    with stores.requests(gather=(count, LARGE)) as rows:
+    with stores.requests(gather=(count, size)) as rows:
       result = work()
-    self.assertGreaterEqual(stores.streams(rows, LARGE), count)
+    self.assertGreaterEqual(stores.streams(rows, size), count)
     return result, rows
 
   @parameterized.parameters(False, True)
@@ -48,6 +49,39 @@ class StreamsTest(stores.TestCase):
     self.streams(lambda: checkpoints.save(self.root, tree), 64)
     restored, _ = self.streams(lambda: checkpoints.restore(self.root, tree), 64)
     testing.assert_states_equal(restored.state, tree)
+
+  @parameterized.parameters('trainstate', 'orbax', 'safetensors', 'msgpack')
+  def test_convert_writes_and_reads_on_16_streams(self, to):
+    tree, remote = weights(2, 44 * MIB), self.root / 'converted'
+    checkpoints.save(self.tmp / 'step', tree)
+    self.streams(
+      lambda: checkpoints.convert(self.tmp / 'step', remote, to=to), 16
+    )
+    # The first MiB of a single file is read alone, since it has the header.
+    size = 2 * MIB if to in ('safetensors', 'msgpack') else LARGE
+    self.streams(
+      lambda: checkpoints.convert(remote, self.tmp / 'back'), 16, size
+    )
+    testing.assert_states_equal(checkpoints.load(self.tmp / 'back'), tree)
+
+  def test_export_writes_and_reads_on_16_streams(self):
+    tree = weights(3, 44 * MIB)
+    self.streams(lambda: checkpoints.export(tree, self.root), 16)
+    self.streams(lambda: checkpoints.export(self.root, self.tmp), 16, 2 * MIB)
+    testing.assert_states_equal(checkpoints.load(self.tmp), tree)
+
+  def test_save_stays_within_max_host_bytes(self):
+    # Python's client makes the copies, as tracemalloc cannot see TensorStore's.
+    self.enter_context(mock.patch.object(_bulk, '_forked', True))
+    tree, limit = weights(3, 32 * MIB), 32 * MIB
+    with checkpoints.CheckpointManager(self.root, max_host_bytes=limit) as run:
+      run.save(0, {'w': np.ones(2)})
+      run.wait()
+      tracemalloc.start()
+      self.addCleanup(tracemalloc.stop)
+      run.save(1, tree)
+    self.assertLess(tracemalloc.get_traced_memory()[1], limit)
+    testing.assert_states_equal(checkpoints.load(self.root), tree)
 
   def test_stream_is_sent_in_equal_parts_at_once(self):
     content, file = storage_test.noise(81 * MIB), self.root / 'file'

@@ -151,6 +151,8 @@ class Source:
     """Yields the data of values in C order, and holds little of it at once."""
     remote = self.concurrency > 1
     slabs = _REMOTE_SLABS if remote else _LOCAL_SLABS
+    if remote and not self.reads_parts:
+      slabs *= 2  # Whole arrays may leave up to half of the limit unused.
     reads = (
       (
         _regions.size(slab) * self.entries[path].data_dtype.itemsize,
