@@ -1,4 +1,4 @@
-"""The files that an export writes, and what it refuses."""
+"""Tests the files that `export` writes, and the errors that it raises."""
 
 import json
 
@@ -90,7 +90,7 @@ class ExportTest(support.TestCase):
   def files(self):
     return sorted(path.name for path in (self.tmp / 'out').iterdir())
 
-  def test_shards_and_their_index(self):
+  def test_large_model_is_written_as_shards_with_an_index(self):
     tensors = self.export(
       make_state(), dtype='bfloat16', max_shard_bytes=24, config={'n': 5}
     )
@@ -112,7 +112,7 @@ class ExportTest(support.TestCase):
     )
 
   @parameterized.product(old=(None, 24, 48), new=(None, 24))
-  def test_a_model_is_replaced_only_on_request_and_entirely(self, old, new):
+  def test_overwrite_is_required_and_replaces_all_old_files(self, old, new):
     self.export(make_state(), max_shard_bytes=old)
     (self.tmp / 'out/README.md').write_text('Mine.')
     before = self.files()
@@ -131,7 +131,7 @@ class ExportTest(support.TestCase):
     assert_same_bits(checkpoints.load(self.tmp / 'out'), expected(2))
     self.assertLen(self.files(), 7 if new else 2)
 
-  def test_a_parameter_without_a_rule(self):
+  def test_parameter_without_a_rule_raises_unless_allowed(self):
     state = make_state(lora=jnp.ones(2))
     with self.assertSays(
       'No rule takes target/lora', 'allow_unused', error=Error
@@ -142,7 +142,7 @@ class ExportTest(support.TestCase):
     self.assertFalse((self.tmp / 'out').exists())
     assert_same_bits(self.export(state, allow_unused='target/lora'), expected())
 
-  def test_a_step_of_a_run(self):
+  def test_export_from_a_run_takes_the_given_or_latest_step(self):
     with checkpoints.CheckpointManager(self.tmp / 'run') as manager:
       for step in (1, 2):
         manager.save(step, make_state(step))
@@ -161,7 +161,7 @@ class ExportTest(support.TestCase):
     with self.assertSays('holds the source', error=Error):
       checkpoints.export(self.tmp / 'out', self.tmp / 'out', overwrite=True)
 
-  def test_a_large_tensor_is_narrowed_in_parts(self):
+  def test_large_tensor_is_cast_down_correctly_in_parts(self):
     array = np.random.default_rng(0).normal(size=(1, 1030, 515)).astype('f4')
     tensors = self.export({'target': {'w': array}}, dtype='bfloat16')
     assert_same_bits(tensors, {'h.0.w': array[0].T.astype(jnp.bfloat16)})
@@ -173,21 +173,21 @@ class ExportTest(support.TestCase):
     ({'step': 1}, 'pass the path'),
     ({'config': {'a': {1}}}, 'JSON'),
   )
-  def test_wrong_arguments(self, options, cause):
+  def test_invalid_arguments_raise(self, options, cause):
     with self.assertSays(cause, error=Error):
       self.export(make_state(), **options)
 
-  def test_an_abstract_state(self):
+  def test_abstract_state_raises(self):
     with self.assertSays('`target/w` is abstract', error=Error):
       self.export(jax.eval_shape(make_state))
 
-  def test_nothing_to_export(self):
+  def test_tree_without_weights_raises_and_writes_nothing(self):
     for table in (None, TABLE):
       with self.assertRaises(Error):
         checkpoints.export({'step': 3}, self.tmp, weight_map=table)
     self.assertEmpty(list(self.tmp.iterdir()))
 
-  def test_the_way_that_accelerators_take(self):
+  def test_slicing_on_the_devices_returns_the_region(self):
     mesh, data = jax.make_mesh((2, 4), ('x', 'y')), numbers(2, 4, 8)
     region = slice(1, 2), slice(0, 3), slice(0, 8)
     for sharding in (

@@ -21,7 +21,7 @@ TREE = {'w': np.arange(4.0)}
 
 
 class Counter(clu_data.DatasetIterator):
-  """Writes two files that start with the name, an empty one and a folder."""
+  """An iterator that saves several files, as TensorFlow's do."""
 
   SUFFIXES = ('.index', '.data-00000-of-00001', '/shards/0')
 

@@ -1,4 +1,4 @@
-"""`to_stored` and `from_stored`, against `export` and `restore`."""
+"""Tests `to_stored` and `from_stored` against `export` and `restore`."""
 
 import functools
 
@@ -81,6 +81,7 @@ class Case(support.TestCase):
 
 class PropertyTest(Case):
   def check(self, seed):
+    """Checks both directions for one random rule, dtype, mesh and sharding."""
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -150,9 +151,26 @@ class PropertyTest(Case):
       self.check(seed)
 
   @pytest.mark.slow
-  def test_many_more_rules(self):
+  def test_both_directions_equal_export_and_restore_for_many_seeds(self):
     for seed in range(10, 120):
       self.check(seed)
+
+  @parameterized.named_parameters(
+    ('no_pattern', ('h.{l}', 'w')),
+    ('ellipsis_first', ('h.{l}', 'w', '... d -> d l ...')),
+    ('ellipsis_last', ('h.{l}', 'w', 'd ... -> l ... d')),
+    ('fused_words', ('{c:k,v}', 'w')),
+    ('rename_only', ('h', 'w')),
+  )
+  def test_rules_without_named_axes_equal_export_and_restore(self, rule):
+    table = WeightMap([rule])
+    sharding = jax.NamedSharding(make_mesh(MESHES[1][1]), jax.P('x', 'y'))
+    state = {'w': jax.device_put(weight_map_test.numbers(2, 4, 3), sharding)}
+    tensors = jax.jit(table.to_stored)(state)
+    assert_same_bits(tensors, self.exported(state, table))
+    target = jax.tree.map(jnp.zeros_like, state)
+    assert_same_bits(jax.jit(table.from_stored)(tensors, target), state)
+    assert_same_bits(self.restored(tensors, target, table), state)
 
   @parameterized.parameters('float32', 'bfloat16')
   def test_functions_round_as_numpy_does(self, dtype):
@@ -190,7 +208,7 @@ class LlamaTest(Case):
   @parameterized.product(
     types=[types for _, types in MESHES[:2]], shape=[(2, 4), (1, 8)]
   )
-  def test_a_sharded_state_goes_to_a_samplers_mesh_and_back(self, types, shape):
+  def test_sharded_state_moves_to_a_samplers_mesh_and_back(self, types, shape):
     mesh, sampler = make_mesh(types), make_mesh(types, shape)
     rng = np.random.default_rng(0)
     params = {
@@ -212,6 +230,13 @@ class LlamaTest(Case):
     to_stored = functools.partial(self.TABLE.to_stored, dtype='bfloat16')
     from_stored = functools.partial(self.TABLE.from_stored, cast=True)
     shardings = jax.tree.map(lambda x: x.sharding, params)
+    # On CPU the guard lets reads of device arrays pass. There, the proof is
+    # that the functions can be traced, and that they call no host callback.
+    for jaxpr in (
+      jax.make_jaxpr(to_stored)(state),
+      jax.make_jaxpr(from_stored)(expected, state),
+    ):
+      self.assertNotIn('callback', str(jaxpr))
     with jax.transfer_guard('disallow'):
       tensors = jax.jit(to_stored, out_shardings=rows)(state)
       eager = from_stored(tensors, state)
@@ -230,7 +255,7 @@ class LlamaTest(Case):
       assert_same_bits(result, back.params)
       assert_sharded_as(result, shardings)
 
-  def test_under_jit_nothing_is_gathered_that_stays_sharded(self):
+  def test_jit_does_not_gather_an_array_that_stays_sharded(self):
     table = WeightMap([('{l}', 'w', 'o i -> l i o')])
     for _, types in MESHES:
       mesh = make_mesh(types)
@@ -270,7 +295,7 @@ class StateTest(Case):
         self.restored(tensors, state, self.TABLE),
       )
 
-  def test_an_nnx_model(self):
+  def test_weights_move_between_nnx_models_under_jit(self):
     nnx = support.import_nnx()
     table = WeightMap(
       [('w', 'target/kernel', 'o i -> i o'), ('b', 'target/bias')]
@@ -282,7 +307,7 @@ class StateTest(Case):
     copy = jax.jit(lambda a, b: table.from_stored(table.to_stored(a), b))
     testing.assert_states_equal(copy(one, other), one)
 
-  def test_keys_and_names_with_slashes(self):
+  def test_prng_keys_and_names_with_slashes_round_trip(self):
     tree = {'keys': jax.random.split(jax.random.key(0), 2)}
     table = WeightMap([('a/key', 'keys')])
     tensors = table.to_stored(tree)
@@ -302,7 +327,7 @@ class StateTest(Case):
     with self.assertSays('`w`', 'donated', error=Error):
       table.to_stored(tree)
 
-  def test_differences_need_the_arguments_of_export_and_restore(self):
+  def test_mismatches_raise_unless_an_option_allows_them(self):
     table, one = WeightMap([('a', 'w')]), jnp.ones(2)
     tree = {'w': jnp.zeros(2), 'lora': jnp.zeros(2)}
     with self.assertSays('No rule takes lora', error=Error):
@@ -319,7 +344,7 @@ class StateTest(Case):
     with self.assertSays('`lora`', 'abstract', error=Error):
       table.from_stored(tensors, support.abstract(tree), **options)
 
-  def test_what_a_device_cannot_do_is_an_error(self):
+  def test_untraceable_function_or_float64_raises(self):
     table = WeightMap([Rule('a', 'w', save=lambda x: np.asarray(x) + 1)])
     with self.assertSays('function of the rule for `w`', error=Error):
       table.to_stored({'w': jnp.ones(2)})

@@ -1,4 +1,4 @@
-"""Weight maps with many rules, and weight maps that are wrong."""
+"""Tests weight maps that have many rules, and invalid weight maps."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ WeightMap = checkpoints.WeightMap
 
 
 def count_calls(function):
-  """The number of function calls, which unlike a time is reproducible."""
+  """Counts the calls that `function` makes, a reproducible measure of work."""
   count = 0
 
   def profile(frame, event, argument):
@@ -68,7 +68,7 @@ class ManyRulesTest(support.TestCase):
     calls(1)
     np.testing.assert_array_less(calls(160), 8.2 * calls(20))
 
-  def test_the_index_finds_what_trying_every_name_finds(self):
+  def test_name_index_agrees_with_matching_every_name(self):
     rng = np.random.default_rng(0)
     pieces = ['a', '.', '1', '10', '{l}', '{e}', '{c:a,a1,}', '{d:1,.}']
     names = []
@@ -135,7 +135,7 @@ class BadMapTest(support.TestCase):
             worked += 1
     self.assertGreater(worked, 50)
 
-  def test_bad_regexes_and_paths(self):
+  def test_invalid_regex_or_file_path_raises(self):
     for regex in ('a{99999999999999}', '(' * 5000, b'a', re.compile(b'a'), [1]):
       with self.assertSays('regular expression', error=Error):
         WeightMap([], ignore=regex)
@@ -146,7 +146,7 @@ class BadMapTest(support.TestCase):
   @parameterized.parameters(
     (lambda x: 1 / 0,), (lambda: 1,), (lambda x: None,), (str,)
   )
-  def test_a_function_that_fails(self, function):
+  def test_failing_rule_function_raises_a_checkpoint_error(self, function):
     rule = Rule('x', 'w', load=function, save=function)
     for use in self.uses(WeightMap([rule], ignore='.*')):
       with self.assertSays('Its function', error=Error):

@@ -1,4 +1,4 @@
-"""The fingerprints of the parameters that a save with `select` leaves out."""
+"""Tests the fingerprints of the parameters that `select` leaves out."""
 
 import contextlib
 import json
@@ -31,6 +31,7 @@ DTYPES = (
 
 
 def of(*arrays):
+  """Returns the fingerprint of each array."""
   named = {str(i): x for i, x in enumerate(arrays)}
   found = fingerprints.start(named, _hosts.Group('a test'))()
   return [found[name] for name in named]
@@ -46,7 +47,7 @@ def base(shift=0):
 
 
 class FingerprintTest(support.TestCase):
-  def test_the_function_never_changes(self):
+  def test_fingerprint_of_a_known_array_is_stable(self):
     self.assertEqual(
       of(np.arange(6, dtype='f').reshape(2, 3)), ['45506c2a823e1acc']
     )
@@ -62,18 +63,18 @@ class FingerprintTest(support.TestCase):
     with jax.enable_x64():
       self.assertEqual(of(*map(jnp.asarray, arrays)), of(*arrays))
 
-  def test_any_change_shows(self):
+  def test_changing_values_order_or_shape_changes_the_fingerprint(self):
     x = np.arange(1, 9, dtype='f').reshape(2, 4)
     one_bit = np.where(x == 8, np.nextafter(x, 9), x)
     arrays = x, -x, x[::-1], x[:, ::-1], x.T, x.reshape(4, 2), one_bit, 0 * x
     self.assertLen(set(of(*arrays)), len(arrays))
 
   @parameterized.parameters(*DTYPES)
-  def test_one_changed_element_or_a_swap_shows(self, name):
+  def test_fingerprint_depends_on_each_element_and_its_position(self, name):
     rows = np.vstack([np.zeros(8), np.eye(8)]).astype(jnp.dtype(name))
     self.assertLen(set(of(*rows)), len(rows))
 
-  def test_a_cast_that_loses_nothing_does_not_show(self):
+  def test_lossless_cast_keeps_the_fingerprint(self):
     x = np.array([1.5, -2, 0])
     self.assertLen(set(of(*map(x.astype, ['>f4', 'f2', jnp.bfloat16]))), 1)
 
@@ -188,7 +189,7 @@ class PartialSaveTest(support.TestCase):
       resumed = start(support.partitioner(4, 2), allow_missing='target/base')
     self.assertEqual((resumed.step, len(calls)), (1, 2))
 
-  def test_each_link_of_a_chain_checks_what_it_left_out(self):
+  def test_each_of_several_partial_saves_checks_its_own_base(self):
     def tree(a, b, c):
       return {'a': base(a), 'b': base(b), 'c': base(c)}
 
@@ -233,7 +234,7 @@ class PartialSaveTest(support.TestCase):
         allow_missing='base',
       )
 
-  def test_a_mean_of_adapters_over_different_bases_fits_neither(self):
+  def test_average_of_adapters_over_different_bases_always_warns(self):
     steps = [self.tmp / f'run/checkpoint_{step}' for step in (0, 1)]
     for step in (0, 1):
       self.save(make_state(base(step)), step)
@@ -243,7 +244,7 @@ class PartialSaveTest(support.TestCase):
           steps, make_state(base(step)), allow_missing='target/base'
         )
 
-  def test_a_numpy_base_equals_what_a_step_makes_of_it(self):
+  def test_float64_numpy_base_matches_its_float32_after_jit(self):
     def make(seed):
       return make_state(np.random.default_rng(seed).random(8))
 
@@ -264,7 +265,7 @@ class PartialSaveTest(support.TestCase):
     with self.warns_of('target/kernel'):
       self.by_restore(lambda: make(1), allow_missing='.*')
 
-  def test_the_manifest_need_not_have_fingerprints(self):
+  def test_manifest_without_fingerprints_restores_without_warning(self):
     self.save(make_state(base()))
     file = self.tmp / 'run/checkpoint_1/manifest.json'
     content = json.loads(file.read_text())
@@ -277,7 +278,7 @@ class PartialSaveTest(support.TestCase):
       self.by_restore(lambda: make_state(base(1)), allow_missing='target/base')
 
   @parameterized.parameters((jnp.array,), (np.array,))
-  def test_the_base_may_be_donated_or_changed_at_once(self, array):
+  def test_base_may_be_donated_or_changed_right_after_save(self, array):
     value = array(np.ones((512, 1024), 'f'))
     with checkpoints.CheckpointManager(self.tmp / 'run') as manager:
       manager.save(1, {'base': value, 'lora': 1}, select='lora')
@@ -304,7 +305,7 @@ class PartialSaveTest(support.TestCase):
     with self.assertNoWarnings():
       self.by_restore(lambda: dict(base=base(), lora=0), allow_missing='base')
 
-  def test_the_same_adapter_over_another_base_is_another_step(self):
+  def test_saving_a_step_again_over_another_base_raises(self):
     self.save(make_state(base()))
     self.save(make_state(base()))
     with self.assertSays('other values of `target/base`'):
@@ -312,7 +313,7 @@ class PartialSaveTest(support.TestCase):
 
 
 def on_hosts(indices, value):
-  """An array that all hosts know of, and that is only on some of them."""
+  """Returns a global array whose shards are only on the hosts in `indices`."""
   devices = [x for x in jax.devices() if x.process_index in indices]
   sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ('x',)), jax.P('x'))
   data = hosts.numbers(value, (12, 12))
@@ -402,7 +403,7 @@ class SeveralHostsTest(support.TestCase):
     )
 
   @parameterized.product(owner=[0, 1], beside_global=[False, True])
-  def test_an_array_on_one_host_is_refused_by_all_and_restored(self, **case):
+  def test_single_host_array_cannot_be_saved_but_can_be_restored(self, **case):
     args = self.tmp, case['owner'], case['beside_global']
     for by_manager in (False, True):
       for result in self.job.run(save_single_host, *args, by_manager):

@@ -1,4 +1,4 @@
-"""`PytreeLog`, on a disk and in buckets."""
+"""Tests `PytreeLog`, on a disk and in buckets."""
 
 import jax.numpy as jnp
 
@@ -34,14 +34,14 @@ class LogTest(LogCase):
     self.log(5, -1, 5, *range(12))
     self.assertEqual(self.steps(), [5, -1, 5, *range(12)])
 
-  def test_cut_back_on_resume(self):
+  def test_truncate_drops_the_records_after_a_step(self):
     self.log(1, 2, 1, 3).truncate(1)
     self.log(2)
     self.assertEqual(self.steps(), [1, 2])
     self.log().truncate(0)
     self.assertEqual(self.steps(), [])
 
-  def test_two_objects_for_one_log(self):
+  def test_two_objects_can_append_to_the_same_log(self):
     first = self.log(1)
     self.log(2)
     first.append(3, {'x': jnp.full(2, 3)})
@@ -50,7 +50,7 @@ class LogTest(LogCase):
     first.append(4, {'x': jnp.full(2, 4)})
     self.assertEqual(self.steps(), [1, 4])
 
-  def test_earlier_damage_is_an_error(self):
+  def test_damage_before_the_last_record_raises(self):
     self.log(1, 2)
     file = (stores.files(self.path) or [self.path])[0]
     data = bytearray(stores.read(file))
@@ -69,7 +69,7 @@ class LogTest(LogCase):
 
 
 class FileTest(LogCase):
-  def test_a_torn_end_is_ignored_and_replaced(self):
+  def test_half_written_last_record_is_ignored_and_replaced(self):
     self.log(1)
     first = len(self.path.read_bytes())
     self.log(2)
@@ -77,7 +77,7 @@ class FileTest(LogCase):
     for length in range(len(content)):
       self.path.write_bytes(content[:length])
       self.log(3)
-      self.assertEqual(self.steps(), [1] * (length >= first) + [3])
+      self.assertEqual(self.steps(), [1, 3] if length >= first else [3])
 
 
 @stores.on_buckets
@@ -95,7 +95,7 @@ class BucketTest(LogCase):
       self.log(1, 2, 3)
     self.assertEqual(self.steps(), [1, 2, 3])
 
-  def test_a_cut_that_stops_halfway(self):
+  def test_interrupted_truncate_is_finished_by_the_next_append(self):
     log = self.log(1, 2, 3, 4)
     with stores.requests(dict(match='^DELETE .*02$', do=403)):
       self.assertRaises(Error, log.truncate, 1)
@@ -110,7 +110,7 @@ class BucketTest(LogCase):
     with self.assertSays('000000000001 is missing', error=Error):
       self.steps()
 
-  def test_a_log_can_be_copied_either_way(self):
+  def test_log_can_be_copied_between_disk_and_bucket(self):
     for source, target in ((self.tmp, self.root), (self.root, self.tmp)):
       self.log(1, 2, 3, path=source / source.name)
       copy = stores.copy(source / source.name, target / 'copy')

@@ -1,4 +1,4 @@
-"""States whose parts are unusual, or look like states themselves."""
+"""Tests restoring states whose parts are unusual, or look like states."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Cached(trainstate.FlaxOptimTrainState, kw_only=True):
 
 @jax.tree_util.register_pytree_node_class
 class Eager:
-  """Its handler needs real values."""
+  """A pytree whose serialization handler fails on abstract arrays."""
 
   def __init__(self, value):
     self.value = value
@@ -55,7 +55,7 @@ class NestingTest(support.TestCase):
     checkpoints.save(self.tmp, saved, overwrite=True)
     return checkpoints.restore(self.tmp, target, **options).state
 
-  def test_only_the_outermost_is_a_state(self):
+  def test_params_only_ignores_state_lookalikes_inside_a_state(self):
     def make(n):
       lookalike = {'params': params(n), 'step': jnp.int32(n), 'b': jnp.int32(n)}
       return create(
@@ -82,7 +82,9 @@ class NestingTest(support.TestCase):
   @parameterized.product(
     optimizer=(None, optimizers.sgd(0.1)), nothing=(None, {}, core.FrozenDict())
   )
-  def test_a_lazy_value_inside_an_extra(self, optimizer, nothing):
+  def test_empty_value_in_an_extra_is_filled_from_the_checkpoint(
+    self, optimizer, nothing
+  ):
     def make(value):
       return create(
         optimizer,
@@ -94,19 +96,19 @@ class NestingTest(support.TestCase):
       self.restore(make(params(3)), make(nothing)), make(params(3))
     )
 
-  def test_unused_extras(self):
+  def test_extras_marked_unused_are_not_read(self):
     state = support.make_state().replace_extras(a=1)
     self.assertIs(
       self.restore(state, state.replace(extras=trainstate.UNUSED)).extras,
       trainstate.UNUSED,
     )
 
-  def test_mixed_containers(self):
+  def test_frozen_dict_inside_a_dict_round_trips(self):
     testing.assert_round_trips(
       create(None, {'params': {'a': core.freeze(params(1))}})
     )
 
-  def test_a_def_that_only_has_create(self):
+  def test_optimizer_with_only_init_state_round_trips(self):
     class Bare(optimizers.OptimizerDef):
       def __init__(self):
         pass
@@ -116,12 +118,12 @@ class NestingTest(support.TestCase):
 
     testing.assert_round_trips(support.make_state(Bare()))
 
-  def test_a_handler_that_needs_values(self):
+  def test_restore_or_init_works_if_a_handler_needs_real_values(self):
     checkpoints.save(self.tmp, Eager(jnp.ones(2)))
     result = checkpoints.restore_or_init(self.tmp, lambda: Eager(jnp.zeros(2)))
     self.assertEqual(result.state.value.tolist(), [1, 1])
 
-  def test_checkpointer_fills_every_kind_of_gap(self):
+  def test_checkpointer_fills_missing_leaves_from_fallback_state(self):
     saved = Cached.create(
       optimizers.sgd(0.1), {'params': params(1)}, cache=jnp.ones(1)
     )
@@ -142,7 +144,7 @@ class NestingTest(support.TestCase):
         fallback_state={'extras': {'n': 7, 'counts': np.full(2, 1.7)}}
       )
 
-  def test_a_checkpointer_subclass_written_for_t5x(self):
+  def test_checkpointer_subclass_with_t5x_signature_restores(self):
     class Mine(checkpoints.Checkpointer):
       def restore(self, path, state_transformation_fns):
         return super().restore(None, path, state_transformation_fns)

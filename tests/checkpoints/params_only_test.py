@@ -1,4 +1,4 @@
-"""What `params_only` reads beside the parameters."""
+"""Tests what `params_only` reads besides the parameters."""
 
 from absl.testing import parameterized
 import jax
@@ -32,18 +32,20 @@ class ParamsOnlyTest(support.TestCase):
   @parameterized.parameters(
     (tuple,), (list,), (lambda x: dict(zip('abcd', x)),)
   )
-  def test_neighbours_of_a_state_keep_their_values(self, container):
+  def test_leaves_beside_a_state_keep_their_values(self, container):
     with self.assertWarnsRegex(UserWarning, 'not read (1|b)/buffer,'):
       report = self.restore(container(carry(7.0)), container(carry(1.0))).report
     self.assertRegex(' '.join(report.loaded), '^(0|a)/target/w$')
 
   @parameterized.parameters(('1/buffer', 7), (None, 1))
-  def test_a_rule_decides_on_a_neighbour(self, source, expected):
+  def test_assignment_map_says_if_a_leaf_beside_a_state_is_read(
+    self, source, expected
+  ):
     with self.assertNoWarnings():
       result = self.restore(carry(7.0), carry(1.0), ('1/buffer', source)).state
     np.testing.assert_array_equal(result[1]['buffer'], expected)
 
-  def test_stored_neighbours_need_no_place_in_the_target(self):
+  def test_stored_leaves_beside_a_state_need_not_be_in_the_target(self):
     with self.assertNoWarnings():
       (state,) = self.restore(carry(7.0), (make_state(1.0),)).state
     np.testing.assert_array_equal(state.params['w'], 7)
@@ -70,7 +72,7 @@ class ParamsOnlyTest(support.TestCase):
     )
     np.testing.assert_array_equal(result.state.extras['reference']['w'], 7)
 
-  def test_a_rule_for_every_path_names_no_slot_or_extra(self):
+  def test_catch_all_rule_reads_no_slot_or_extra(self):
     def make(fill):
       return make_state(fill, extras={'seen': jnp.full(2, fill)})
 

@@ -1,4 +1,4 @@
-"""Checkpoints of narrow states, and slots that a checkpoint does not have."""
+"""Tests restoring low-precision states, and slots that are not stored."""
 
 import itertools
 
@@ -43,7 +43,7 @@ def make_state(form, shapes=None, optimizer=None, seed=0):
 
 
 def floats(state):
-  """The state's leaves in float32, by path, with int8 slots decoded."""
+  """Returns the state's leaves in float32, by path, with int8 slots decoded."""
   leaves = jax.device_get(support.flat(state.state_dict()))
   for path in [path for path in leaves if path.endswith('/int8_codes')]:
     slot = path.removesuffix('/int8_codes')
@@ -58,7 +58,7 @@ class Case(support.TestCase):
     return self.tmp / name
 
   def assertClose(self, got, expected):
-    """To within half a step of the int8 codes."""
+    """Asserts that two arrays differ by less than one int8 step."""
     scale = abs(expected).max()
     error = abs((abs(got) / scale) ** 0.25 - (abs(expected) / scale) ** 0.25)
     self.assertLess(error.max(), 1 / 127)
@@ -73,7 +73,7 @@ class FormsTest(Case):
       support.stepped(resumed.state), support.stepped(state)
     )
 
-  def test_every_form_moves_to_every_other_with_cast(self):
+  def test_cast_converts_between_all_precisions(self):
     partitioner = support.partitioner(2, 4, shard_optimizer_state=True)
     states = {form: support.stepped(make_state(form)) for form in FORMS}
     paths = {form: self.saved(state, form) for form, state in states.items()}
@@ -95,7 +95,7 @@ class FormsTest(Case):
         if new == 'master':
           np.testing.assert_array_equal(after[MASTER + 'w'], exact)
 
-  def test_members_and_adafactor(self):
+  def test_cast_works_for_multi_optimizer_and_adafactor(self):
     def make(form):
       members = [
         ('w', adafactor.Adafactor(0.01, beta1=0.9)),
@@ -124,14 +124,14 @@ class FormsTest(Case):
       new[slots + 'master_weights/w'], old.params['w']
     )
 
-  def test_parameters_that_were_replaced_win_over_their_master(self):
+  def test_replaced_parameters_take_precedence_over_master_weights(self):
     state = make_state('master')
     state = state.replace_params(optax.tree.ones_like(state.params))
     target = jax.eval_shape(lambda: make_state('float32'))
     result = checkpoints.restore(self.saved(state), target, cast=True).state
     np.testing.assert_array_equal(result.params['w'], 1)
 
-  def test_slots_that_are_kept_or_dropped_are_reported_by_their_own_paths(self):
+  def test_report_lists_int8_slots_by_their_codes_and_scales(self):
     path = self.saved(make_state('int8', {'w': (48, 128), 'old': (48, 128)}))
     report = checkpoints.restore(
       path,
@@ -145,11 +145,12 @@ class FormsTest(Case):
 
 
 class TransformsTest(Case):
-  # A layer of the second shape is too small to be narrowed, and its stack not.
+  # With the second shape, a single layer's slots are small enough to stay
+  # float32, but those of the stack are not.
   @parameterized.product(
     form=('bfloat16', 'master'), shape=[(40, 128), (32, 64)]
   )
-  def test_stack_and_unstack(self, form, shape):
+  def test_low_precision_slots_follow_stack_and_unstack(self, form, shape):
     layers = support.stepped(
       make_state(form, {f'w{i}': shape for i in range(3)})
     )
@@ -171,7 +172,7 @@ class TransformsTest(Case):
   @parameterized.product(
     shape=[(64, 128), (48, 160), (48, 96), (8, 8)], fill=[None, 0]
   )
-  def test_resize(self, shape, fill):
+  def test_int8_slots_and_master_weights_follow_a_resize(self, shape, fill):
     old = support.stepped(make_state('master', {'w': (48, 128)}))
     target = make_state('master', {'w': shape}, seed=1)
     new = checkpoints.restore(
@@ -212,7 +213,7 @@ SCHEDULE = optax.linear_schedule(1.0, 0.0, 10)
 
 class MissingSlotsTest(Case):
   def resumed(self, old, new, **options):
-    """Four steps of `old`, and then a resume as `new`."""
+    """Trains four steps with `old`, and restores with the optimizer `new`."""
     state = scalar_state(old)
     for _ in range(4):
       state = support.stepped(state)
@@ -233,7 +234,7 @@ class MissingSlotsTest(Case):
     counts = {int(x) for path, x in leaves.items() if path.endswith('/count')}
     self.assertEqual(counts, {updates})
 
-  def test_the_advice_says_so_and_how_to_restart_it(self):
+  def test_error_explains_how_to_continue_or_restart_a_schedule(self):
     with self.assertSays(
       'allow_missing',
       'go on from the restored step',
@@ -268,7 +269,7 @@ class MissingSlotsTest(Case):
     copy = optax.tree.get(state.param_states, name)
     testing.assert_states_equal(copy, state.params)
 
-  def test_slots_and_float_averages_of_integers_as_they_were_once_stored(self):
+  def test_old_checkpoint_with_float_slots_of_integers_restores(self):
     params = {'w': jnp.ones(2), 'ids': jnp.array([1, 2**24 + 1])}
     state = trainstate.TrainState.create(
       optimizers.adam(0.1),

@@ -1,4 +1,4 @@
-"""Published models, loaded through weight maps, against `transformers`.
+"""Compares published models, loaded by weight maps, with `transformers`.
 
 The expected values were recorded with transformers 5.27.1 on torch 2.13.0: each
 model's `from_pretrained`, in float32 and in evaluation mode, on the same input.
@@ -105,7 +105,7 @@ class LlamaTest(support.TestCase):
         )
     return np.asarray(logits)[0]
 
-  def test_a_tiny_one(self):
+  def test_tiny_llama_matches_transformers_and_exports_unchanged(self):
     folder = tiny_llama(self.tmp / 'model', self.llama.TEXT)
     logits = self.logits(folder, [1, 5, 9, 30, 2, 7], self.tmp / 'out')
     expected = [-0.87983, -0.38497, -0.87829, -0.38972, -0.73547, 0.32604]
@@ -130,7 +130,7 @@ class LlamaTest(support.TestCase):
     self.assertAlmostEqual(merged.mean(), unbroken[-1], delta=0.01)
 
   @pytest.mark.download
-  def test_smollm2(self):
+  def test_smollm2_matches_transformers_and_exports_unchanged(self):
     folder = fetch('HuggingFaceTB/SmolLM2-135M-Instruct')
     tokens = [504, 3575, 282, 4649, 314, 7042, 30]
     logits = self.logits(folder, tokens, self.tmp)
@@ -252,7 +252,7 @@ RESNET = checkpoints.WeightMap(
 @pytest.mark.download
 class LinenTest(support.TestCase):
   def output(self, name, model, table, example):
-    """Also checks that an export gives back all that was read."""
+    """Loads a model, checks its export, and returns its output."""
     folder = fetch(name)
     result = checkpoints.restore_or_init(
       folder,
@@ -270,7 +270,7 @@ class LinenTest(support.TestCase):
     assert_same_bits(tensors_in(self.tmp), original)
     return jax.jit(model.apply)(result.state.variables(), example)
 
-  def test_gpt2_with_its_fused_attention(self):
+  def test_gpt2_with_fused_attention_matches_transformers(self):
     tokens = jnp.array([464, 3139, 286, 4881, 318, 6342, 13])
     logits = self.output('openai-community/gpt2', Gpt2(), GPT2, tokens)
     expected = [
@@ -287,7 +287,7 @@ class LinenTest(support.TestCase):
       logits.argmax(-1).tolist(), [198, 286, 262, 11, 262, 11, 383]
     )
 
-  def test_a_resnet_with_its_batch_statistics(self):
+  def test_resnet_with_batch_statistics_matches_transformers(self):
     image = np.sin(np.arange(64 * 64 * 3) / 7).reshape(1, 64, 64, 3)
     (logits,) = self.output(
       'microsoft/resnet-50', ResNet50(), RESNET, image.astype(np.float32)

@@ -1,4 +1,4 @@
-"""How `restore_or_init` calls `make_state`, and when it starts afresh."""
+"""Tests how `restore_or_init` calls `make_state`, and when it starts afresh."""
 
 import dataclasses
 import pickle
@@ -22,7 +22,7 @@ class Config:
 
 class MakeStateTest(support.TestCase):
   @parameterized.parameters(False, True)
-  def test_is_called_once_with_plain_arguments_as_they_are(self, partitioned):
+  def test_is_called_once_and_gets_plain_arguments_unchanged(self, partitioned):
     calls = []
 
     def make_state(key, width, names, config, options):
@@ -56,7 +56,7 @@ class MakeStateTest(support.TestCase):
     np.testing.assert_array_equal(grown.params['a'], first.params['a'])
     np.testing.assert_allclose(grown.params['b'], other.params['b'], atol=1e-6)
 
-  def test_a_checkpoint_that_it_misses_is_not_blamed_on_the_run(self):
+  def test_missing_checkpoint_inside_make_state_raises(self):
     checkpoints.save(self.tmp / 'run/checkpoint_1', {'w': 1})
     with self.assertSays('base does not exist'):
       checkpoints.restore_or_init(
@@ -77,7 +77,7 @@ class DataFilesTest(support.TestCase):
   def start(self):
     return checkpoints.restore_or_init(self.tmp, lambda: {'w': jnp.ones(2)})
 
-  def test_data_does_not_stop_a_fresh_start(self):
+  def test_data_files_in_the_folder_do_not_stop_a_fresh_start(self):
     noise = np.random.default_rng(0).random(40_000)
     self.write('labels.npy', np.arange(10))
     self.write('embeddings.npy', noise)
@@ -99,7 +99,7 @@ class DataFilesTest(support.TestCase):
     ('dense_kernel.npy', np.ones(2)),
     ('0.npy', np.ones(2)),
   )
-  def test_what_may_be_a_model_stops_it(self, name, content):
+  def test_file_that_may_be_a_model_stops_a_fresh_start(self, name, content):
     self.write(name, content)
     with self.assertSays(name, error=checkpoints.CheckpointError):
       self.start()

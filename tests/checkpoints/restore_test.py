@@ -1,4 +1,4 @@
-"""The restore rules, and surgery."""
+"""Tests the options of `restore`, and loading into a changed model."""
 
 import collections
 from typing import Any
@@ -82,7 +82,7 @@ class RulesTest(RestoreCase):
     ):
       self.assertIn(line, str(result.report))
 
-  def test_dtypes(self):
+  def test_other_dtype_needs_cast_and_only_floats_are_cast(self):
     saved, narrow = {'x': np.float32([1.7])}, {'x': jnp.zeros(1, jnp.bfloat16)}
     with self.assertSays('cast=True', error=Error):
       self.restore(saved, narrow)
@@ -95,7 +95,7 @@ class RulesTest(RestoreCase):
     with self.assertSays('do not fit in float16', error=Error):
       self.restore({'x': np.float32([1e6])}, {'x': np.float16([0])}, cast=True)
 
-  def test_a_step_of_any_integer_type(self):
+  def test_step_of_any_integer_type_restores_if_it_fits(self):
     state = support.make_state()
     for step in (5, np.int64(5), np.uint8(5)):
       result = self.restore(state.replace_step(step), state).state.step
@@ -108,7 +108,7 @@ class RulesTest(RestoreCase):
     with self.assertSays('target/lora/a', 'restore_or_init', error=Error):
       self.restore(self.trained(), target, allow_missing='target/lora/.*')
 
-  def test_idle_patterns_and_loading_nothing(self):
+  def test_raises_if_a_pattern_is_unused_or_nothing_is_loaded(self):
     with self.assertSays('Unused patterns in `allow_missing`', error=Error):
       self.restore({'a': 1}, {'a': 0}, allow_missing='b')
     with self.assertSays('Nothing would be loaded', error=Error):
@@ -122,7 +122,7 @@ class RulesTest(RestoreCase):
       self.restore({'a': 1}, {'a': 0}, allow_unused='*')
 
   @parameterized.parameters((None,), (core.FrozenDict(),))
-  def test_a_lazily_filled_field(self, nothing):
+  def test_empty_field_of_the_target_takes_the_stored_tree(self, nothing):
     ema = core.freeze({'w': jnp.full(2, 3.0), 'history': (1, [2])})
     off, on = (Lazy(0, {'w': jnp.ones(2)}, x) for x in (nothing, ema))
     adopted = self.restore(on, off).state
@@ -144,7 +144,7 @@ class RulesTest(RestoreCase):
       with self.assertSays('target/embed/embedding', error=Error):
         self.restore(saved, target)
 
-  def test_a_loaded_dict_goes_into_a_live_state(self):
+  def test_result_of_load_restores_into_a_live_state(self):
     saved = self.trained()
     checkpoints.save(self.tmp, saved)
     loaded = checkpoints.load(self.tmp)
@@ -158,7 +158,7 @@ class RulesTest(RestoreCase):
       self.restore({'0': 1, '1': [2]}, (0, (0,))).state, (1, (2,))
     )
 
-  def test_containers_are_the_targets(self):
+  def test_result_has_the_container_types_of_the_target(self):
     frozen = trainstate.TrainState.create(
       optimizers.adam(0.1), core.freeze(support.variables(support.SPECS))
     )
@@ -170,7 +170,7 @@ class RulesTest(RestoreCase):
       result = self.restore(self.trained(), target).state
       self.assertEqual(jax.tree.structure(result), jax.tree.structure(target))
 
-  def test_a_key_takes_the_targets_kind(self):
+  def test_prng_key_is_typed_or_raw_as_in_the_target(self):
     typed, raw = jax.random.key(3), jax.random.PRNGKey(3)
     testing.assert_states_equal(
       self.restore([raw], [jax.random.key(0)]).state, [typed]
@@ -179,7 +179,7 @@ class RulesTest(RestoreCase):
       self.restore([typed], [jax.random.PRNGKey(0)]).state, [raw]
     )
 
-  def test_another_optimizer(self):
+  def test_slots_of_another_optimizer_warn_unless_params_only(self):
     saved, target = (
       self.trained(),
       support.make_state(optimizers.adabelief(0.1)),
@@ -219,7 +219,7 @@ class SurgeryTest(RestoreCase):
   @parameterized.product(
     size=(4, 12, 24), optimizer=(lambda: optimizers.adam(0.1), factored)
   )
-  def test_resize(self, size, optimizer):
+  def test_slots_follow_a_resized_parameter(self, size, optimizer):
     def make_state():
       return support.make_state(
         optimizer(), {'table': ((size, 8), ('vocab', 'embed'))}
@@ -281,7 +281,7 @@ class SurgeryTest(RestoreCase):
     ).state
     testing.assert_states_equal(back, support.stepped(unrolled), atol=1e-5)
 
-  def test_an_adapter_over_a_base(self):
+  def test_adapter_restores_over_a_separately_saved_base(self):
     tuned, base = self.trained(specs=LORA), self.trained()
     checkpoints.save(self.tmp / 'base', base)
     checkpoints.save(self.tmp / 'adapter', tuned, select='target/lora/.*')
@@ -310,7 +310,7 @@ class SurgeryTest(RestoreCase):
     )
     self.assertEqual(state.step, 0)
 
-  def test_what_is_not_needed_is_not_read(self):
+  def test_only_the_needed_arrays_are_read(self):
     state = support.make_state(specs={'w': ((1024, 1024), ('embed', 'mlp'))})
     checkpoints.save(self.tmp, state)
     for read, expected in (

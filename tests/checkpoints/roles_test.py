@@ -1,4 +1,4 @@
-"""What each leaf is to its state, and what `params_only` makes of that."""
+"""Tests the roles of a state's leaves, and how `params_only` uses them."""
 
 import dataclasses
 from typing import Any
@@ -52,7 +52,7 @@ def weights(value):
 
 
 def nnx_model(seed, cache=True):
-  """A model in which every leaf depends on the seed."""
+  """Returns an NNX model in which every leaf depends on the seed."""
   nnx = support.import_nnx()
 
   class KeyValues(nnx.Cache):
@@ -86,7 +86,7 @@ class Case(support.TestCase):
     return checkpoints.inspect(self.tmp / 'c').leaves
 
   def assert_takes(self, make, expected):
-    """That `params_only` loads just these leaves, and keeps all others."""
+    """Asserts that `params_only` loads these leaves, and keeps the rest."""
     saved, target = make(1), make(2)
     result = self.restore(saved, target, params_only=True)
     self.assertCountEqual(result.report.loaded, expected)
@@ -128,7 +128,9 @@ class DeclaredTest(Case):
     optimizer=(optimizers.adam(0.1), adafactor.Adafactor(0.1)),
     names=(('v', 'w'), ('w', 'mu/w', '0/mu/w'), ('m', 'a/m', 'a/v_row')),
   )
-  def test_parameters_that_are_named_like_slots(self, optimizer, names):
+  def test_parameters_named_like_slots_get_the_right_slots(
+    self, optimizer, names
+  ):
     def make(prefix, seed):
       specs = {prefix + name: ((2,), ('mlp',)) for name in names}
       return support.make_state(optimizer, specs, seed)
@@ -152,7 +154,7 @@ class DeclaredTest(Case):
     )
     testing.assert_states_equal(result.state, b)
 
-  def test_each_save_describes_its_own_tree(self):
+  def test_save_does_not_reuse_the_description_of_another_tree(self):
     weak, strong = jnp.asarray(1.0), jnp.float32(1)
     values = (1, 2, weak, strong, jnp.int32(1), jnp.ones(2), np.ones(2), None)
     trees = [{'a': [x]} for x in values] + [{'a': (1,)}, {'a': {'0': 1}}]
@@ -163,7 +165,7 @@ class DeclaredTest(Case):
       state = support.make_state(specs={'w': ((2,), (name,))})
       self.assertEqual(self.leaves(state)['target/w'].axes, (name,))
 
-  def test_flaxs_train_state(self):
+  def test_flax_train_state_has_roles_and_owners(self):
     def make(n):
       state = FlaxState.create(
         apply_fn=None,
@@ -178,13 +180,13 @@ class DeclaredTest(Case):
     self.assert_takes(make, ['params/w', 'batch_stats/w'])
     self.assertEqual(self.leaves(make(1))['opt_state/0/mu/w'].owner, 'params/w')
 
-  def test_a_state_with_a_layout_of_its_own(self):
+  def test_params_only_finds_parameters_in_a_custom_layout(self):
     self.assert_takes(
       lambda n: OwnState(weights(n), weights(n), jnp.int32(n)), ['net/w']
     )
 
   @parameterized.parameters('module', 'state', 'pair', 'optax', 'ours', 'copy')
-  def test_nnx_gives_no_random_streams_caches_or_slots(self, form):
+  def test_params_only_skips_nnx_rngs_caches_and_slots(self, form):
     nnx = support.import_nnx()
 
     def make(seed):
@@ -214,7 +216,7 @@ class DeclaredTest(Case):
       owners = [x.owner for x in self.leaves(make(1)).values() if x.owner]
       self.assertEqual(owners, expected[:1] * 2)
 
-  def test_a_cache_that_the_target_has_yet_to_make_is_not_adopted(self):
+  def test_params_only_leaves_an_empty_cache_empty(self):
     def make(cache):
       return create(None, {'params': weights(1), 'cache': cache})
 
@@ -224,7 +226,7 @@ class DeclaredTest(Case):
 
 class GuessedTest(Case):
   @parameterized.parameters('params', 'online')
-  def test_two_candidates_for_the_parameters(self, other):
+  def test_params_only_raises_if_two_subtrees_may_be_parameters(self, other):
     def make(n):
       return {other: weights(n), 'target': weights(n + 10)}
 
@@ -260,7 +262,7 @@ class GuessedTest(Case):
     ),
     ('t5x', ('target', 'state/step', 'flax_mutables/RngCount'), ['target/w']),
   )
-  def test_plain_trees(self, parts, expected):
+  def test_params_only_finds_the_model_in_plain_trees(self, parts, expected):
     def make(n):
       special = {
         'step': n,
@@ -272,7 +274,7 @@ class GuessedTest(Case):
 
     self.assert_takes(make, expected)
 
-  def test_packed_weights_of_attention_are_no_random_stream(self):
+  def test_uint32_weights_named_key_are_not_taken_for_prng_keys(self):
     def make(n):
       packed = jnp.full((3, 8), n, jnp.uint32)
       return {'a': {'key': packed}, 'b': {'key': {'codes': packed[:, :2]}}}
@@ -287,7 +289,7 @@ class ForeignLayoutTest(Case):
     return self.tmp / 'orbax'
 
   @parameterized.parameters('orbax', 'msgpack')
-  def test_boxed_parameters(self, kind):
+  def test_boxed_linen_parameters_restore_from_other_formats(self, kind):
     init = nn.with_logical_partitioning(nn.initializers.normal(), ('a', 'b'))
     model = nn.Dense(3, kernel_init=init)
 
@@ -311,7 +313,7 @@ class ForeignLayoutTest(Case):
       state.params['kernel'], saved['params']['kernel'].value
     )
 
-  def test_a_dict_with_the_key_value_is_no_box(self):
+  def test_plain_dict_with_the_key_value_is_not_unboxed(self):
     with self.assertSays('Not in the checkpoint: a', error=Error):
       self.restore({'a': {'value': np.ones(2)}}, {'a': np.ones(2)})
     path = self.orbax({'a': {'value': np.ones(2), 'b': np.ones(2)}})
@@ -319,7 +321,7 @@ class ForeignLayoutTest(Case):
       checkpoints.restore(path, {'a': np.ones(2)}, allow_unused='a/b')
 
   @parameterized.parameters('orbax', 'pure', 'ours')
-  def test_an_nnx_state_starts_one_of_our_states(self, kind):
+  def test_saved_nnx_state_warm_starts_a_train_state(self, kind):
     nnx = support.import_nnx()
 
     def make_state(seed=2):
@@ -339,7 +341,7 @@ class ForeignLayoutTest(Case):
     with self.assertSays('params_only=True', error=Error):
       checkpoints.restore_or_init(path, make_state)
 
-  def test_what_a_spelled_out_map_leaves_fresh_stays_fresh(self):
+  def test_leaf_that_assignment_map_leaves_out_keeps_its_value(self):
     def make(n):
       return {'body': weights(n), 'head': weights(n)}
 

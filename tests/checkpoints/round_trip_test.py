@@ -1,3 +1,5 @@
+"""Tests that any tree comes back from a save and a restore unchanged."""
+
 import collections
 from collections.abc import Mapping
 import dataclasses
@@ -67,7 +69,7 @@ class Plain:
 
 
 class Graph:
-  """No pytree, and only the target knows its name."""
+  """A class that Flax can serialise but is no pytree. Its name is not saved."""
 
   def __init__(self, name, nodes, edges):
     self.name, self.nodes, self.edges = name, nodes, edges
@@ -153,7 +155,7 @@ def random_tree(rng, depth=0):
 
 
 def blank(x):
-  """A leaf of the same kind, with another value."""
+  """Returns a leaf of the same type and shape, but without the value."""
   if isinstance(x, jax.Array):
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
   return np.zeros_like(x) if isinstance(x, np.ndarray) else type(x)()
@@ -166,7 +168,7 @@ class RoundTripTest(stores.TestCase):
     return checkpoints.restore(self.root / 'c', target).state
 
   @parameterized.parameters(range(6))
-  def test_random_trees(self, seed):
+  def test_random_trees_round_trip(self, seed):
     rng = random.Random(seed)
     for _ in range(15 if self.store == 'local' else 3):
       tree = random_tree(rng)
@@ -174,7 +176,7 @@ class RoundTripTest(stores.TestCase):
       testing.assert_states_equal(result, tree)
       self.assertEqual(jax.tree.map(type, result), jax.tree.map(type, tree))
 
-  def test_keys_that_orbax_would_merge(self):
+  def test_keys_that_orbax_would_merge_stay_distinct(self):
     tree = {
       'a.b': np.ones(2),
       'a/b': np.full(2, 3.0),
@@ -206,7 +208,7 @@ class RoundTripTest(stores.TestCase):
   @parameterized.product(
     shape=[(), (8, 4)], place=['anywhere', 'device', 'pinned_host']
   )
-  def test_weak_arrays_promote_as_before(self, shape, place):
+  def test_weakly_typed_arrays_stay_weakly_typed(self, shape, place):
     tree = [jnp.full(shape, 1.5), jnp.full(shape, 1.5, jnp.float32)]
     if place != 'anywhere':
       spec = jax.P(*('data', 'model')[: len(shape)])
@@ -236,12 +238,14 @@ class RoundTripTest(stores.TestCase):
     (lambda: {'a': jax.ShapeDtypeStruct((), int)}, '`a` is abstract'),
     (lambda: json.loads('[' * 200 + ']' * 200), 'nested more than 100 deep'),
   )
-  def test_anything_else_is_refused(self, make_tree, message):
+  def test_save_raises_for_unsupported_leaves_and_keys(
+    self, make_tree, message
+  ):
     with self.assertSays(message, error=checkpoints.CheckpointError):
       checkpoints.save(self.root / 'c', make_tree())
     self.assertEmpty(self.names(self.root))
 
-  def test_metadata_and_description(self):
+  def test_inspect_returns_metadata_and_leaf_descriptions(self):
     state = support.stepped(support.make_state())
     checkpoints.save(
       self.root / 'c', state, metadata={'cost': np.float32(1.5), 'é': (1, None)}
@@ -259,7 +263,7 @@ class RoundTripTest(stores.TestCase):
     with self.assertSays('`metadata/when`', 'is not JSON'):
       checkpoints.save(self.root / 'd', state, metadata={'when': object()})
 
-  def test_overwrite_is_explicit(self):
+  def test_save_over_a_checkpoint_needs_overwrite(self):
     first, second = ({'a': np.full(2, value)} for value in (1, 2))
     checkpoints.save(self.root / 'c', first)
     with self.assertSays('overwrite=True'):
@@ -268,7 +272,7 @@ class RoundTripTest(stores.TestCase):
     self.assertLen(self.names(self.root / 'c'), 2)
 
   @parameterized.parameters((1, 1), (8, 1), (1, 8), (2, 2))
-  def test_onto_another_mesh(self, data, model):
+  def test_state_restores_onto_another_mesh(self, data, model):
     specs = {'big': ((512, 256), ('embed', 'mlp')), **support.SPECS}
     state = support.stepped(support.make_state(specs=specs))
     first = support.partitioner(2, 4, shard_optimizer_state=True)

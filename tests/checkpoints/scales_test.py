@@ -1,4 +1,4 @@
-"""Quantised weights load at their true size, or not in silence."""
+"""Tests that quantised weights load with their scales, or raise or warn."""
 
 import json
 
@@ -6,7 +6,9 @@ from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from tests import hosts
 from tests import support
 from tests.checkpoints import weight_map_test
 import trainstate
@@ -27,7 +29,7 @@ def quantised(rng, shape, grid, dtype=FP8):
 
 
 def reference(codes, scales, block):
-  """Multiplies one element at a time."""
+  """Dequantises one element at a time, as a reference for the tests."""
   result = codes.astype(np.float32)
   for at in np.ndindex(codes.shape):
     result[at] *= scales[tuple(i // n for i, n in zip(at, block))]
@@ -43,6 +45,39 @@ class Case(support.TestCase):
     table = WeightMap(rules, ignore) if rules else None
     file = self.file(tensors)
     return checkpoints.restore(file, target, weight_map=table, **options).state
+
+
+def restore_own_rows(index, folder):
+  """Restores a stack that is sharded by rows, and counts the bytes read."""
+  mesh = jax.sharding.Mesh(jax.devices(), ('x',))
+  sharding = jax.NamedSharding(mesh, jax.P(None, None, 'x'))
+  target = {'w': jax.ShapeDtypeStruct((2, 1000, 4200), 'f', sharding=sharding)}
+  rule = Rule('w{l}', 'w', 'o i -> l i o', scales='s{l}', block=(128, 128))
+  table = WeightMap([rule])
+  checkpoints.restore(folder, target, weight_map=table)  # Imports read too.
+  before = support.bytes_read()
+  state = checkpoints.restore(folder, target, weight_map=table).state
+  read = support.bytes_read() - before
+  return [hosts.holds(state['w'], np.load(f'{folder}.npy')), read]
+
+
+@pytest.mark.slow
+class SeveralHostsTest(Case):
+  def test_each_host_reads_only_the_codes_of_its_own_shard(self):
+    rng, stored, layers = np.random.default_rng(0), {}, []
+    for n in range(2):
+      # Both sides end in a partial block, and one block spans the two hosts.
+      codes, scales = quantised(rng, (4200, 1000), (33, 8))
+      stored |= {f'w{n}': codes, f's{n}': scales}
+      repeated = scales.repeat(128, 0).repeat(128, 1)[:4200, :1000]
+      layers.append((codes.astype(np.float32) * repeated).T)
+    folder = self.file(stored)
+    np.save(f'{folder}.npy', np.stack(layers))
+    with hosts.Job(2) as job:
+      results = job.call(restore_own_rows, folder)
+    for is_exact, read in results:
+      self.assertTrue(is_exact)
+      self.assertBetween(read / (2 * 4200 * 1000), 0.5, 0.55)
 
 
 class LoadTest(Case):
@@ -68,7 +103,9 @@ class LoadTest(Case):
   @parameterized.parameters(
     (FP8, 'float32'), (jnp.float8_e5m2, 'bfloat16'), (np.int8, 'bfloat16')
   )
-  def test_partial_blocks_of_stacked_layers_on_a_mesh(self, codes, dtype):
+  def test_partial_blocks_of_stacked_layers_load_onto_a_mesh(
+    self, codes, dtype
+  ):
     stored, expected = self.model(codes)
     expected, rng = expected.astype(dtype), np.random.default_rng(0)
     for _ in range(4):
@@ -101,7 +138,9 @@ class LoadTest(Case):
     ((4, 6), (4, 2), (4,), (4, 2), (1, 4)),
     ((3, 4, 6), (3, 2, 2), (2, 4), (3, 2, 2), (1, 2, 4)),
   )
-  def test_layouts_of_scales(self, shape, stored, block, grid, covered):
+  def test_each_layout_of_scales_matches_the_reference(
+    self, shape, stored, block, grid, covered
+  ):
     codes, scales = quantised(np.random.default_rng(0), shape, grid)
     tensors = {'a': codes, 'b': scales.reshape(stored)}
     rule = Rule('a', 'w', scales='b', block=block, load=lambda x: x + 1)
@@ -124,7 +163,7 @@ class LoadTest(Case):
     with self.assertSays(message, error=Error):
       self.restore(tensors, {'w': jnp.zeros((8, 8))}, rule, allow_missing='w')
 
-  def test_malformed_arguments(self):
+  def test_malformed_scales_or_block_raises(self):
     for options in (
       dict(block=(2, 2)),
       dict(scales=3),
@@ -136,7 +175,7 @@ class LoadTest(Case):
       with self.assertSays('Rule(', error=Error):
         Rule('a{l}', 'w', **options)
 
-  def test_a_json_table_converts_and_no_export_does(self):
+  def test_json_rule_with_scales_converts_but_cannot_export(self):
     keys = ('stored', 'ours', 'pattern', 'sizes', 'scales', 'block')
     line = {key: getattr(self.RULE, key) for key in keys}
     (self.tmp / 'map.json').write_text(json.dumps([line]))
@@ -153,7 +192,7 @@ class LoadTest(Case):
     with self.assertSays('does not quantise', error=Error):
       table.to_stored(state)
 
-  def test_an_unused_part_of_the_target_takes_its_scales_along(self):
+  def test_scales_of_an_unused_leaf_may_go_unread(self):
     stored = self.model()[0] | {'a': np.ones(1, 'f')}
     target = {'kv': trainstate.UNUSED, 'b': jnp.zeros(1)}
     state = self.restore(stored, target, self.RULE, ('a', 'b'))
@@ -196,11 +235,11 @@ class DroppedScalesTest(Case):
       with self.refused():
         self.restore(stored, *arguments, cast=True, **options)
 
-  def test_the_first_error_already_advises_scales(self):
+  def test_dtype_mismatch_error_also_mentions_the_scales(self):
     with self.refused():
       self.restore(self.STORED, {'w': jnp.zeros((4, 4))}, self.RULE)
 
-  def test_copies_and_the_handover_refuse_it_too(self):
+  def test_convert_export_and_from_stored_refuse_to_drop_scales(self):
     table, out = WeightMap([self.RULE], '.*_inv'), self.tmp / 'out'
     file, options = self.file(self.STORED), dict(dtype='bfloat16')
     with self.refused():
@@ -216,7 +255,7 @@ class DroppedScalesTest(Case):
     with self.assertNoWarnings():
       checkpoints.convert(file, out, overwrite=True)
 
-  def test_a_program_that_may_know_the_scales_is_only_warned(self):
+  def test_only_warns_if_codes_keep_their_dtype_or_have_a_function(self):
     by_hand = Rule(*self.RULE, load=lambda x: x.astype(np.float32) * 0.5)
     for rule, dtype in ((self.RULE, FP8), (by_hand, np.float32)):
       with self.warned():

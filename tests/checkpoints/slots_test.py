@@ -1,4 +1,4 @@
-"""Restores and exports treat each slot as its optimizer declares it."""
+"""Tests that restores and exports treat slots as their optimizer declares."""
 
 import warnings
 
@@ -76,7 +76,7 @@ class StartTest(Case):
     state = checkpoints.restore(path, flax_state(1.0), params_only=True).state
     np.testing.assert_array_equal(state.opt_state['home']['w'], 7.0)
 
-  def test_new_count_of_any_name_goes_on_from_the_real_updates(self):
+  def test_new_counter_with_any_name_continues_from_the_updates(self):
     ticking = optax.GradientTransformation(
       lambda _: {'ticks': jnp.int32(0)},
       lambda g, state, _: (g, {'ticks': state['ticks'] + 1}),
@@ -120,7 +120,7 @@ class OldCountTest(Case):
     (optimizers.adam(0.1), dict(params_only=True)),
     (optimizers.adam(0.1), dict(assignment_map=[('state/param_.*', None)])),
   )
-  def test_no_warning_if_no_old_count_corrects_them(self, optimizer, options):
+  def test_no_warning_without_an_old_bias_correction(self, optimizer, options):
     with self.assertNoWarnings():
       self.add_head(optimizer, **options)
 
@@ -138,7 +138,7 @@ class OtherOptimizerTest(Case):
   def states(self, **named):
     return {name: make(optimizer) for name, optimizer in named.items()}
 
-  def test_each_state_is_compared_with_the_one_that_it_is_read_from(self):
+  def test_warns_only_for_states_whose_stored_optimizer_differs(self):
     adam, lamb = optimizers.adam(0.1), optimizers.lamb(0.1)
     multi = optimizers.MultiOptimizer([('w', adam)])
     path = self.saved(self.states(b=adam, m=multi, a=lamb))
@@ -152,6 +152,7 @@ class OtherOptimizerTest(Case):
 @pytest.mark.filterwarnings('ignore:Training bfloat16')
 class DtypeTest(Case):
   def assertResumes(self, name, gradient_dtype, run):
+    """Checks a resume. Returns False if optax refuses these dtypes."""
     optimizer = wrap(optax_catalogue.OPTIMIZERS[name]())
 
     def make_state():
@@ -192,7 +193,7 @@ class DtypeTest(Case):
       {'lbfgs', 'lbfgs_line_search'},
     )
 
-  def test_trained_state_takes_back_its_first_checkpoint(self):
+  def test_first_checkpoint_restores_into_promoted_slots(self):
     params = {'w': jnp.ones(2, jnp.bfloat16)}
     state = trainstate.TrainState.create(optimizers.adam(1), {'params': params})
     trained = state.apply_gradient({'w': jnp.ones(2)})

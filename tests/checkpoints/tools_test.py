@@ -1,4 +1,4 @@
-"""Verifying, comparing and averaging checkpoints, and the commands' charts."""
+"""Tests `verify`, `diff`, `average`, and the charts of the command line."""
 
 import json
 import shutil
@@ -40,22 +40,22 @@ class VerifyTest(support.TestCase):
     checkpoints.verify(self.tmp, progress=lambda *x: calls.append(x))
     self.assertEqual((calls[0], calls[-1]), ((0, 1600), (1600, 1600)))
 
-  def test_damage(self):
+  def test_zeroed_data_is_reported_as_damaged(self):
     self.pack.write_bytes(bytes(self.pack.stat().st_size))
     self.check('damaged', 1)
 
-  def test_an_unfinished_save(self):
+  def test_step_without_manifest_is_reported_as_unfinished(self):
     (self.step / 'manifest.json').unlink()
     self.check('unfinished', 0)
     self.assertEqual(support.run_cli('verify', self.step)[0], 1)
 
-  def test_a_newer_format(self):
+  def test_newer_format_is_reported_as_unsupported(self):
     document = json.loads((self.step / 'manifest.json').read_text())
     text = json.dumps({**document, 'version': 99})
     (self.step / 'manifest.json').write_text(text)
     self.check('unsupported', 2)
 
-  def test_a_failure_of_the_storage(self):
+  def test_storage_failure_is_reported_as_unreachable(self):
     def before(method, path, *_):
       if path.name == 'pack.0':
         foreign_test.fail()
@@ -63,7 +63,7 @@ class VerifyTest(support.TestCase):
     with foreign_test.watching(self.step, before):
       self.check('unreachable', 2)
 
-  def test_pruning(self):
+  def test_step_pruned_during_verify_is_not_an_error(self):
     def before(method, path, *_):
       if path.name == 'pack.0':
         shutil.rmtree(self.step)
@@ -73,7 +73,7 @@ class VerifyTest(support.TestCase):
     self.assertEqual(status, 0)
     self.assertIn('checkpoint_1: not checked: it was pruned', output)
 
-  def test_nothing(self):
+  def test_missing_path_raises(self):
     with self.assertSays('does not exist', error=Error):
       checkpoints.verify(self.tmp / 'nothing')
 
@@ -87,7 +87,7 @@ class DiffTest(support.TestCase):
     (np.complex64([3]), np.complex64([4j]), 5),
     (0.5, 0.75, 0.25),
   )
-  def test_the_tolerance(self, x, y, atol):
+  def test_values_within_atol_count_as_equal(self, x, y, atol):
     a, b = self.tmp / 'a', self.tmp / 'b'
     checkpoints.save(a, {'x': x})
     checkpoints.save(b, {'x': y})
@@ -100,14 +100,14 @@ class DiffTest(support.TestCase):
     ([np.nan, np.nan], [1, np.nan], 'differ; 1 of them NaN in the first'),
     ([np.inf, 1, np.nan], [np.inf, 3, np.nan], 'differ, by up to 2'),
   )
-  def test_nan_is_counted_and_hides_no_other_gap(self, x, y, text):
+  def test_nans_are_counted_apart_from_the_largest_difference(self, x, y, text):
     a, b = self.tmp / 'a', self.tmp / 'b'
     checkpoints.save(a, {'x': np.float32(x)})
     checkpoints.save(b, {'x': np.float32(y)})
     for atol in (None, 0.1):
       self.assertEndsWith(checkpoints.diff(a, b, atol=atol)['x'], text)
 
-  def test_the_command(self):
+  def test_diff_command_gives_the_right_status_and_message(self):
     a, b = self.tmp / 'a', self.tmp / 'b'
     checkpoints.save(a, {'p': {'x': np.ones(2)}, 'nan': np.ones(1), 'only': 1})
     checkpoints.save(b, {'p': {'x': np.zeros(2)}, 'nan': np.full(1, np.nan)})
@@ -142,7 +142,7 @@ class AverageTest(support.TestCase):
       checkpoints.save(path, tree)
     return paths
 
-  def test_states_in_any_formats_into_a_sharded_target(self):
+  def test_mixed_formats_average_into_a_sharded_target(self):
     states = [support.stepped(support.make_state(seed=i)) for i in range(4)]
     paths = self.save(*states)
     for i, to in enumerate(('orbax', 'safetensors', 'msgpack')):
@@ -165,7 +165,7 @@ class AverageTest(support.TestCase):
       results = job.run(average_own_rows, [str(self.tmp / 'a'), str(b)])
     self.assertEqual(results, [[[2], 8], [[4], 8]])
 
-  def test_narrow_floats_are_summed_in_float32(self):
+  def test_bfloat16_is_summed_in_float32(self):
     paths = self.save(*[{'w': np.full(1, x, 'bfloat16')} for x in (256, 1, 1)])
     narrow = checkpoints.average(paths, {'w': jnp.zeros(1, 'bfloat16')})
     testing.assert_states_equal(
@@ -185,7 +185,7 @@ class AverageTest(support.TestCase):
       found, {'params': {'w': 2, 'codes': 3}, 'batch_stats': {'mean': 4}}
     )
 
-  def test_refusals(self):
+  def test_raises_for_invalid_paths_or_different_models(self):
     x = np.ones(2)
     a, b, c = self.save({'w': x}, {'w': np.ones(1)}, {'w': x, 'more': x})
     for paths, message in (
@@ -199,7 +199,7 @@ class AverageTest(support.TestCase):
       with self.assertSays(message, error=Error):
         checkpoints.average(paths, {'w': x})
 
-  def test_the_command_holds_little_at_a_time(self):
+  def test_average_command_uses_little_memory(self):
     trees = [
       {f'w{i}': np.full(1 << 17, n, 'f') for i in range(24)} for n in (9, 1, 2)
     ]
@@ -240,7 +240,7 @@ class ChartsTest(support.TestCase):
       document['history']['loss'], {'0': 7, '10': 4, '30': None, '59': 1}
     )
 
-  def test_a_bar_passes_the_mark_only_if_it_does_not_fit(self):
+  def test_bar_crosses_the_limit_mark_only_if_it_exceeds_the_limit(self):
     rows = [(str(n), [n // 2, n - n // 2]) for n in (1, 999, 1000, 1001, 9000)]
     *bars, _ = _charts.bars(rows, ['params', 'slots'], 1000)
     self.assertLen({line.index('|') for line in bars}, 1)

@@ -1,4 +1,4 @@
-"""Every check of a restore, in every combination of transforms."""
+"""Tests a restore's values and errors in every combination of transforms."""
 
 import itertools
 
@@ -18,7 +18,8 @@ from trainstate.checkpoints._restore import _restore
 Error = checkpoints.CheckpointError
 Rule = checkpoints.Rule
 
-# For each way to the leaf `w`: how to store its value, and the options.
+# Each way of mapping stored arrays to the leaf `w`: a function that builds the
+# stored tree from its value, and the restore's options.
 ROUTES = {
   'same': (lambda x: {'w': x}, {}),
   'rename': (lambda x: {'v': x}, {'assignment_map': [('w0?', 'v')]}),
@@ -36,7 +37,7 @@ ROUTES = {
   'concat': (lambda x: {'v': x}, Rule('v', '{c:w}', concat=0)),
   'function': (lambda x: {'v': -x}, Rule('v', 'w', load=np.negative)),
 }
-# The target's number of columns, of 3 that are stored, and the fill.
+# The target's number of columns (3 are stored), and the fill value.
 RESIZES = ((3, None), (2, None), (5, None), (5, 7))
 EVERY = [
   (route, *resize) for route, resize in itertools.product(ROUTES, RESIZES)
@@ -47,7 +48,7 @@ def restore(route, value, initial, fill, *, resized=True, cast=True):
   store, options = ROUTES[route]
   if isinstance(options, Rule):
     options = {'weight_map': checkpoints.WeightMap([options])}
-  resize = [checkpoints.resize('w0?', axis=1, fill=fill)] * resized
+  resize = [checkpoints.resize('w0?', axis=1, fill=fill)] if resized else []
   transforms = [*options.get('transforms', ()), *resize]
   rules = _rules.Rules(**{**options, 'transforms': transforms}, cast=cast)
   name = 'w0' if route in ('unstack', 'split') else 'w'
@@ -59,11 +60,13 @@ def restore(route, value, initial, fill, *, resized=True, cast=True):
 
 class CombinationTest(support.TestCase):
   @parameterized.parameters(EVERY)
-  def test_values(self, route, columns, fill):
+  def test_values_are_right_for_every_pair_of_float_types(
+    self, route, columns, fill
+  ):
     floats = (np.float32, np.float16, jnp.bfloat16)
     for old, new in itertools.product(floats, floats):
       value = (np.arange(6).reshape(2, 3) / 7).astype(old)
-      # No narrower type may round what the target brings, or the fill.
+      # The initial values and the fill must not be rounded to the stored dtype.
       initial = np.full((2, columns), 1.2345678, new)
       own_fill = fill and 0.1234567
       expected = np.full_like(initial, own_fill) if fill else initial.copy()
@@ -72,7 +75,7 @@ class CombinationTest(support.TestCase):
       testing.assert_states_equal(result, expected)
 
   @parameterized.parameters(EVERY)
-  def test_refusals(self, route, columns, fill):
+  def test_overflow_and_disallowed_changes_raise(self, route, columns, fill):
     def refuses(cause, value, dtype, stored=np.float32, **options):
       value = np.array([[0, 0, 0], [0, value, 0]], stored)
       with self.assertSays(cause, error=Error):
@@ -132,7 +135,7 @@ class ResizeKeysTest(restore_test.RestoreCase):
 
 
 class StackTest(restore_test.RestoreCase):
-  def test_keys(self):
+  def test_prng_keys_can_be_stacked_and_unstacked(self):
     keys = jax.random.split(jax.random.key(0), 3)
     layers = {f'k{n}': keys[n] for n in range(3)}
     stack, unstack = (

@@ -1,4 +1,4 @@
-"""Weight maps in both directions, against plain NumPy."""
+"""Tests weight maps in both directions against plain NumPy."""
 
 import dataclasses
 import itertools
@@ -55,7 +55,7 @@ def assert_same_bits(actual, expected):
 
 @dataclasses.dataclass
 class Example:
-  """A random rule, and both of its sides, cut from one array with NumPy."""
+  """A random rule, with the stored tensors and our leaves that it relates."""
 
   rule: Rule
   stored: dict
@@ -120,6 +120,7 @@ class Example:
 
 
 def _groups(rng, names):
+  """Shuffles axis names into random groups, for one side of a pattern."""
   groups = []
   for name in rng.permutation(names).tolist():
     if not groups or rng.random() < 0.6:
@@ -138,6 +139,7 @@ def _template(first, names, words, separator):
 
 
 def _cut(master, sizes, named, words, groups, first, separator):
+  """Yields (name, array) for one side of a rule, cut from `master` by NumPy."""
   order = [list(sizes).index(n) for n in itertools.chain(named, *groups)]
   shape = [math.prod(sizes[name] for name in group) for group in groups]
   for at in np.ndindex(*[sizes[name] for name in named]):
@@ -214,16 +216,16 @@ class PropertyTest(Case):
         view = _weight_map.view(source, WeightMap([x.rule]))
         assert_same_bits({k: view.read(k) for k in view.entries}, x.ours)
 
-  def test_loading_is_the_plain_computation_and_export_its_inverse(self):
+  def test_load_matches_numpy_and_export_inverts_it(self):
     for seed in range(30):
       self.check_round_trip(seed)
 
   @pytest.mark.slow
-  def test_many_more_rules(self):
+  def test_load_and_export_match_numpy_for_many_seeds(self):
     for seed in range(30, 600):
       self.check_round_trip(seed)
 
-  def test_any_region_reads_just_what_it_says_it_needs(self):
+  def test_feed_reads_exactly_the_regions_that_needs_lists(self):
     for seed in range(300):
       rng = np.random.default_rng(seed)
       x = Example.make(rng)
@@ -274,7 +276,7 @@ class LoadTest(Case):
   def stack(self, count):
     return numbers(count, 3, 2).transpose(0, 2, 1)
 
-  def test_a_warm_start_reads_the_model_and_makes_the_rest(self):
+  def test_warm_start_loads_the_model_and_initialises_the_rest(self):
     def make_state():
       variables = {
         'params': {'w': jnp.zeros((11, 2, 3)), 'lora': jnp.ones(2)},
@@ -334,7 +336,7 @@ class LoadTest(Case):
     ).state
     np.testing.assert_array_equal(state['w'], numbers(2, 3, 2))
 
-  def test_fewer_or_more_layers_than_are_stored(self):
+  def test_other_layer_count_raises_unless_an_option_allows_it(self):
     two, four = {'w': zeros(2, 2, 3)}, {'w': zeros(4, 2, 3)}
     with self.assertSays('Not in the target: h.2.w', error=Error):
       self.load(self.layers(3), two, self.LAYERS)
@@ -351,7 +353,7 @@ class LoadTest(Case):
       with self.assertSays(f'needs `{name}`', error=Error):
         self.load(stored, four, self.LAYERS, allow_missing='w')
 
-  def test_a_resize_keeps_the_heads_apart(self):
+  def test_resize_of_a_split_axis_adds_whole_heads(self):
     rule, stored = ('x', 'w', '(k h) -> k h'), {'x': numbers(8)}
     grow = checkpoints.resize('w', axis=0, fill=-1)
     state = self.load(stored, {'w': zeros(4, 4)}, rule, transforms=grow).state
@@ -373,7 +375,7 @@ class LoadTest(Case):
       state = self.load(stored, target, rule, allow_unused='x').state
       np.testing.assert_array_equal(state['v'], [4, 5])
 
-  def test_functions_compute_in_the_wider_type(self):
+  def test_rule_functions_compute_in_the_higher_precision(self):
     def add_one(x):
       x += 1
       return x
@@ -396,7 +398,7 @@ class LoadTest(Case):
     with self.assertSays('not elementwise', error=Error):
       self.load(stored, narrow, Rule('h.{l}.w', 'w', load=np.sum))
 
-  def test_layers_of_several_float_types(self):
+  def test_layers_of_mixed_float_types_need_cast(self):
     stored = {**self.layers(2), **self.layers(1, BF16)}
     with self.assertSays('bfloat16[3, 2]', 'float32[3, 2]', error=Error):
       self.load(stored, {'w': zeros(2, 2, 3)}, self.LAYERS)
@@ -405,13 +407,13 @@ class LoadTest(Case):
     ).state
     np.testing.assert_array_equal(state['w'], self.stack(2))
 
-  def test_a_part_of_the_target_that_is_marked_unused(self):
+  def test_tensor_for_a_leaf_marked_unused_is_dropped(self):
     stored = {'a': numbers(2), 'b': numbers(2)}
     target = {'w': zeros(2), 'head': trainstate.UNUSED}
     result = self.load(stored, target, ('a', 'w'), ('b', 'head/w'))
     self.assertEqual(result.report.dropped, ['b'])
 
-  def test_tied_tensors(self):
+  def test_tied_tensors_need_ignore_and_are_both_exported(self):
     rules = ('head', 'w'), ('embed', 'w')
     stored = {'embed': numbers(2), 'head': numbers(2, start=5)}
     with self.assertSays('fills `w` too', error=Error):
@@ -477,12 +479,12 @@ class ErrorTest(Case):
       'transposed' in str(caught.exception), 'transposed' in parts
     )
 
-  def test_transposed_parts(self):
+  def test_error_says_if_concatenated_parts_are_transposed(self):
     target = {'q': zeros(4, 2), 'k': zeros(4, 3)}
     with self.assertSays('transposed', error=Error):
       self.load({'x': zeros(5, 4)}, target, Rule('x', '{c:q,k}', concat=0))
 
-  def test_parts_that_do_not_add_up(self):
+  def test_raises_if_part_lengths_do_not_add_up(self):
     with self.assertSays('[2, 3]', 'add up to 6', error=Error):
       self.load(
         {'x': zeros(6)},
@@ -508,11 +510,11 @@ class ErrorTest(Case):
     (('a', 'b'), {'load': 1}, 'functions'),
     (('a', None), {}, 'strings'),
   )
-  def test_a_malformed_rule(self, arguments, options, cause):
+  def test_malformed_rule_raises(self, arguments, options, cause):
     with self.assertSays('Rule(', cause, error=Error):
       Rule(*arguments, **options)
 
-  def test_what_is_no_table(self):
+  def test_raises_if_the_table_is_not_a_list_of_rules(self):
     for rules in (('ab', 'cd'), {'a': 'b'}, [('a',)], None):
       with self.assertSays('list of `Rule`s', error=Error):
         WeightMap(rules)
@@ -552,6 +554,6 @@ class JsonTest(Case):
     (b'[{"stored": "a", "ours": "b", "load": "exp"}]', 'may have pattern'),
     (b'[["a", "b", 3]]', '`pattern`'),
   )
-  def test_a_wrong_file(self, content, cause):
+  def test_invalid_json_file_raises(self, content, cause):
     with self.assertSays('map.json', cause, error=Error):
       self.read(content)
