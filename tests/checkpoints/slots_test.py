@@ -264,6 +264,15 @@ class ScheduleFreeTest(Case):
     self.assertEvaluates(whole.for_inference().params, mean)
     self.assertEvaluates(checkpoints.load(self.tmp / 'mean')['target'], mean)
 
+  def test_average_mixes_evaluated_files_with_training_checkpoints(self):
+    first = self.earlier.for_inference()
+    paths = [self.saved(first, 'a'), self.saved(self.state, 'b')]
+    mean = jax.tree.map(lambda a, b: (a + b) / 2, first.params, self.expected)
+    for order in (paths, paths[::-1]):
+      with self.assertNoWarnings():
+        model = checkpoints.average(order, first).state
+      self.assertEvaluates(model.params, mean)
+
   def test_restore_for_inference_warns_and_a_warm_start_does_not(self):
     path = self.saved(self.state)
     with self.assertWarnsRegex(UserWarning, '`target/w`.*for_inference'):

@@ -63,10 +63,13 @@ class Source:
     concurrency: How many small reads are worth making at once.
     reads_parts: Whether `cost` is accurate, and a part of an array is verified
       as well as the whole, so that the tools may read arrays in parts.
+    is_evaluated: Whether a schedule-free optimizer's parameters have been
+      replaced by its evaluation weights.
   """
 
   format = ''
   reads_parts = False
+  is_evaluated = False
 
   def __init__(self, path: epath.Path):
     self.path = path

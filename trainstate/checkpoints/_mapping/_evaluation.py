@@ -1,4 +1,4 @@
-"""Computes the evaluation weights of schedule-free optimizers, for exports.
+"""Computes the evaluation weights of schedule-free optimizers.
 
 Such an optimizer trains at one point, which is the state's parameters, and is
 evaluated at another, which takes its slots to compute.
@@ -63,11 +63,14 @@ def of_source(source: _source.Source) -> _source.Source:
 class Evaluated(_source.Source):
   """A checkpoint that computes the evaluation weights as they are read."""
 
+  is_evaluated = True
+
   def __init__(self, source: _source.Source, slots: dict[str, tuple[str, str]]):
     super().__init__(source.path)
     for name in vars(self):
       setattr(self, name, getattr(source, name))
     self.format, self._source, self._slots = source.format, source, slots
+    self.reads_parts = source.reads_parts
 
   def cost(self, path: str, region: _regions.Region) -> int:
     return self._source.cost(path, region)

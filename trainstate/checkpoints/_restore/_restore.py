@@ -196,16 +196,20 @@ class Restorer:
       } - {None}
     self.group = group or _hosts.Group('a restore', joint=spans_hosts(target))
 
+  @property
+  def is_for_inference(self) -> bool:
+    """Whether only a model is read, into a target that has no optimizer."""
+    only_model = self._rules.params_only or bool(self._target.inference)
+    return only_model and not self._target.slots.states
+
   def from_path(self, path: epath.PathLike, step: int | None) -> Restored:
     return _read.with_checkpoint(path, step, self.from_source, self.group)
 
   def from_source(self, source: _source.Source) -> Restored:
     """Restores an open checkpoint into the target, or raises on a mismatch."""
     began = time.monotonic()
-    foreign = source.format != 'trainstate'
-    plan = _plan.Plan(
-      source.entries, self._target, self._rules, foreign=foreign
-    )
+    entries, foreign = source.entries, source.format != 'trainstate'
+    plan = _plan.Plan(entries, self._target, self._rules, foreign=foreign)
     if plan.problems:
       raise refusal(source, plan)
     set_iterators = iterators.prepare(source, self._iterator, self.group)

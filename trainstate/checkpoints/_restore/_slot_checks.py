@@ -118,7 +118,7 @@ def training_weights(
   source: _source.Source, plan: _plan.Plan, target: _plan.Target
 ) -> Iterator[str]:
   """Yields a warning if a model gets schedule-free's non-evaluation weights."""
-  if plan.loads_slots or isinstance(source, _evaluation.Evaluated):
+  if plan.loads_slots or source.is_evaluated:
     return
   slots = _evaluation.stored_slots(source)
   read = {path for feed in plan.feeds.values() for path in feed.paths}

@@ -15,6 +15,7 @@ from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats import _versions
+from trainstate.checkpoints._mapping import _evaluation
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._restore import _read
@@ -35,6 +36,10 @@ def average(
   all floats of a tree that is no state. They are summed in float32, or in their
   own type if that is wider, and rounded once. All else comes from the last
   checkpoint: integers, keys, slots, extras, the step and the metadata.
+
+  A schedule-free optimizer's `z` is averaged too, so that `for_inference()`
+  gives the mean of the evaluation weights. An `InferenceState`, or with
+  `params_only` any target without an optimizer, gets that mean directly.
 
   Each host reads only its own regions, a few leaves at a time. With a target
   that spans several hosts, all of them call this.
@@ -66,8 +71,10 @@ def average(
     iterator = given.pop('iterator', None)
     rules = _rules.Rules(**given)
     restorer = _restore.Restorer(target, rules, iterator, group=group)
-    unrounded = _roles.MODEL if rules.cast else ()
-    mean = Mean(open_all(paths, group), unrounded=unrounded)
+    sources = open_all(paths, group)
+    if restorer.is_for_inference:
+      sources = [_evaluation.of_source(source) for source in sources]
+    mean = Mean(sources, unrounded=_roles.MODEL if rules.cast else ())
     try:
       restored = restorer.from_source(mean)
     except _errors.DamagedError:
@@ -113,7 +120,7 @@ class Mean(_source.Source):
     self.watched = {k: v for x in sources for k, v in x.watched.items()}
     if all(source.identity for source in sources):
       self.identity = ' '.join(str(source.identity) for source in sources)
-    self.entries = dict(last.entries)
+    self.entries, self.is_evaluated = dict(last.entries), last.is_evaluated
     # No value is right for a parameter on which the sources disagree.
     for source in sources:
       for path, value in source.left_out.items():
@@ -126,6 +133,10 @@ class Mean(_source.Source):
       )
     for other in others:
       self._check_alike(other, last)
+    # The evaluation weights are a linear mix of the parameters and `z`.
+    for z, _ in _evaluation.stored_slots(last).values():
+      if len({_describe(source.entries.get(z)) for source in sources}) == 1:
+        self._averaged.add(z)
     roles = _roles.Roles(last.entries)
     for path in self._averaged:
       dtypes = {source.entries[path].dtype for source in sources}

@@ -20,6 +20,7 @@ from trainstate.checkpoints._formats import unsupported
 from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._formats.orbax import writer as orbax
+from trainstate.checkpoints._mapping import _evaluation
 from trainstate.checkpoints._mapping import _roles
 from trainstate.checkpoints._mapping import _scales
 from trainstate.checkpoints._mapping import _table
@@ -58,7 +59,8 @@ def convert(
     dest: The folder to write, or for safetensors and msgpack the file.
     to: The format to write.
     step: The step of a run; by default the latest.
-    params_only: Keep only the parameters and the mutable collections.
+    params_only: Keep only the parameters and the mutable collections. With a
+      schedule-free optimizer, they are those that `for_inference()` gives.
     dtype: The float type to cast the parameters to.
     weight_map: Turns the source's tensors into our names and shapes.
     overwrite: Replace a checkpoint at `dest`, which stays readable until the
@@ -83,14 +85,18 @@ def convert(
     )
   destination, floats = _files.absolute(dest), _leaves.float_type(dtype)
   if not isinstance(source, list | tuple):
-    sources = [opened := _read.open_source(cast(epath.PathLike, source), step)]
+    sources = [_read.open_source(cast(epath.PathLike, source), step)]
   elif step is None:
     sources = _average.open_all(source)
-    opened = _average.Mean(sources, unrounded=_CAST if floats else ())
   else:
     raise _errors.CheckpointError(
       '`step` picks a checkpoint of one run. Leave it out, and list the steps.'
     )
+  if params_only:  # Without the slots, nobody could compute these later.
+    sources = [_evaluation.of_source(each) for each in sources]
+  opened = sources[0]
+  if isinstance(source, list | tuple):
+    opened = _average.Mean(sources, unrounded=_CAST if floats else ())
   meter = _progress.Meter(progress)
   view = _View(opened, weight_map, params_only, floats, meter)
   with _errors.translated('write', destination):
