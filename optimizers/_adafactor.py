@@ -77,6 +77,7 @@ class _AdafactorParamState(struct.PyTreeNode):
 
 
 def is_slots(x: Any) -> bool:
+  """Returns whether `x` is the node with a parameter's Adafactor slots."""
   return isinstance(x, _AdafactorParamState)
 
 
@@ -197,6 +198,7 @@ class Adafactor(_base.OptimizerDef):
     self.hyper_params = self.hyper_params.replace(factor_map=factor_map)
 
   def _factoring(self, param: Any, path: str) -> _factor_rules.Factoring:
+    """Returns the row and column dimensions that a parameter is factored by."""
     hp = self.hyper_params
     rule: Any = _factor_rules.HEURISTIC_RULE
     if not hp.factored:
@@ -341,7 +343,7 @@ class Adafactor(_base.OptimizerDef):
     Raises:
       ValueError: If there is no learning rate.
     """
-    self._warn_if_narrow(params)
+    self._warn_if_low_precision(params)
     grads = _leaf_kinds.hide_integers(grads, params)
     limit = hyper_params.global_norm_clip_threshold
     if limit is not None:
@@ -396,6 +398,7 @@ class Adafactor(_base.OptimizerDef):
 
 
 def _rms(x: jax.Array, dims: tuple[int, ...]) -> jax.Array:
+  """Returns the root mean square of `x` over `dims`, keeping the rank."""
   return jnp.sqrt(jnp.mean(x * x, axis=dims, keepdims=True))
 
 
@@ -406,7 +409,9 @@ def _precondition(
   decay: Any,
   hp: _AdafactorHyperParams,
 ) -> tuple[jax.Array, jax.Array, _AdafactorParamState]:
-  """Updates the second moment V. Gives grad / sqrt(V), its RMS, and the slots.
+  """Updates Adafactor's second moment V, and divides the gradient by its root.
+
+  Returns grad / sqrt(V), the root mean square of that, and the new slots.
 
   When factored, V = R C / mean(R) for the running row and column means R and C
   (Algorithm 4 of the paper, with means for its sums).
@@ -435,7 +440,7 @@ def _precondition(
 
 
 def _retained(hp: _AdafactorHyperParams) -> Any:
-  """The share of a parameter that weight decay leaves."""
+  """Returns the factor by which one step's weight decay scales a parameter."""
   rate, exponent = hp.weight_decay_rate, hp.weight_decay_rate_lr_exponent
   if exponent is not None:
     rate = (1.0 if rate is None else rate) * hp.learning_rate**exponent

@@ -18,7 +18,7 @@ _PARTNERS = {'v_row': 'v_col', 'v_col': 'v_row'}
 
 
 def factor_rules(optimizer_def: object) -> dict[str, object]:
-  """The factor rule for each parameter, in a def or in those that it holds."""
+  """Returns the Adafactor factor rules of a def and its members, by path."""
   settings = getattr(optimizer_def, 'hyper_params', None)
   own = getattr(settings, 'factor_map', None)
   rules = dict(own) if isinstance(own, Mapping) else {}
@@ -29,17 +29,20 @@ def factor_rules(optimizer_def: object) -> dict[str, object]:
 
 
 def partner(slot_name: _trees.Names) -> _trees.Names:
-  """The other one of a pair of factored slots; the same if it is not one."""
+  """Returns a slot's name with any `v_row` and `v_col` in it swapped."""
   return tuple(_PARTNERS.get(name, name) for name in slot_name)
 
 
 def _row_axis(matrix: Sequence[int]) -> int:
-  """`v_row` runs along a matrix's shorter side."""
+  """Returns the axis of a matrix that `v_row` keeps: the shorter one."""
   return int(matrix[1] < matrix[0])
 
 
 def swapped_by_resize(old: Shape, new: Shape) -> bool:
-  """Whether `v_row` and `v_col` trade places, as the shorter side changes."""
+  """Returns whether resizing a matrix makes `v_row` and `v_col` swap roles.
+
+  They do if the other side becomes the shorter one.
+  """
   return len(old) == 2 and _row_axis(old) != _row_axis(new)
 
 
@@ -50,7 +53,7 @@ def swapped_by_stacking(
   slots: Mapping[str, Shape],
   rule: object,
 ) -> bool | None:
-  """Whether `v_row` and `v_col` trade places between layers and their stack.
+  """Returns whether stacking layers makes `v_row` and `v_col` swap roles.
 
   A matrix is factored by its shape, and a stack of them by its factor rule.
 

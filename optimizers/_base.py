@@ -72,7 +72,7 @@ class OptimizerDef(_equality.ByValue):
 
   @property
   def name(self) -> str:
-    """What summaries and checkpoints call this optimizer."""
+    """The optimizer's name in summaries and checkpoints."""
     return type(self).__name__
 
   def init_state(self, params: PyTree) -> OptimizerState:
@@ -107,7 +107,7 @@ class OptimizerDef(_equality.ByValue):
     raise NotImplementedError
 
   def update_hyper_params(self, **hyper_param_overrides: Any) -> HyperParams:
-    """Gives the hyperparameters for one step.
+    """Returns the hyperparameters for one step.
 
     Args:
       **hyper_param_overrides: New values, by name. `hyper_params` replaces them
@@ -174,7 +174,7 @@ class OptimizerDef(_equality.ByValue):
     opt_state: OptimizerState,
     state_dict: Mapping[str, Any],
   ) -> tuple[PyTree, OptimizerState]:
-    """Undoes `state_dict`.
+    """Rebuilds the parameters and the state from the result of `state_dict`.
 
     Args:
       opt_target: Parameters with the structure to restore.
@@ -195,27 +195,35 @@ class OptimizerDef(_equality.ByValue):
     )
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
-    """The rate of a step that is given `rate`, or `None` if unknown."""
+    """Returns the learning rate that a step really uses, or `None` if unknown.
+
+    `rate` is the rate passed to that step, which may be `None`.
+    """
     own = getattr(self.hyper_params, 'learning_rate', None)
     return own if rate is None else rate
 
   def _evaluation_params(self, params: PyTree, state: OptimizerState) -> PyTree:
-    """The weights to evaluate and to serve, in the dtypes of `params`."""
+    """Returns the weights to evaluate and serve, in the dtypes of `params`."""
     return params
 
   def _update_applied(
     self, old_state: OptimizerState, new_state: OptimizerState
   ) -> bool | jax.Array:
-    """False for a step that only accumulated a gradient, or was skipped."""
+    """Returns whether the step between two states updated the parameters.
+
+    It did not if it only accumulated a gradient, or was skipped.
+    """
     return True
 
   def _warn_once(self, message: str) -> None:
+    """Issues a warning, unless this optimizer has issued it before."""
     if message not in self._warned:
       self._warned |= {message}
       warnings.warn(message, stacklevel=3)
 
-  def _warn_if_narrow(self, params: PyTree) -> None:
-    for x in filter(_leaf_kinds.is_narrow, jax.tree.leaves(params)):
+  def _warn_if_low_precision(self, params: PyTree) -> None:
+    """Warns once if a parameter is a float of fewer than 32 bits."""
+    for x in filter(_leaf_kinds.is_low_precision, jax.tree.leaves(params)):
       return self._warn_once(
         f'Training {jnp.result_type(x)} parameters as they are rounds most '
         'small updates away. Wrap the optimizer in `optimizers.low_precision`, '
@@ -223,6 +231,7 @@ class OptimizerDef(_equality.ByValue):
       )
 
   def _identity(self) -> Any:
+    """Returns the settings that decide whether two optimizer defs are equal."""
     bookkeeping = ('_warned', '_last_record')
     return {k: v for k, v in vars(self).items() if k not in bookkeeping}
 
@@ -230,7 +239,10 @@ class OptimizerDef(_equality.ByValue):
 def hyper_params_for(
   optimizer_def: OptimizerDef, overrides: Mapping[str, Any]
 ) -> HyperParams:
-  """Calls `update_hyper_params`, without `value` if the def refuses that."""
+  """Returns an optimizer's hyperparameters for a step with these overrides.
+
+  If the optimizer does not accept the loss as `value`, that is left out.
+  """
   if 'value' in overrides:
     # A user's def may refuse a name with any error. An error that has another
     # cause is raised again by the second call.
@@ -241,7 +253,7 @@ def hyper_params_for(
 
 
 def axes_method(optimizer_def: Any) -> Callable[..., 'Optimizer']:
-  """The def's `derive_logical_axes`, which is optional until it is needed."""
+  """Returns a def's `derive_logical_axes` method, or raises if it has none."""
   if not hasattr(optimizer_def, 'derive_logical_axes'):
     raise ValueError(
       f"Optimizer '{type(optimizer_def).__name__}' requires a "
@@ -305,7 +317,7 @@ class Optimizer(struct.PyTreeNode):
     return self.optimizer_def.state_dict(self.target, self.state)
 
   def restore_state(self, state: Mapping[str, Any]) -> 'Optimizer':
-    """Undoes `state_dict`.
+    """Returns this optimizer with the values of a state dict.
 
     Args:
       state: A state dict with the keys and shapes of this optimizer's.
@@ -323,5 +335,8 @@ class Optimizer(struct.PyTreeNode):
 
 
 def differentiated(params: PyTree) -> PyTree:
-  """The part of `params` that has gradients."""
+  """Returns the part of `params` that has gradients.
+
+  That is the fast half of `optax.LookaheadParams`, and otherwise all of them.
+  """
   return params.fast if isinstance(params, optax.LookaheadParams) else params

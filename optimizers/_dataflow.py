@@ -31,7 +31,7 @@ _ARITHMETIC = MOVES | {SELECT, 'broadcast_in_dim', 'add', 'sub', 'mul', 'div'}
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-  """An argument, a constant, or the result of one primitive.
+  """A node of the graph: an argument, a constant, or a primitive's result.
 
   Attributes:
     op: The primitive's name, `argument` or `constant`. A `cond` appears as a
@@ -39,8 +39,8 @@ class Value:
     aval: The shape and the dtype.
     operands: The values that it is computed from.
     recipe: A constant's value, or the equation and the index of its result.
-    sources: The arguments that can flow into it, with a bit for each.
-    certain: Those that flow into it whichever way its conditions turn out.
+    sources: A bit mask of the arguments that it may depend on.
+    certain: A bit mask of those that it depends on in every branch.
     is_switch: Whether it is made only of flags, counters, 0 and 1. A product
       with such a value is another way to write a condition.
   """
@@ -59,7 +59,7 @@ class Value:
 
   @property
   def data(self) -> Sequence['Value']:
-    """The operands, without a condition that only chooses among them."""
+    """The operands, except a flag that only selects or zeroes the others."""
     if self.op == 'mul' and not self.is_switch:
       return [x for x in self.operands if not x.is_switch]
     return self.operands[1:] if self.op == SELECT else self.operands
@@ -81,7 +81,7 @@ class Value:
 
 
 class Graph:
-  """The computation of `fn(*args)`, which has to return a tuple of trees.
+  """A dataflow graph of `fn(*args)`, which has to return a tuple of trees.
 
   Attributes:
     args: For each argument, its leaves by path.
@@ -102,7 +102,11 @@ class Graph:
     self.results = _by_path(self.result_types, results)
 
   def compute(self, wanted: Iterable[Value]) -> dict[Value, Any]:
-    """Computes some values from the arguments, and nothing that they ignore."""
+    """Evaluates the wanted nodes, and only the nodes that they depend on.
+
+    The graph has to have been built from real or traced arrays. Returns the
+    array of each node that was evaluated.
+    """
     known = dict(zip(self.values, self._given))
     needed = upstream(wanted, lambda value: value.operands)
     for value in self.values[len(known) :]:
@@ -122,7 +126,10 @@ class Graph:
     return known
 
   def _inline(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
-    """Adds the equations of a jaxpr, and returns its results."""
+    """Adds a jaxpr's equations to the graph, and returns its output nodes.
+
+    Nested calls and the branches of a `cond` are added too.
+    """
     jaxpr = closed.jaxpr
     known = dict(zip(jaxpr.invars, operands))
     for var, constant in zip(jaxpr.constvars, closed.consts):
@@ -155,6 +162,7 @@ class Graph:
   def _add(
     self, op: str, aval: Any, operands: Sequence[Value], recipe: Any
   ) -> Value:
+    """Appends a node to the graph, and records the arguments it depends on."""
     value = Value(op, aval, operands, recipe)
     value.sources = sources(operands)
     value.is_switch = (
@@ -168,7 +176,7 @@ class Graph:
 
 
 def sources(values: Iterable[Value]) -> int:
-  """The bits of all the arguments that can flow into any of the values."""
+  """Returns a bit mask of the arguments that any of the values depends on."""
   bits = 0
   for value in values:
     bits |= value.sources
@@ -178,7 +186,10 @@ def sources(values: Iterable[Value]) -> int:
 def upstream(
   values: Iterable[Value], follow: Callable[[Value], Iterable[Value]]
 ) -> set[Value]:
-  """Returns `values`, and all that repeated calls of `follow` reach."""
+  """Returns the given nodes, and all that are reachable from them.
+
+  `follow` returns the operands of a node at which the search goes on.
+  """
   found = set(values)
   pending = list(found)
   while pending:
@@ -189,13 +200,16 @@ def upstream(
 
 
 def _is_switched(value: Value) -> bool:
-  """Whether a value is a product with a flag or a counter, which may be 0."""
+  """Returns whether a node multiplies by a flag or counter that may be 0."""
   is_product = value.op == 'mul' and len(value.data) == 1
   return is_product and all(x.sources for x in value.operands)
 
 
 def _certain(value: Value) -> int:
-  """The arguments that flow into a value under every condition."""
+  """Returns a bit mask of the arguments that a node always depends on.
+
+  An argument that is used in only some branches of a condition is left out.
+  """
   if _is_switched(value):
     return 0
   cases = value.data if value.op == SELECT else []
@@ -208,7 +222,8 @@ def _certain(value: Value) -> int:
 
 
 def _is_integer(aval: Any) -> bool:
-  # Arrays of 8 bits hold quantised floats, which are no counters.
+  """Returns whether an abstract value could be a flag or a counter."""
+  # Arrays of 8 bits hold quantised floats, which are not counters.
   dtype = getattr(aval, 'dtype', None)
   return getattr(dtype, 'kind', None) in ('b', 'i', 'u') and dtype != np.int8
 
@@ -216,5 +231,9 @@ def _is_integer(aval: Any) -> bool:
 def _by_path(
   trees: Iterable[PyTree], values: Iterable[Value]
 ) -> list[dict[_trees.Names, Value]]:
+  """Assigns nodes to the leaves of `trees` in order, in one dict per tree.
+
+  Each dict maps the path of a leaf to its node.
+  """
   remaining = iter(values)
   return [dict(zip(_trees.flatten(tree), remaining)) for tree in trees]

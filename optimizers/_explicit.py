@@ -25,13 +25,14 @@ param_specs = contextvars.ContextVar[PyTree]('param_specs', default=None)
 
 
 def _spec(x: Any) -> P:
+  """Returns the `PartitionSpec` in an array's type; `P()` for a non-array."""
   return jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else P()
 
 
 def _on_fitting_axes(
   on_auto: Callable[[], Any], on_explicit: Callable[[], Any], *trees: PyTree
 ) -> Any:
-  """Runs one of two forms of a computation, and the other if JAX refuses it.
+  """Runs a computation with Auto or with Explicit axes, whichever JAX accepts.
 
   Auto axes come first if any array in `trees` is sharded. If both forms fail,
   the error is that of the first.
@@ -48,7 +49,11 @@ def _on_fitting_axes(
 
 
 def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
-  """`x`, such as a ZeRO-1 or offloaded slot, ready to combine with `other`."""
+  """Moves `x` to the sharding and the memory space of `other`.
+
+  A ZeRO-1 or offloaded slot needs that before it is combined with its
+  parameter.
+  """
   traced = any(isinstance(a, jax.core.Tracer) for a in (x, other))
   if not traced and isinstance(other, jax.Array):
     return jax.device_put(x, other.sharding)
@@ -60,7 +65,10 @@ def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def init(init_state: Callable[[PyTree], Any], params: PyTree) -> Any:
-  """`init_state(params)`, with each slot sharded like its parameter."""
+  """Calls `init_state(params)`, and shards each slot like its parameter.
+
+  On a mesh without Explicit axes it only makes the call.
+  """
   axes = jax.sharding.get_abstract_mesh().explicit_axes
   if not axes:
     return init_state(params)
@@ -74,6 +82,11 @@ def init(init_state: Callable[[PyTree], Any], params: PyTree) -> Any:
 def _init_on_auto(
   init_state: Callable[[PyTree], Any], params: PyTree, axes: tuple[str, ...]
 ) -> Any:
+  """Runs `init_state` with `axes` made Auto, and shards the slots explicitly.
+
+  Each slot's sharding is derived from that of its parameter.
+  """
+
   def slots_of(params: PyTree) -> PyTree:
     return init_state(params).param_states
 
@@ -104,7 +117,10 @@ def update(
   grads: PyTree,
   options: Mapping[str, Any],
 ) -> tuple[PyTree, Any]:
-  """`step(params, state, grads, **options)`, sharded as its first two are."""
+  """Calls `step(params, state, grads, **options)`, also on Explicit axes.
+
+  The new parameters and state get the shardings of the old ones.
+  """
   axes = jax.sharding.get_abstract_mesh().explicit_axes
   if not axes:
     return step(params, state, grads, **options)
@@ -137,7 +153,11 @@ def update(
 def _explicit_again(
   fn: Callable[..., Any], axes: tuple[str, ...], specs: PyTree
 ) -> Callable[..., Any]:
-  """The user's function of the parameters, which was written for their mesh."""
+  """Wraps a user's function of the parameters to run on Explicit axes again.
+
+  The optimizer that calls it runs on Auto axes, but the function was written
+  for the user's mesh.
+  """
 
   @functools.wraps(fn)
   def call(params: PyTree, *args: Any, **kwargs: Any) -> Any:

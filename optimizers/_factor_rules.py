@@ -49,7 +49,7 @@ def factor_name_to_factordim(name: str | FactorDim | None) -> FactorDim | None:
     name: `row`, `col`, `column`, `batch`, `none` or `unfactorized`.
 
   Returns:
-    The `FactorDim`. A `name` that is no string is returned as it is.
+    The `FactorDim`. A `name` that is not a string is returned as it is.
 
   Raises:
     ValueError: If the string is none of those.
@@ -123,7 +123,10 @@ class HParamMap:
 def rule_from_axes(
   path: str, axes: Any, logical_rules: Mapping[Any, Any]
 ) -> Any:
-  """The factor rule for a parameter with the logical `axes`."""
+  """Returns a parameter's Adafactor factor rule, given its logical axis names.
+
+  Raises `ValueError` if `logical_rules` lacks one of the names.
+  """
   if axes is None:
     return HEURISTIC_RULE
   for name in axes:
@@ -139,7 +142,11 @@ def rule_from_axes(
 
 
 class Factoring(NamedTuple):
-  """The dimensions of a parameter, by the part that they play."""
+  """The dimensions of a parameter, grouped by how Adafactor treats them.
+
+  `rows` and `columns` are empty if it is not factored. `unbatched` has all the
+  dimensions that are not `BATCH`.
+  """
 
   rows: tuple[int, ...]
   columns: tuple[int, ...]
@@ -149,7 +156,10 @@ class Factoring(NamedTuple):
 def factoring(
   path: str, shape: tuple[int, ...], rule: Any, min_dim_size: int
 ) -> Factoring:
-  """Applies a rule to a shape. Without rows the parameter is not factored."""
+  """Returns the row and column dimensions by which a parameter is factored.
+
+  Raises `ValueError` if the factor rule does not fit the shape.
+  """
   dims = tuple(range(len(shape)))
   if rule is None:
     return Factoring((), (), dims)
@@ -174,6 +184,8 @@ def factoring(
 
 
 def _explicit(path: str, rule: list[FactorDim]) -> Factoring:
+  """Returns the factoring for a rule with a `FactorDim` for each dimension."""
+
   def where(*parts: FactorDim) -> tuple[int, ...]:
     return tuple(i for i, part in enumerate(rule) if part in parts)
 

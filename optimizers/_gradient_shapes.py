@@ -1,4 +1,4 @@
-"""Refuses gradients that broadcasting would stretch to another shape."""
+"""Checks that each gradient has its parameter's shape, and is not broadcast."""
 
 import warnings
 

@@ -16,28 +16,32 @@ def _dtype(x: Any) -> Any:
 
 
 def is_float(x: Any) -> bool:
-  """Whether `x` holds real floating-point numbers."""
+  """Returns whether `x` holds real floating-point numbers."""
   return jnp.issubdtype(_dtype(x), jnp.floating)
 
 
-def is_narrow(x: Any) -> bool:
-  """Whether `x` holds floats of fewer than 32 bits."""
+def is_low_precision(x: Any) -> bool:
+  """Returns whether `x` holds floats of fewer than 32 bits."""
   return is_float(x) and _dtype(x).itemsize < 4
 
 
 def is_integer(x: Any) -> bool:
-  """Whether `x` has no gradient: integers, booleans, keys and `float0`."""
+  """Returns whether `x` has no gradient: integers, bools, keys or `float0`."""
   return not jnp.issubdtype(_dtype(x), jnp.inexact)
 
 
 def has_integers(tree: PyTree) -> bool:
+  """Returns whether any leaf of `tree` has a dtype without gradients."""
   return any(map(is_integer, jax.tree.leaves(tree)))
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Hidden:
-  """An empty subtree. It has a shape, for masks that take it for a leaf."""
+  """A placeholder for an integer parameter, which optax does not see as a leaf.
+
+  It has a shape and a dtype, because a user's mask function may read them.
+  """
 
   shape: tuple[int, ...]
   dtype: Any
@@ -52,7 +56,11 @@ class _Hidden:
 
 
 def hide_integers(tree: PyTree, params: PyTree) -> PyTree:
-  """`tree` in the containers of `params`, without the integers' leaves."""
+  """Replaces the leaves of integer parameters in `tree` by placeholders.
+
+  Optimizers then neither update them nor create slots for them. The result has
+  the container types of `params`.
+  """
   tree = _trees.conform(tree, params)
   if not has_integers(params):
     return tree
@@ -64,7 +72,7 @@ def hide_integers(tree: PyTree, params: PyTree) -> PyTree:
 
 
 def show_integers(tree: PyTree, params: PyTree) -> PyTree:
-  """Undoes `hide_integers`, with the integers of `params`."""
+  """Puts the integer parameters of `params` back into a tree that hid them."""
   if not has_integers(params):
     return tree
   return _trees.map_with_names(_trees.flatten(tree).get, params)

@@ -1,4 +1,7 @@
-"""Any optimizer with narrow parameters and slots, computing in float32."""
+"""Wraps an optimizer to store parameters and slots in low precision.
+
+The update itself is always computed in float32.
+"""
 
 from collections.abc import Callable, Mapping
 import copy
@@ -29,7 +32,7 @@ def low_precision(
   slots: Literal['bfloat16', 'int8'] | None = None,
   master_weights: bool = False,
 ) -> _base.OptimizerDef:
-  """Makes an optimizer train bfloat16 parameters, and keep narrow slots.
+  """Makes an optimizer train bfloat16 parameters, and store smaller slots.
 
   The update is computed in float32 and written back by stochastic rounding, so
   that small updates count on average. The noise depends only on the step, the
@@ -45,17 +48,17 @@ def low_precision(
     optimizer: Any optimizer, such as `optimizers.adamw(1e-3)`.
     slots: How float slots of over 4,096 elements are stored: as `'bfloat16'`,
       as `'int8'` with a scale for each row, or by default in float32. A second
-      copy of the weights, as schedule-free optimizers keep, is never narrower
-      than the weights, and accumulated gradients stay in float32.
-    master_weights: Keep a float32 copy of each narrow parameter among the
-      slots. The parameter is then that copy, rounded to nearest.
+      copy of the weights, as schedule-free optimizers keep, never has fewer
+      bits than the weights, and accumulated gradients stay in float32.
+    master_weights: Keep a float32 copy of each low-precision parameter among
+      the slots. The parameter is then that copy, rounded to nearest.
 
   Returns:
     An optimizer with the name and the hyperparameters of `optimizer`. Creating
-    a state with it raises `ValueError` if `optimizer` cannot bear the rounding.
+    a state with it raises `ValueError` if rounding would break `optimizer`.
 
   Raises:
-    TypeError: If `optimizer` is no `OptimizerDef`.
+    TypeError: If `optimizer` is not an `OptimizerDef`.
     ValueError: If `slots` or `master_weights` has none of the values above.
 
   Examples:
@@ -84,7 +87,7 @@ def low_precision(
     raise ValueError(
       f'`master_weights` is {master_weights!r}. Give True or False.'
     )
-  if any(isinstance(x, LowPrecision) for x in _within(optimizer)):
+  if any(isinstance(x, LowPrecision) for x in _with_members(optimizer)):
     raise ValueError(
       f'{optimizer.name} is in `low_precision` already. Wrap either a whole '
       '`MultiOptimizer` or its members, and each only once.'
@@ -93,13 +96,17 @@ def low_precision(
 
 
 class WithMaster(struct.PyTreeNode):
-  """An optimizer's slots, and float32 copies of the narrow parameters."""
+  """An optimizer's slots, and float32 copies of low-precision parameters."""
 
   slots: PyTree
   master_weights: PyTree
 
   def _split_for_checkpoint(self) -> _serialization.Node:
-    """Stores the copies beside the slots, whose paths so stay as they are."""
+    """Returns the node to serialise, with the master weights beside the slots.
+
+    The slots then have the same checkpoint paths with and without master
+    weights.
+    """
     node = _serialization.split(self.slots)
     if node is None or MASTER in node.children:
       return _serialization.Node(vars(self), lambda new: WithMaster(**new))
@@ -112,7 +119,7 @@ class WithMaster(struct.PyTreeNode):
 
 
 class LowPrecision(_base.OptimizerDef):
-  """The result of `low_precision`, which describes it."""
+  """The optimizer that `low_precision` returns. See that function."""
 
   def __init__(
     self, inner: _base.OptimizerDef, slots: str | None, master_weights: bool
@@ -133,6 +140,7 @@ class LowPrecision(_base.OptimizerDef):
     return self.inner.set_param_axes  # type: ignore[attr-defined]
 
   def _for_model(self, axes: _multi.ParamAxes) -> 'LowPrecision':
+    """Returns this optimizer with the model's axis names passed to `inner`."""
     inner = _multi.for_model(self.inner, axes)
     if inner is self.inner:
       return self
@@ -164,48 +172,51 @@ class LowPrecision(_base.OptimizerDef):
     self, old_state: _base.OptimizerState, new_state: _base.OptimizerState
   ) -> bool | jax.Array:
     return self.inner._update_applied(
-      _split(old_state)[0], _split(new_state)[0]
+      _split_masters(old_state)[0], _split_masters(new_state)[0]
     )
 
   def _evaluation_params(
     self, params: PyTree, state: _base.OptimizerState
   ) -> PyTree:
     # This reads only copies of the weights, which are never stored as int8.
-    return self.inner._evaluation_params(params, _split(state)[0])
+    return self.inner._evaluation_params(params, _split_masters(state)[0])
 
   def init_state(self, params: PyTree) -> _base.OptimizerState:
-    wide = _wide(params, {})
-    state = self.inner.init_state(wide)
+    full = _to_float32(params, {})
+    state = self.inner.init_state(full)
     frozen = _multi.frozen_paths(self.inner, params)
     trained = {
       n: x for n, x in _trees.flatten(params).items() if n not in frozen
     }
-    narrow = {n for n, x in trained.items() if _leaf_kinds.is_narrow(x)}
+    low = {n for n, x in trained.items() if _leaf_kinds.is_low_precision(x)}
     _refusals.check(
       state,
-      lambda: _slots.declare(self.inner, wide),
-      narrow_params=bool(narrow),
-      narrow_slots=self.slots,
+      lambda: _slots.declare(self.inner, full),
+      low_precision_params=bool(low),
+      slot_format=self.slots,
       master_weights=self.master_weights,
     )
-    slots = self._narrowed(state.param_states, wide, trained)
-    if self.master_weights and narrow:
+    slots = self._to_storage_format(state.param_states, full, trained)
+    if self.master_weights and low:
       masters = _trees.map_with_names(
-        lambda n, x: x.copy() if n in narrow else optax.MaskedNode(), wide
+        lambda n, x: x.copy() if n in low else optax.MaskedNode(), full
       )
       slots = WithMaster(slots, masters)
     return state.replace(param_states=slots)
 
-  def _narrowed(
-    self, slots: PyTree, wide: PyTree, trained: Mapping[_trees.Names, Any]
+  def _to_storage_format(
+    self, slots: PyTree, full: PyTree, trained: Mapping[_trees.Names, Any]
   ) -> PyTree:
-    """Returns fresh slots in their stored form, which every step then keeps."""
+    """Casts or quantises freshly initialised slots to their storage format.
+
+    Later steps keep each slot in the format that it gets here.
+    """
     if self.slots is None:
       return slots
-    declared = _slots.declare(self.inner, wide)
-    starts = _slots.starts(self.inner, wide)
+    declared = _slots.declare(self.inner, full)
+    starts = _slots.starts(self.inner, full)
 
-    def narrowed(names: _trees.Names, x: Any) -> Any:
+    def stored(names: _trees.Names, x: Any) -> Any:
       if not _leaf_kinds.is_float(x) or jnp.size(x) <= _rounding.SMALL:
         return x
       path = ('param_states', *names)
@@ -223,7 +234,7 @@ class LowPrecision(_base.OptimizerDef):
         return x.astype(jnp.bfloat16)
       return _rounding.to_int8(x.astype(jnp.float32))
 
-    return _trees.map_with_names(narrowed, slots)
+    return _trees.map_with_names(stored, slots)
 
   def apply_gradient(
     self,
@@ -232,15 +243,18 @@ class LowPrecision(_base.OptimizerDef):
     state: _base.OptimizerState,
     grads: PyTree,
   ) -> tuple[PyTree, _base.OptimizerState]:
-    stored, masters = _split(state)
-    wide, slots = _wide(params, masters), stored.param_states
+    stored, masters = _split_masters(state)
+    full, slots = _to_float32(params, masters), stored.param_states
     if self.slots:
-      like = jax.eval_shape(self.inner.init_state, wide).param_states
-      slots = _wide_slots(slots, like)
+      like = jax.eval_shape(self.inner.init_state, full).param_states
+      slots = _from_storage_format(slots, like)
     stepped, new_state = self.inner.apply_gradient(
-      hyper_params, wide, stored.replace(param_states=slots), _wide(grads, {})
+      hyper_params,
+      full,
+      stored.replace(param_states=slots),
+      _to_float32(grads, {}),
     )
-    before, after = _trees.flatten(wide), _trees.flatten(stepped)
+    before, after = _trees.flatten(full), _trees.flatten(stepped)
 
     def new_param(names: _trees.Names, x: Any) -> Any:
       if after[names] is before[names]:  # Frozen.
@@ -268,15 +282,15 @@ class LowPrecision(_base.OptimizerDef):
   def derive_logical_axes(
     self, optimizer: _base.Optimizer, param_logical_axes: PyTree
   ) -> _base.Optimizer:
-    stored, masters = _split(optimizer.state)
-    wide = jax.eval_shape(lambda x: _wide(x, {}), optimizer.target)
+    stored, masters = _split_masters(optimizer.state)
+    full = jax.eval_shape(lambda x: _to_float32(x, {}), optimizer.target)
     slots = jax.tree.map(
       lambda x: x.int8_codes if _is_int8(x) else x,
       stored.param_states,
       is_leaf=_is_int8,
     )
     inner = _base.Optimizer(
-      self.inner, stored.replace(param_states=slots), wide
+      self.inner, stored.replace(param_states=slots), full
     )
     axes = _base.axes_method(self.inner)(inner, param_logical_axes).state
     table = _trees.flatten_specs(axes.param_states)
@@ -300,10 +314,10 @@ class LowPrecision(_base.OptimizerDef):
     )
 
 
-def _within(optimizer: _base.OptimizerDef) -> list[_base.OptimizerDef]:
-  """The optimizer, and all its members."""
+def _with_members(optimizer: _base.OptimizerDef) -> list[_base.OptimizerDef]:
+  """Returns a list of the optimizer and all its members, at any depth."""
   members = getattr(optimizer, 'sub_optimizers', ())
-  return [optimizer, *(x for member in members for x in _within(member))]
+  return [optimizer, *(x for member in members for x in _with_members(member))]
 
 
 def _is_int8(x: Any) -> bool:
@@ -311,6 +325,10 @@ def _is_int8(x: Any) -> bool:
 
 
 def _int8_axes(slot: _rounding.Int8, spec: Any) -> _rounding.Int8:
+  """Returns the `PartitionSpec`s of an int8 slot's codes and of its scales.
+
+  `spec` is the one that the slot would have as a float array.
+  """
   if spec is None:
     return _rounding.Int8(None, None)
   row = _rounding.row_axis(slot.int8_codes.shape)
@@ -318,10 +336,14 @@ def _int8_axes(slot: _rounding.Int8, spec: Any) -> _rounding.Int8:
   return _rounding.Int8(spec, jax.sharding.PartitionSpec(*names))
 
 
-def _split(
+def _split_masters(
   state: _base.OptimizerState,
 ) -> tuple[_base.OptimizerState, dict[_trees.Names, Any]]:
-  """The inner optimizer's state as it is stored, and the master weights."""
+  """Separates a state into the inner optimizer's and the master weights.
+
+  The slots stay in their storage format. The master weights are keyed by path,
+  and are empty if there are none.
+  """
   slots = state.param_states
   if not isinstance(slots, WithMaster):
     return state, {}
@@ -329,42 +351,53 @@ def _split(
   return state.replace(param_states=slots.slots), masters
 
 
-def _wide(tree: PyTree, masters: Mapping[_trees.Names, Any]) -> PyTree:
-  """`tree` with its narrow floats in float32, or taken from `masters`."""
+def _to_float32(tree: PyTree, masters: Mapping[_trees.Names, Any]) -> PyTree:
+  """Casts the low-precision floats of a tree to float32.
 
-  def widened(names: _trees.Names, x: Any) -> Any:
-    if not _leaf_kinds.is_narrow(x):
+  A leaf that has a master weight in `masters` is replaced by that instead.
+  """
+
+  def upcast(names: _trees.Names, x: Any) -> Any:
+    if not _leaf_kinds.is_low_precision(x):
       return x
-    wide = jnp.asarray(x, jnp.float32)
+    full = jnp.asarray(x, jnp.float32)
     if names not in masters:
-      return wide
-    # A parameter that is not its master's rounding was set from outside, as by
-    # `replace_params`, and wins. Bits, since XLA may skip a float's rounding.
+      return full
+    # A parameter that differs from its rounded master was set from outside, as
+    # by `replace_params`, and is used instead. We compare bits, because XLA may
+    # skip the rounding in a comparison of floats.
     master = masters[names]
     bits = jnp.dtype(f'uint{8 * x.dtype.itemsize}')
     return jnp.where(
-      master.astype(x.dtype).view(bits) == x.view(bits), master, wide
+      master.astype(x.dtype).view(bits) == x.view(bits), master, full
     )
 
-  return _trees.map_with_names(widened, tree)
+  return _trees.map_with_names(upcast, tree)
 
 
-def _wide_slots(slots: PyTree, like: PyTree) -> PyTree:
-  """Stored slots in the dtypes that the inner optimizer gave them."""
+def _from_storage_format(slots: PyTree, like: PyTree) -> PyTree:
+  """Converts stored slots back to the dtypes that the inner optimizer uses.
+
+  int8 slots are dequantised. `like` has the dtypes.
+  """
   dtypes = {names: x.dtype for names, x in _trees.flatten(like).items()}
 
-  def widened(path: Any, x: Any) -> Any:
+  def upcast(path: Any, x: Any) -> Any:
     dtype = dtypes.get(_trees.names_of(path), jnp.float32)
     if _is_int8(x):
       return _rounding.from_int8(x.int8_codes, x.int8_scales).astype(dtype)
-    return x.astype(dtype) if _leaf_kinds.is_narrow(x) else x
+    return x.astype(dtype) if _leaf_kinds.is_low_precision(x) else x
 
-  return jax.tree.map_with_path(widened, slots, is_leaf=_is_int8)
+  return jax.tree.map_with_path(upcast, slots, is_leaf=_is_int8)
 
 
 def _rounded(x: Any, like: Any, step: jax.Array, names: _trees.Names) -> Any:
-  """`x` in the form of `like`."""
-  if not (_is_int8(like) or _leaf_kinds.is_narrow(like)):
+  """Rounds `x` stochastically to the dtype of `like`, which may be `Int8`.
+
+  The noise depends on `step` and on the path `names`. If `like` is in full
+  precision, `x` is returned unchanged.
+  """
+  if not (_is_int8(like) or _leaf_kinds.is_low_precision(like)):
     return x
   x = jnp.asarray(x, jnp.float32)
   bits = _rounding.noise(step, '/'.join(names), x.shape)

@@ -52,6 +52,7 @@ class View:
     return self.stacked + self.inputs + self.outputs
 
   def size_of(self, axes: Sequence[int]) -> int:
+    """Returns the product of the sizes of the given axes."""
     return math.prod(self.sizes[axis] for axis in axes)
 
   def __str__(self) -> str:
@@ -98,6 +99,10 @@ def from_names(path: str, shape: Shape, names: Sequence[Any]) -> View | None:
 
 
 def _undecided(path: str, shape: Shape, reason: str) -> ValueError:
+  """Returns the error for a parameter whose matrices Muon cannot identify.
+
+  The message suggests `matrices=` entries that would settle it.
+  """
   regex, axes = re.escape(path), ' '.join('abcdefgh'[: len(shape) - 2])
   stack = f'{axes} i o'.strip()
   choices = [f'matrices=[({regex!r}, {f"{stack} -> {stack}"!r})]']
@@ -161,7 +166,7 @@ def _rearranged(shape: Shape, pattern: str, sizes: Mapping[str, int]) -> Shape:
 
 
 def _groups(side: str, spare: int) -> list[list[str]]:
-  """Lists the names in each axis of one side of a valid pattern.
+  """Parses one side of an einops pattern into the names in each of its axes.
 
   An ellipsis is replaced by `spare` names.
   """
@@ -173,7 +178,10 @@ def _groups(side: str, spare: int) -> list[list[str]]:
 
 
 def from_dimension_numbers(path: str, shape: Shape, numbers: Any) -> View:
-  """Reads optax's `MuonDimensionNumbers`, and raises if they do not fit."""
+  """Converts optax's `MuonDimensionNumbers` for a parameter to a `View`.
+
+  Raises `ValueError` if they do not fit the parameter's shape.
+  """
   given = [np.atleast_1d(axes).tolist() for axes in numbers]
   valid = all(-len(shape) <= axis < len(shape) for x in given for axis in x)
   if valid:

@@ -1,8 +1,8 @@
-"""Applies a function to whole matrices, which the devices share out.
+"""Applies a function to whole matrices, and divides that work among devices.
 
 Matrices of one shape and sharding form a group, whether they come from one
-stacked parameter or from many. They are dealt out in rounds, one to each
-device, and a device that is left without one in the last round skips it.
+stacked parameter or from many. A group is processed in rounds. In each round
+every device gets one matrix, and a device without one skips the last round.
 """
 
 import collections
@@ -27,7 +27,7 @@ MatrixFn = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class _Group(NamedTuple):
-  """What the matrices that are dealt out together have in common.
+  """The properties shared by matrices that are distributed together.
 
   Attributes:
     shape: The dimensions of a matrix, with those of its rows first.
@@ -80,7 +80,7 @@ def map_matrices(
     for group, members in groups.items():
       stacks, own_specs = zip(*members.values())
       if not shared:
-        new = [_each(fn, group, stack, settings) for stack in stacks]
+        new = [_apply_to_each(fn, group, stack, settings) for stack in stacks]
       elif any(group.sharding) or group.stack_axes:
         new = _exchange(fn, group, stacks, settings, own_specs, mesh)
       else:
@@ -113,12 +113,13 @@ def _sharding(
   for part, axes in zip(view.parts, _shardings.entries(spec, len(view.parts))):
     axes = tuple(axis for axis in axes if mesh.shape.get(axis, 1) > 1)
     for index, size in enumerate(part):
-      divides = index == 0 and size % _count(mesh, axes) == 0
+      divides = index == 0 and size % _device_count(mesh, axes) == 0
       result.append(axes if divides else ())
   return tuple(result)
 
 
 def _group(view: _matrices.View, dtype: Any, sharding: MeshAxes) -> _Group:
+  """Returns the key that groups matrices of one shape, dtype and sharding."""
   matrix = view.inputs + view.outputs
   return _Group(
     shape=tuple(view.sizes[axis] for axis in matrix),
@@ -129,11 +130,12 @@ def _group(view: _matrices.View, dtype: Any, sharding: MeshAxes) -> _Group:
   )
 
 
-def _count(mesh: jax.sharding.AbstractMesh, axes: Sequence[str]) -> int:
+def _device_count(mesh: jax.sharding.AbstractMesh, axes: Sequence[str]) -> int:
+  """Returns the number of devices along the given mesh axes."""
   return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _each(
+def _apply_to_each(
   fn: MatrixFn, group: _Group, stack: jax.Array, settings: jax.Array
 ) -> jax.Array:
   """Applies `fn` to each of the whole matrices in `stack`."""
@@ -150,11 +152,12 @@ def _own_rounds(
   count: int,
   axes: tuple[str, ...],
 ) -> jax.Array:
-  """Applies `fn` to this device's share of `count` matrices.
+  """Applies `fn` to this device's share of `count` matrices, in `shard_map`.
 
-  `own` has one matrix for each round, and `axes` number the devices.
+  `own` has one matrix for each round, of which the last may be padding. `axes`
+  are the mesh axes over which the matrices are distributed.
   """
-  apply = functools.partial(_each, fn, group, settings=settings)
+  apply = functools.partial(_apply_to_each, fn, group, settings=settings)
   if not axes or not (in_last_round := count % jax.lax.axis_size(axes)):
     return apply(own)
   has_one = jax.lax.axis_index(axes) < in_last_round
@@ -162,13 +165,13 @@ def _own_rounds(
   return jnp.concatenate([apply(own[:-1]), last]) if len(own) > 1 else last
 
 
-def _deal(
+def _to_rounds(
   stacks: Sequence[jax.Array], rank: int, devices: int
 ) -> tuple[jax.Array, int]:
-  """Joins stacks in an array of rounds by devices, padded with zeros.
+  """Concatenates stacks of matrices to the shape `(rounds, devices, ...)`.
 
-  The last `rank` dimensions are a matrix, or a shard of one. The second result
-  is the number of matrices.
+  The last `rank` dimensions are a matrix, or a shard of one. The last round is
+  padded with zeros. The second result is the number of real matrices.
   """
   shape = stacks[0].shape[-rank:]
   flat = [x.reshape(-1, *shape) for x in stacks]
@@ -177,11 +180,14 @@ def _deal(
   return jnp.concatenate([*flat, padding]).reshape(-1, devices, *shape), count
 
 
-def _collect(
-  dealt: jax.Array, stacks: Sequence[jax.Array], rank: int
+def _from_rounds(
+  rounds: jax.Array, stacks: Sequence[jax.Array], rank: int
 ) -> list[jax.Array]:
-  """Undoes `_deal`, and returns arrays with the shapes of `stacks`."""
-  flat = dealt.reshape(-1, *dealt.shape[-rank:])
+  """Splits an array of rounds by devices into arrays shaped like `stacks`.
+
+  This is the inverse of `_to_rounds`, and drops its padding.
+  """
+  flat = rounds.reshape(-1, *rounds.shape[-rank:])
   ends = np.cumsum([math.prod(x.shape[:-rank]) for x in stacks]).tolist()
   return [
     flat[start:end].reshape(x.shape)
@@ -197,11 +203,11 @@ def _exchange(
   specs: Sequence[P],
   mesh: jax.sharding.AbstractMesh,
 ) -> list[jax.Array]:
-  """Shares out matrices whose sharding is known.
+  """Applies `fn` to sharded matrices, with each computed on only one device.
 
-  Devices that hold parts of the same matrices trade them in one all-to-all,
-  there and back. Devices that are replicas of each other each take some of the
-  matrices, and gather the results.
+  Devices that hold parts of the same matrices exchange them in an all-to-all,
+  and return the results in another. Devices that are replicas of each other
+  each take some of the matrices, and gather the results.
   """
   rank = len(group.shape)
   trading = tuple(axis for axes in group.sharding for axis in axes)
@@ -210,7 +216,7 @@ def _exchange(
     for axis in mesh.axis_names
     if mesh.shape[axis] > 1 and axis not in {*trading, *group.stack_axes}
   )
-  shards = [_count(mesh, axes) for axes in group.sharding]
+  shards = [_device_count(mesh, axes) for axes in group.sharding]
   # Puts the axis that numbers a dimension's shards next to that dimension.
   joined = [0, *[i for dim in range(1, rank + 1) for i in (dim, dim + rank)]]
 
@@ -218,7 +224,7 @@ def _exchange(
     return jax.lax.all_to_all(x, trading, 1, 1, tiled=True) if trading else x
 
   def on_device(stacks: Sequence[jax.Array], settings: jax.Array) -> Any:
-    x, count = _deal(stacks, rank, _count(mesh, replicas + trading))
+    x, count = _to_rounds(stacks, rank, _device_count(mesh, replicas + trading))
     rounds, _, *shard = x.shape
     x = x.reshape(rounds, -1, math.prod(shards), *shard)
     x = trade(x[:, jax.lax.axis_index(replicas) if replicas else 0])
@@ -229,7 +235,7 @@ def _exchange(
     x = trade(whole.transpose(np.argsort(joined).tolist()).reshape(x.shape))
     if replicas:
       x = jax.lax.all_gather(x, replicas, axis=1)
-    return tuple(_collect(x, stacks, rank))
+    return tuple(_from_rounds(x, stacks, rank))
 
   return jax.shard_map(
     on_device,
@@ -247,24 +253,28 @@ def _let_compiler_exchange(
   settings: jax.Array,
   mesh: jax.sharding.AbstractMesh,
 ) -> list[jax.Array]:
-  """Shares out matrices that are replicated, or whose sharding is unknown.
+  """Applies `fn` to replicated matrices, or to ones of unknown sharding.
+
+  Each matrix is computed on only one device.
 
   A trace does not show an array's sharding along Auto axes, nor ZeRO-1's. The
   compiler knows it, and picks a slice or an all-to-all.
   """
-  rank, dealt_out = len(group.shape), P(None, mesh.axis_names)
+  rank, by_device = len(group.shape), P(None, mesh.axis_names)
   # Keeps the compiler from sharding the parameters and slots as the rounds are.
   as_given = jax.sharding.NamedSharding(
     mesh, P(None, None, *[P.UNCONSTRAINED] * rank)
   )
-  x, count = _deal(stacks, rank, mesh.size)
+  x, count = _to_rounds(stacks, rank, mesh.size)
   x = jax.shard_map(
     functools.partial(
       _own_rounds, fn, group, count=count, axes=mesh.axis_names
     ),
     mesh=mesh,
-    in_specs=(dealt_out, P()),
-    out_specs=dealt_out,
+    in_specs=(by_device, P()),
+    out_specs=by_device,
     check_vma=False,
   )(jax.lax.with_sharding_constraint(x, as_given), settings)
-  return _collect(jax.lax.with_sharding_constraint(x, as_given), stacks, rank)
+  return _from_rounds(
+    jax.lax.with_sharding_constraint(x, as_given), stacks, rank
+  )

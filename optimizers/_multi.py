@@ -41,7 +41,7 @@ class MultiOptimizer(_base.OptimizerDef):
       not count.
 
   Raises:
-    ValueError: If the argument is no list of such pairs. Creating a state
+    ValueError: If the argument is not a list of such pairs. Creating a state
       raises it if members overlap, or if one selects nothing.
 
   Examples:
@@ -96,7 +96,7 @@ class MultiOptimizer(_base.OptimizerDef):
 
   @property
   def name(self) -> str:
-    """What summaries and checkpoints call this optimizer."""
+    """The optimizer's name in summaries and checkpoints."""
     return f'MultiOptimizer({", ".join(m.name for m in self.sub_optimizers)})'
 
   def _applied_rate(self, rate: Any, step: Any) -> Any:
@@ -118,6 +118,7 @@ class MultiOptimizer(_base.OptimizerDef):
     return rate
 
   def _for_model(self, axes: ParamAxes) -> 'MultiOptimizer':
+    """Returns this optimizer with the model's axis names passed to members."""
     members = tuple(for_model(x, axes) for x in self.sub_optimizers)
     if all(map(operator.is_, members, self.sub_optimizers)):
       return self
@@ -137,7 +138,7 @@ class MultiOptimizer(_base.OptimizerDef):
   def _update_applied(
     self, old_state: _base.OptimizerState, new_state: _base.OptimizerState
   ) -> bool | jax.Array:
-    """Whether any member changed its parameters."""
+    """Returns whether any member made an update between the two states."""
     if self._mirrors_params:  # Adafactor holds no step back.
       return True
     flags = [
@@ -164,12 +165,17 @@ class MultiOptimizer(_base.OptimizerDef):
 
   @property
   def set_param_axes(self) -> Callable[[Any], None]:
-    """Exists only if a member has it, since having it makes names mandatory."""
+    """The method that passes each member the axes of its parameters.
+
+    It exists only if a member has it, because a state requires axis names of
+    every optimizer that has this attribute.
+    """
     if not any(hasattr(m, 'set_param_axes') for m in self.sub_optimizers):
       raise AttributeError('No member has `set_param_axes`.')
     return self._set_param_axes
 
   def _set_param_axes(self, param_logical_axes: Any) -> None:
+    """Calls `set_param_axes` on each member that has it, with its own axes."""
     axes = _trees.flatten_specs(param_logical_axes)
     # One def may serve several members, each with other parameters.
     self.sub_optimizers = tuple(map(copy.copy, self.sub_optimizers))
@@ -184,9 +190,14 @@ class MultiOptimizer(_base.OptimizerDef):
 
   @property
   def _mirrors_params(self) -> bool:
+    """Whether all slots form one tree like the parameters, as in T5X.
+
+    That is the case if every member is an `Adafactor`.
+    """
     return all(isinstance(m, _adafactor.Adafactor) for m in self.sub_optimizers)
 
   def _join_slots(self, params: Any, slots: list[Any]) -> Any:
+    """Combines all members' slots into this optimizer's `param_states`."""
     if not self._mirrors_params:
       return tuple(slots)
     merged: dict[_trees.Names, Any] = {}
@@ -195,12 +206,13 @@ class MultiOptimizer(_base.OptimizerDef):
     return _trees.map_with_names(lambda names, _: merged.get(names), params)
 
   def _slots_by_member(self, slots: PyTree) -> Sequence[PyTree]:
+    """Splits this optimizer's `param_states` into the slots of each member."""
     return slots
 
   def _members(
     self, params: Any, state: Any
   ) -> list[tuple[Paths, _base.Optimizer]]:
-    """Each member as an optimizer of its own, over its part of the state."""
+    """Returns each member's paths, and an `Optimizer` with its own slots."""
     leaves = _trees.flatten(params)
     assigned = self._assign(params)
     slots = state.param_states
@@ -245,7 +257,7 @@ class MultiOptimizer(_base.OptimizerDef):
   def update_hyper_params(
     self, **hyper_param_overrides: Any
   ) -> _base.HyperParams:
-    """Gives the hyperparameters for one step.
+    """Returns the hyperparameters for one step.
 
     Args:
       **hyper_param_overrides: New values, for the members that have them.
@@ -345,7 +357,10 @@ class MultiOptimizer(_base.OptimizerDef):
 
 
 class Subset(MultiOptimizer):
-  """One optimizer for some of the parameters. Its name and slot paths stay."""
+  """Applies one optimizer to some of the parameters, and freezes the rest.
+
+  It has the name and the slot paths of that optimizer.
+  """
 
   def __init__(
     self, paths: Collection[_trees.Names], inner: _base.OptimizerDef
@@ -385,13 +400,16 @@ def for_model(optimizer_def: Any, axes: ParamAxes) -> Any:
 def evaluation_params(
   optimizer_def: Any, params: PyTree, state: _base.OptimizerState
 ) -> PyTree:
-  """The weights to evaluate, for any def, an `OptimizerDef` or not."""
+  """Returns the weights to evaluate, which for most optimizers are `params`.
+
+  The def need not be a subclass of `OptimizerDef`.
+  """
   hook = getattr(optimizer_def, '_evaluation_params', None)
   return params if hook is None else hook(params, state)
 
 
 def frozen_paths(optimizer_def: Any, params: PyTree) -> set[_trees.Names]:
-  """The parameters that an optimizer never changes."""
+  """Returns the paths of the parameters that an optimizer never changes."""
   # `low_precision` keeps the optimizer that it wraps as `inner`.
   optimizer_def = getattr(optimizer_def, 'inner', optimizer_def)
   if not isinstance(optimizer_def, MultiOptimizer):

@@ -112,8 +112,8 @@ def muon(
     decides about a parameter, or if a regex matches none.
 
   Raises:
-    ValueError: If `matrices` is no list of such pairs, or the installed optax
-      lacks the preset or the preconditioning.
+    ValueError: If `matrices` is not a list of such pairs, or the installed
+      optax lacks the preset or the preconditioning.
 
   Examples:
     >>> from flax import linen as nn
@@ -158,7 +158,7 @@ class _Model:
 
 
 class Muon(_optax_factories._Built):
-  """The result of `muon`, which describes it."""
+  """The optimizer that `muon` returns. See that function."""
 
   _has_logged = False
 
@@ -170,6 +170,7 @@ class Muon(_optax_factories._Built):
     return True
 
   def _for_model(self, axes: _multi.ParamAxes) -> 'Muon':
+    """Returns a copy of this optimizer that knows the model's axis names."""
     factory, args, options = self._call
     return type(self)(factory, args, {**options, 'model': _Model(axes)})
 
@@ -192,7 +193,7 @@ class Muon(_optax_factories._Built):
 
 
 class MuonWithRatePerStep(Muon, _optax_factories._RatePerStep):
-  """The result of `muon` without a learning rate."""
+  """The optimizer that `muon` returns if it is given no learning rate."""
 
 
 def _transformation(
@@ -210,7 +211,10 @@ def _transformation(
   model: _Model,
   **options: Any,
 ) -> optax.GradientTransformation:
-  """Builds Muon and AdamW, with their slots at the paths that optax's have."""
+  """Builds the optax transformation: Muon for matrices, and AdamW for the rest.
+
+  Its slots have the same paths as those of `optax.contrib.muon`.
+  """
   adamw = optax.adamw(
     learning_rate if adam_learning_rate is None else adam_learning_rate,
     b1=adam_b1,
@@ -249,7 +253,11 @@ def _views(
   rules: Sequence[MatrixRule],
   dimension_numbers: Any,
 ) -> Views:
-  """Decides for each parameter where its matrices are, if it has any."""
+  """Decides how to read each parameter as matrices, or `None` for AdamW.
+
+  The user's `rules` come first, then optax's dimension numbers, and then the
+  axis names.
+  """
   leaves = _trees.flatten(params)
   ruled: dict[_trees.Names, Any] = {}
   for regex, *rule in rules:
@@ -297,7 +305,11 @@ def _scale_by_muon(
   preconditioning: str,
   consistent_rms: float | None,
 ) -> Callable[[Views], optax.GradientTransformation]:
-  """Returns a function that gives Muon's direction for the given matrices."""
+  """Returns a factory for the transformation that orthogonalises momentum.
+
+  The factory takes the `View` of each parameter, which says where its matrices
+  are.
+  """
   newer = {'preconditioning': preconditioning} if _PRECONDITIONS else {}
   # Without momentum, optax's step for a tall matrix is the iteration alone.
   iteration = optax.contrib.scale_by_muon(
@@ -359,7 +371,10 @@ def _scale_by_muon(
 
 
 def _shardings_of(params: PyTree, axes: _multi.ParamAxes) -> tuple[Any, Any]:
-  """Returns the mesh, and each parameter's spec as far as it can be told."""
+  """Returns the mesh, and each parameter's `PartitionSpec` if it is known.
+
+  A spec comes from the array itself, or else from the parameter's axis names.
+  """
   leaves = _trees.flatten(params)
   shown = {names: _shardings.of(x) for names, x in leaves.items()}
   mesh = jax.sharding.get_abstract_mesh()

@@ -21,7 +21,7 @@ Variables: TypeAlias = Mapping[_trees.Names, Any]
 
 
 def create(optimizer_def: Any, params: PyTree, model: Any) -> Any:
-  """Returns `optimizer_def.create(params)`, also if it has masks from NNX.
+  """Calls `optimizer_def.create(params)`, also if its masks were made by NNX.
 
   A mask is hidden inside its transformation, so only a failure reveals it.
   """
@@ -37,7 +37,10 @@ def create(optimizer_def: Any, params: PyTree, model: Any) -> Any:
 
 
 def _with_variables(optimizer_def: Any, model: Any) -> Any:
-  """Returns a copy of a def whose optax members know a model's variables."""
+  """Returns a copy of a def whose optax members know the NNX variable types.
+
+  With those they can present plain parameters to optax as an `nnx.State`.
+  """
   variables = {
     tuple(map(str, path)): jax.tree.structure(x, lambda y, x=x: y is not x)
     for path, x in _nnx.variables(model)
@@ -54,7 +57,10 @@ def _with_variables(optimizer_def: Any, model: Any) -> Any:
 
 
 def adapted(tx: Any, variables: Variables | None) -> Any:
-  """Returns `tx` for plain parameters, if it needs them as an `nnx.State`."""
+  """Wraps a transformation that expects an `nnx.State` to take plain dicts.
+
+  If `variables` is `None`, it returns `tx` unchanged.
+  """
   if variables is None:
     return tx
   nnx = _nnx.imported()

@@ -1,4 +1,4 @@
-"""Any optax transformation as an `OptimizerDef`."""
+"""Wraps any optax transformation as an `OptimizerDef`."""
 
 from collections.abc import Callable
 import functools
@@ -33,7 +33,7 @@ class OptaxWrapper(_base.OptimizerDef):
     optax_optimizer: Any transformation, such as `optax.adam(1e-3)`.
 
   Raises:
-    TypeError: If `optax_optimizer` is no optax transformation.
+    TypeError: If `optax_optimizer` is not an optax transformation.
 
   Examples:
     >>> import jax.numpy as jnp
@@ -59,7 +59,7 @@ class OptaxWrapper(_base.OptimizerDef):
 
   @property
   def name(self) -> str:
-    """What summaries and checkpoints call this optimizer."""
+    """The optimizer's name in summaries and checkpoints."""
     return 'optax' if type(self) is OptaxWrapper else super().name
 
   def _origin(self) -> Any:
@@ -92,7 +92,7 @@ class OptaxWrapper(_base.OptimizerDef):
     Raises:
       ValueError: If `optax.lookahead` is not given `optax.LookaheadParams`.
     """
-    slots = _unshared(_strong(self._init(params)), params)
+    slots = _unshared(_without_weak_types(self._init(params)), params)
     paired = isinstance(params, optax.LookaheadParams)
     if isinstance(slots, optax.LookaheadState) and not paired:
       raise ValueError(
@@ -102,11 +102,11 @@ class OptaxWrapper(_base.OptimizerDef):
     return _base.OptimizerState(jnp.zeros((), jnp.int32), slots)
 
   def _is_stock(self) -> bool:
-    """Whether this is one of optax's optimizers, with no part of the user's."""
+    """Returns whether this is one of optax's optimizers, without user code."""
     return False
 
   def _init(self, params: Any, tx: Any = None) -> Any:
-    """Returns the slots for the parameters that are not integers."""
+    """Calls optax's `init` on the parameters that are not integers."""
     tx = _nnx_masks.adapted(tx or self.optax_optimizer, self._nnx_variables)
     floats = _leaf_kinds.hide_integers(params, params)
     return _in_either_container(tx.init, floats)
@@ -126,6 +126,10 @@ class OptaxWrapper(_base.OptimizerDef):
     return {**base, **hyper_param_overrides}
 
   def _for_step(self, learning_rate: Any, params: Any) -> Any:
+    """Returns the optax transformation for a step with this learning rate.
+
+    A plain wrapper has its own rate, so it warns if the step gives one.
+    """
     if learning_rate is not None:
       self._warn_once(
         f'The `learning_rate` of this step is ignored: {self.name} was built '
@@ -135,7 +139,10 @@ class OptaxWrapper(_base.OptimizerDef):
     return self.optax_optimizer
 
   def _accepted(self, tx: Any, extra: dict[str, Any]) -> dict[str, Any]:
-    """The extra arguments to pass on. Warns of those that have no effect."""
+    """Returns the extra keyword arguments to pass to optax's `update`.
+
+    It warns about those that are known to have no effect.
+    """
     plain = type(tx) is optax.GradientTransformation
     # A line search hands any other arguments on to its function.
     closed = plain or (
@@ -174,7 +181,7 @@ class OptaxWrapper(_base.OptimizerDef):
     tx = self._for_step(extra.pop(RATE, None), params)
     extra = self._accepted(tx, extra)
     tx = _nnx_masks.adapted(tx, self._nnx_variables)
-    self._warn_if_narrow(params)
+    self._warn_if_low_precision(params)
 
     def update(own: PyTree) -> Any:
       trained = _base.differentiated(own)
@@ -189,13 +196,15 @@ class OptaxWrapper(_base.OptimizerDef):
     updates, slots = _in_either_container(update, params)
     floats = _leaf_kinds.hide_integers(params, params)
     stepped = optax.apply_updates(floats, _trees.conform(updates, floats))
-    new_state = state.replace(step=state.step + 1, param_states=_strong(slots))
+    new_state = state.replace(
+      step=state.step + 1, param_states=_without_weak_types(slots)
+    )
     return _leaf_kinds.show_integers(stepped, params), new_state
 
   def derive_logical_axes(
     self, optimizer: _base.Optimizer, param_logical_axes: PyTree
   ) -> _base.Optimizer:
-    """Gives each slot the axes of the parameter dimensions that it runs along.
+    """Derives each slot's logical axes from those of its parameter.
 
     Args:
       optimizer: The optimizer, which may be abstract.
@@ -244,15 +253,22 @@ def _update(tx: Any, /, *args: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
   return tx.update(*args, **extra)
 
 
-def _strong(slots: PyTree) -> PyTree:
-  """Without weak types, in which a fresh and a stepped state may differ."""
+def _without_weak_types(slots: PyTree) -> PyTree:
+  """Makes weakly typed slots strongly typed, with the same dtypes.
+
+  Otherwise a fresh and a stepped state could differ, and jit would compile
+  twice.
+  """
   return jax.tree.map(
     lambda x: x.astype(x.dtype) if getattr(x, 'weak_type', False) else x, slots
   )
 
 
 def _unshared(slots: PyTree, params: PyTree) -> PyTree:
-  """Copies the slots that are another leaf's array, which jit cannot donate."""
+  """Copies each slot that is the same array as a parameter or another slot.
+
+  jit cannot donate one buffer twice.
+  """
   seen = set(map(id, jax.tree.leaves(params)))
 
   def own(x: Any) -> Any:
@@ -264,7 +280,11 @@ def _unshared(slots: PyTree, params: PyTree) -> PyTree:
 
 
 def _without_integers(extra: dict[str, Any], params: PyTree) -> dict[str, Any]:
-  """Restates the arguments that speak of all parameters, as a line search's."""
+  """Adapts a line search's arguments to parameters with hidden integers.
+
+  `grad` loses its integer leaves, and `value_fn` and `obj_fn` get the integer
+  parameters put back before they are called.
+  """
   if not _leaf_kinds.has_integers(params) and 'grad' not in extra:
     return extra
 
@@ -284,7 +304,11 @@ def _without_integers(extra: dict[str, Any], params: PyTree) -> dict[str, Any]:
 
 
 def _in_either_container(work: Callable[[Any], Any], params: Any) -> Any:
-  """A mask has to be frozen if the parameters are, and users mix the two."""
+  """Calls `work(params)`, and on failure retries with dicts (un)frozen.
+
+  optax needs a mask to be a `FrozenDict` exactly if the parameters are one, and
+  users mix the two.
+  """
   try:
     return work(params)
   except ValueError as error:

@@ -17,14 +17,18 @@ from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
 Shape = tuple[int, ...]
-# For each dimension of a slot, the parameter's dimension that it runs along.
+# For each dimension of a slot, the parameter's dimension that it comes from.
 Origin = tuple[int | None, ...]
 
 
 def slot_axes(
   slots: Any, params: Any, param_axes: Any, init: Callable[[Any], Any]
 ) -> Any:
-  """`slots` with a logical `PartitionSpec` or `None` for each leaf."""
+  """Returns a tree like `slots` with each slot's `PartitionSpec`, or `None`.
+
+  The specs are derived from `param_axes`. `init` is the function that makes
+  slots from parameters.
+  """
   if isinstance(params, optax.LookaheadParams):  # Slots follow the fast half.
     synced = optax.LookaheadParams.init_synced
     return slot_axes(
@@ -64,7 +68,7 @@ def slot_axes(
     traced = (probe[names] for probe in probes() if names in probe)
     origin = next(traced, None) or _by_size(shape, shapes[owners[0]])
     result = [None if dim is None else names_of_owner[dim] for dim in origin]
-    # A mesh axis can split only one dimension of an array.
+    # A mesh axis can shard only one dimension of an array.
     result = [None if x in result[:i] else x for i, x in enumerate(result)]
     return jax.sharding.PartitionSpec(*result) if any(result) else None
 
@@ -72,7 +76,10 @@ def slot_axes(
 
 
 def _distinct(shape: Shape, tie: int) -> Shape:
-  """Sizes that all differ, in the same order and close to the real ones.
+  """Returns a shape close to `shape` in which all sizes above 1 differ.
+
+  The sizes keep their order, and `tie` says which of two equal ones becomes the
+  larger.
 
   Staying close keeps most thresholds and masks on the side that they were.
   """
@@ -90,7 +97,11 @@ def _probe(
   real: dict[_trees.Names, Shape],
   tie: int,
 ) -> dict[_trees.Names, Origin]:
-  """The origins that a traced `init` shows and the real shapes confirm."""
+  """Finds which parameter dimension each dimension of each slot comes from.
+
+  It traces `init` on parameters whose dimensions all have different sizes. A
+  slot is left out if the answer does not agree with its real shape.
+  """
   stand_ins = _trees.map_with_names(
     lambda names, x: jax.ShapeDtypeStruct(
       _distinct(shapes[names], tie), jax.numpy.result_type(x)
@@ -117,7 +128,11 @@ def _probe(
 
 
 def _by_size(slot: Shape, param: Shape) -> Origin:
-  """The origin as far as the real sizes tell it."""
+  """Matches a slot's dimensions to its parameter's by their sizes alone.
+
+  Returns the index of the parameter's dimension for each, or `None` where that
+  is ambiguous.
+  """
   extra = len(slot) - len(param)
   if extra > 0 and slot[extra:] == param:
     return (None,) * extra + tuple(range(len(param)))

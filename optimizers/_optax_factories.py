@@ -1,4 +1,4 @@
-"""optax's factories, as factories of optimizers that compare by value."""
+"""Wraps optax's factories, so that equal arguments give equal optimizers."""
 
 from collections.abc import Callable, Sequence
 import functools
@@ -16,7 +16,7 @@ from trainstate.optimizers import _optax
 
 
 class _Built(_optax.OptaxWrapper):
-  """A transformation that remembers the factory call that made it.
+  """An `OptaxWrapper` that is compared by the factory call that made it.
 
   Two calls of an optax factory never give equal results, and jit would compile
   once for each.
@@ -35,6 +35,7 @@ class _Built(_optax.OptaxWrapper):
     object.__setattr__(self, name, value)
 
   def _build(self) -> Any:
+    """Calls the factory with the stored arguments, and returns its result."""
     factory, args, kwargs = self._call
     return factory(*args, **kwargs)
 
@@ -57,7 +58,10 @@ class _Built(_optax.OptaxWrapper):
 
 
 class _RatePerStep(_Built):
-  """A factory call that is completed, at each step, by that step's rate."""
+  """An optimizer without a learning rate, which each step has to give.
+
+  It calls the optax factory again at each step, with that step's rate.
+  """
 
   def _build(self, learning_rate: Any = 1.0) -> Any:
     factory, args, kwargs = self._call
@@ -65,8 +69,8 @@ class _RatePerStep(_Built):
 
   def init_state(self, params: Any) -> _base.OptimizerState:
     floats = _leaf_kinds.hide_integers(params, params)
-    # Whether the rate gets into the state does not depend on the leaves'
-    # number, so the full tree is traced only when masks insist on it.
+    # One leaf is enough to see whether the rate gets into the state. The full
+    # tree is traced only if that fails, as it does with a mask.
     try:
       stores_rate = self._stores_rate(jax.tree.leaves(floats)[:1])
     except (ValueError, TypeError, KeyError, AttributeError):
@@ -82,6 +86,8 @@ class _RatePerStep(_Built):
     return rate
 
   def _stores_rate(self, params: Any) -> bool:
+    """Returns whether any initial slot is computed from the learning rate."""
+
     def init(rate: Any, params: PyTree) -> tuple[PyTree]:
       return (self._init(params, self._build(rate)),)
 
@@ -90,6 +96,11 @@ class _RatePerStep(_Built):
     return any(x.sources & rate.sources for x in graph.results[0].values())
 
   def _for_step(self, learning_rate: Any, params: Any) -> Any:
+    """Builds the optax transformation for a step with this learning rate.
+
+    Without a rate it uses the factory's default, provided that gives the same
+    slots, and otherwise raises `ValueError`.
+    """
     if learning_rate is not None:
       return self._build(learning_rate)
     default = inspect.signature(self._call[0]).parameters[_optax.RATE].default
@@ -163,7 +174,7 @@ def chain(
     An optimizer that applies them one after another.
 
   Raises:
-    TypeError: If an element is no optax transformation.
+    TypeError: If an element is not an optax transformation.
   """
   for tx in transformations:
     if not hasattr(tx, 'update'):

@@ -1,4 +1,4 @@
-"""What the states of particular optax transformations mean."""
+"""Reads optax's own state types: skipped steps, and evaluation weights."""
 
 from collections.abc import Callable
 import functools
@@ -28,13 +28,17 @@ _GATES: dict[type, Callable[[Any, Any], Flag]] = {
 
 
 def find(slots: PyTree, *kinds: type) -> list[Any]:
-  """The outermost states of these types in `slots`."""
+  """Returns the outermost optax states of the given types inside `slots`."""
   nodes = jax.tree.leaves(slots, is_leaf=lambda x: isinstance(x, kinds))
   return [node for node in nodes if isinstance(node, kinds)]
 
 
 def accumulators(state: PyTree) -> list[_trees.Names]:
-  """The paths of optax's own accumulators, for a step that cannot be traced."""
+  """Returns the paths of the gradient accumulators of optax's own wrappers.
+
+  Those are `MultiSteps` and `apply_every`. They are found by their state types,
+  so this needs no trace.
+  """
   nodes = find(state, optax.MultiStepsState)
   trees = [node.acc_grads for node in nodes]
   trees += [node.grad_acc for node in find(state, optax.ApplyEvery)]
@@ -43,7 +47,11 @@ def accumulators(state: PyTree) -> list[_trees.Names]:
 
 
 def update_applied(old: PyTree, new: PyTree) -> Flag:
-  """Whether the step between two optax states updated the parameters."""
+  """Returns whether the step between two optax states made an update.
+
+  It did not if a wrapper such as `MultiSteps` or `apply_if_finite` held it
+  back.
+  """
   flags = []
   kinds = (*_GATES, optax.PartitionState)
   for before, after in zip(find(old, *kinds), find(new, *kinds)):
@@ -62,10 +70,10 @@ def update_applied(old: PyTree, new: PyTree) -> Flag:
 
 
 def evaluation_params(params: PyTree, slots: PyTree) -> PyTree:
-  """`params`, with the average x for those that train schedule-free.
+  """Returns `params`, with the evaluation weights of schedule-free ones.
 
-  Such parameters are y = b1 x + (1 - b1) z, and z is a slot (Defazio et al.,
-  2024, arXiv:2405.15682).
+  A schedule-free optimizer trains at y = b1 x + (1 - b1) z, where z is a slot
+  and x is the average to evaluate (Defazio et al., 2024, arXiv:2405.15682).
   """
   states = find(slots, optax.contrib.ScheduleFreeState)
   if not states:
@@ -86,8 +94,11 @@ def evaluation_params(params: PyTree, slots: PyTree) -> PyTree:
 
 
 def evaluation_point(y: Any, z: Any, b1: Any) -> Any:
-  """Solves y = b1 x + (1 - b1) z for x, in NumPy and JAX arrays alike."""
-  wide = jnp.promote_types(y.dtype, jnp.float32)
+  """Computes a schedule-free evaluation weight x from the parameter y.
+
+  It solves y = b1 x + (1 - b1) z, and takes both NumPy and JAX arrays.
+  """
+  dtype = jnp.promote_types(y.dtype, jnp.float32)
   # In a batch of states, `b1` has the leading axes of the parameters.
-  b1 = b1.astype(wide).reshape(b1.shape + (1,) * (y.ndim - b1.ndim))
-  return ((y.astype(wide) - (1 - b1) * z.astype(wide)) / b1).astype(y.dtype)
+  b1 = b1.astype(dtype).reshape(b1.shape + (1,) * (y.ndim - b1.ndim))
+  return ((y.astype(dtype) - (1 - b1) * z.astype(dtype)) / b1).astype(y.dtype)

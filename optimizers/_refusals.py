@@ -1,6 +1,6 @@
 """The optax optimizers that low precision does not support, and why.
 
-They are recognised by their states, and so however they are wrapped.
+They are recognised by their state types, so wrappers cannot hide them.
 """
 
 from collections.abc import Callable, Mapping
@@ -38,26 +38,31 @@ def check(
   state: _base.OptimizerState,
   declare: Callable[[], Mapping[_trees.Names, _slots.Slot]],
   *,
-  narrow_params: bool,
-  narrow_slots: str | None,
+  low_precision_params: bool,
+  slot_format: str | None,
   master_weights: bool,
 ) -> None:
-  """Raises if the optimizer that made `state` would train worse."""
+  """Raises `ValueError` if low precision would make an optimizer train badly.
+
+  `state` is the optimizer's initial state, and `declare` returns the
+  declaration of its slots. The other arguments say what is stored in low
+  precision.
+  """
   prefix = '`low_precision` does not support'
-  if narrow_params or narrow_slots:
+  if low_precision_params or slot_format:
     for found in _optax_states.find(state, *_NEVER):
       raise ValueError(
         f'{prefix} {_NEVER[type(found)]}. Train it with float32 parameters and '
         'slots, or choose another optimizer.'
       )
-  if narrow_params and not master_weights:
+  if low_precision_params and not master_weights:
     for found in _optax_states.find(state, *_NEED_MASTER):
       raise ValueError(
         f'{prefix} {_NEED_MASTER[type(found)]} with stochastic rounding: it '
         'sets its rate by how far the parameters have moved, and would take '
         'the noise for progress. Pass master_weights=True.'
       )
-  if narrow_slots != 'int8':
+  if slot_format != 'int8':
     return
   if _optax_states.find(state, *_ADEMAMIX):
     reason = (
@@ -77,7 +82,11 @@ def check(
 def _has_acprop(
   state: _base.OptimizerState, slots: Mapping[_trees.Names, _slots.Slot]
 ) -> bool:
-  """acprop has AdaBelief's type of state, but never applies its momentum."""
+  """Returns whether an optimizer's state contains that of acprop.
+
+  acprop has the same state type as AdaBelief. It differs in that its updates
+  never use the momentum.
+  """
   nodes = _trees.flatten(
     state, is_leaf=lambda x: isinstance(x, optax.ScaleByBeliefState)
   )

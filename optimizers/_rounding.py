@@ -1,4 +1,4 @@
-"""Stochastic rounding of float32 to narrower floats, and to scaled int8."""
+"""Stochastic rounding of float32 to smaller floats, and to scaled int8."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from trainstate.optimizers import _leaf_kinds
 
-#: Slots of up to so many elements are never narrowed.
+#: Slots of up to this many elements are never stored in lower precision.
 SMALL = 4096
 LEVELS = 127
 
@@ -20,7 +20,9 @@ _U32 = np.uint32
 
 
 def noise(step: jax.Array, path: str, shape: tuple[int, ...]) -> jax.Array:
-  """32 random bits for each element: a hash of step, path and global index.
+  """Returns 32 random bits for each element of an array of this shape.
+
+  The bits are a hash of the step, the path and the element's global index.
 
   Unlike `jax.random`, this depends on no flag, and it is a few operations that
   fuse with the update.
@@ -30,6 +32,7 @@ def noise(step: jax.Array, path: str, shape: tuple[int, ...]) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _noise(step: jax.Array, name: Any, shape: tuple[int, ...]) -> jax.Array:
+  """Hashes the step, a path's checksum and each element's index to 32 bits."""
   offset = _mix(_mix(step.astype(_U32)) ^ name)
   index, stride = offset, 1
   for dim in reversed(range(len(shape))):
@@ -40,25 +43,28 @@ def _noise(step: jax.Array, name: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _mix(x: jax.Array, key: jax.Array | int = 0) -> jax.Array:
-  """The finaliser of MurmurHash3, with a key between its two rounds."""
+  """Scrambles 32-bit integers with MurmurHash3's finaliser and a key."""
   x = (x ^ (x >> 16)) * _U32(0x85EBCA6B)
   x = (x ^ (x >> 13) ^ key) * _U32(0xC2B2AE35)
   return x ^ (x >> 16)
 
 
 def _uniform(bits: jax.Array) -> jax.Array:
-  """Floats in [0, 1)."""
+  """Converts random 32-bit integers to uniform floats in [0, 1)."""
   return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def to_float(x: jax.Array, dtype: Any, bits: jax.Array) -> jax.Array:
-  """One of the two `dtype` neighbours of each float32, with mean `x`."""
-  info, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
-  dropped = _U32((1 << (wide.nmant - info.nmant)) - 1)
+  """Rounds float32 values stochastically to `dtype`, using random `bits`.
+
+  Each goes to one of its two neighbours in `dtype`, so that its mean is `x`.
+  """
+  info, float32 = jnp.finfo(dtype), jnp.finfo(jnp.float32)
+  dropped = _U32((1 << (float32.nmant - info.nmant)) - 1)
   raw = jax.lax.bitcast_convert_type(x, _U32) + (bits & dropped)
   rounded = jax.lax.bitcast_convert_type(raw & ~dropped, jnp.float32)
-  if info.minexp > wide.minexp:  # Its subnormals are evenly spaced.
+  if info.minexp > float32.minexp:  # Its subnormals are evenly spaced.
     gap = float(info.smallest_subnormal)
     low = jnp.floor(x / gap)
     tiny = (low + (_uniform(bits) < x / gap - low)) * gap
@@ -82,24 +88,33 @@ class Int8(struct.PyTreeNode):
 
 
 def row_axis(shape: tuple[int, ...]) -> int:
-  """The axis along which elements share a scale: the last that is not short."""
+  """Returns the axis along which the elements of an int8 slot share a scale.
+
+  That is the last axis with at least 32 elements, or else the longest.
+  """
   long = [dim for dim, size in enumerate(shape) if size >= _SHORT_ROW]
   return long[-1] if long else shape.index(max(shape))
 
 
 def _level(code: Any) -> Any:
-  """The share of its scale that a code stands for: exactly 1 for the last."""
+  """Returns the fraction of a row's scale that an int8 code stands for.
+
+  It has the code's sign, and is exactly 1 for the largest code.
+  """
   x = code * np.float32(1 / LEVELS)
   return (x * abs(x)) * (x * x)
 
 
 def from_int8(codes: Any, scales: Any) -> Any:
-  """The float32 values, for NumPy and JAX arrays alike."""
+  """Dequantises int8 codes and their scales to float32, in NumPy or JAX."""
   return _level(codes.astype(np.float32)) * scales
 
 
 def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
-  """Picks one of the two codes around each element, by `uniform` in [0, 1).
+  """Quantises `x` to int8 codes for the given scales.
+
+  `uniform`, in [0, 1), picks one of the two codes around each element, and `xp`
+  is NumPy or `jax.numpy`.
 
   Only zero gets the code 0, since optimizers divide by their second moments.
   """
@@ -112,7 +127,10 @@ def int8_codes(x: Any, scales: Any, uniform: Any, xp: Any = jnp) -> Any:
 
 @jax.jit
 def to_int8(x: jax.Array, bits: jax.Array | None = None) -> Int8:
-  """Rounds to nearest or, given `bits`, stochastically with the mean `x`."""
+  """Quantises a float32 array to int8 codes with a scale for each row.
+
+  It rounds stochastically if it is given random `bits`, and else to nearest.
+  """
   axis = row_axis(x.shape)
   if bits is None:
     # Fresh slots are constants, whose maxima XLA would take minutes to fold.
@@ -126,10 +144,11 @@ def to_int8(x: jax.Array, bits: jax.Array | None = None) -> Int8:
 
 
 def _fused_max(x: jax.Array, axis: int) -> jax.Array:
-  """`abs(x).max(axis)`, for which XLA on CPU would write `x` to memory.
+  """Computes `abs(x).max(axis)` in a form that XLA fuses on a CPU.
 
-  It fuses a reduction of two arrays with what computes them. Magnitudes are in
-  the order of their bits, which unlike floats it compares many at a time.
+  For the plain form, XLA would first write `x` to memory, but it fuses a
+  reduction of two arrays with what computes them. Magnitudes are compared as
+  integers, which have the same order and are vectorised better.
   """
   bits, zero = abs(x).view(jnp.int32), np.int32(0)
   pair = jax.lax.reduce(
@@ -142,7 +161,7 @@ def _fused_max(x: jax.Array, axis: int) -> jax.Array:
 
 
 def step_after(params: list[jax.Array], step: jax.Array) -> jax.Array:
-  """`step`, as a value that XLA on CPU has only once `params` are written.
+  """Returns `step`, with a data dependency that makes it wait for `params`.
 
   New parameters are computed from the old codes. Unless it sees that the new
   codes come later, XLA on CPU copies all the old ones before overwriting them.

@@ -32,7 +32,7 @@ def subtree(leaves: dict[_trees.Names, Any], paths: Paths) -> Any:
 def select(
   selector: Any, leaves: dict[_trees.Names, Any]
 ) -> list[_trees.Names]:
-  """The paths that a regex, a traversal or a set of paths picks."""
+  """Returns the paths of the leaves that a regex, traversal or set selects."""
   if isinstance(selector, frozenset):
     return [path for path in leaves if path in selector]
   if isinstance(selector, str | re.Pattern):
@@ -85,19 +85,23 @@ def divide(tree: PyTree, selectors: Sequence[Selector]) -> list[Paths]:
       if owner.setdefault(path, index) != index:
         raise ValueError(
           f'Members {owner[path]} and {index} of the MultiOptimizer overlap: '
-          f'both match `{"/".join(path)}`. Narrow one of them.'
+          f'both match `{"/".join(path)}`. Make one more specific.'
         )
     result.append({names: keys[names] for names in paths})
   return result
 
 
 def extra_args_for(extra: Any, params: Any, paths: Paths) -> Any:
-  """Restates a line search's arguments in terms of one member's parameters."""
+  """Adapts a line search's arguments to one member of a `MultiOptimizer`.
+
+  `grad` is reduced to the member's parameters, and `value_fn` and `obj_fn` are
+  wrapped to take only those.
+  """
   extra = dict(extra)
   if 'grad' in extra:
     extra['grad'] = subtree(_trees.flatten(extra['grad']), paths)
 
-  def narrowed(fn: Callable[..., Any]) -> Callable[..., Any]:
+  def for_member(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)  # optax reads the signature, to pass on arguments.
     def of_own(own: PyTree, *args: Any, **kwargs: Any) -> Any:
       every = _trees.map_with_names(_trees.flatten(own).get, params)
@@ -106,14 +110,17 @@ def extra_args_for(extra: Any, params: Any, paths: Paths) -> Any:
     return of_own
 
   for name in extra.keys() & {'value_fn', 'obj_fn'}:
-    extra[name] = extra[name] and narrowed(extra[name])
+    extra[name] = extra[name] and for_member(extra[name])
   return extra
 
 
 def clip_jointly(
   grads: dict[_trees.Names, Any], frozen: set[_trees.Names], limit: float
 ) -> dict[_trees.Names, Any]:
-  """Scales the gradients that are used, so that their norm is within limit."""
+  """Scales the gradients down so that their global norm is at most `limit`.
+
+  Those of frozen and of integer parameters are neither counted nor changed.
+  """
   used = {
     names: jnp.asarray(x)
     for names, x in grads.items()

@@ -1,4 +1,4 @@
-"""Declares what each slot of an optimizer is, and whose.
+"""Declares the kind of each optimizer slot, and the parameter it belongs to.
 
 Restores, `low_precision` and `Statistics` all ask this module. It finds the
 answers by tracing `init_state` and `apply_gradient` on abstract arrays, so they
@@ -66,8 +66,9 @@ class Slot(NamedTuple):
     parameter: The parameter that it belongs to, if it belongs to one.
     is_applied: Whether its value before a step affects that step's update.
     corrected_by: For a moment, the counts that correct for its start at zero.
-    clock: For a count, what decides whether it goes up. It is 0 if the count
-      goes up at every step, and equal for counts that go up together.
+    clock: For a count, a bit mask of the inputs that decide whether it goes up.
+      It is 0 if the count goes up at every step, and equal for counts that go
+      up together.
   """
 
   kind: Kind
@@ -78,7 +79,11 @@ class Slot(NamedTuple):
 
 
 def _cached(fn: Callable[..., T]) -> Callable[..., T]:
-  """Remembers results for equal defs and abstract parameters of equal form."""
+  """Decorates `fn(optimizer_def, params, ...)` to cache its recent results.
+
+  A result is reused for an equal def, and for parameters with the same
+  structure, shapes and dtypes. `fn` is called with abstract parameters.
+  """
   recent = collections.deque[tuple[Any, Any, T]](maxlen=8)
 
   @functools.wraps(fn)
@@ -102,7 +107,10 @@ def _cached(fn: Callable[..., T]) -> Callable[..., T]:
 def starts(
   optimizer_def: _base.OptimizerDef, params: PyTree
 ) -> Mapping[Names, Start]:
-  """Says how each slot starts. This is cheaper than `declare`."""
+  """Returns how each slot is initialised: as zeros, or from a parameter.
+
+  It traces only `init_state`, and so is cheaper than `declare`.
+  """
   graph = _dataflow.Graph(lambda x: (optimizer_def.init_state(x),), params)
   names_of = {value: names for names, value in graph.args[0].items()}
   return {
@@ -115,10 +123,10 @@ def starts(
 def declare(
   optimizer_def: _base.OptimizerDef, params: PyTree
 ) -> Mapping[Names, Slot]:
-  """Returns the declaration of each slot that `optimizer_def` has for `params`.
+  """Returns the kind and the parameter of each of an optimizer's slots.
 
-  If a step needs an argument that cannot be made up here, only the copies of
-  the weights and optax's own accumulators are recognised.
+  If a step needs an extra argument that this module has no dummy value for,
+  only copies of the weights and optax's own accumulators are recognised.
   """
   state = jax.eval_shape(optimizer_def.init_state, params)
   step = _Step.trace(optimizer_def, params, state, _base.differentiated(params))
@@ -138,12 +146,12 @@ def declare(
 def dtypes(
   optimizer_def: _base.OptimizerDef, params: PyTree, dtype: Any
 ) -> set[tuple[Names, Any]] | None:
-  """Returns the pairs of a slot and a dtype that it has in the first steps.
+  """Returns every (slot path, dtype) pair that can occur during training.
 
   Most of optax's slots start in their parameter's dtype, and are promoted by a
-  wider gradient. Here the gradients and the learning rate have the float type
-  `dtype`, or if that is `None` the dtypes of the parameters. The result is
-  `None` if a step cannot be traced.
+  gradient of higher precision. Here the gradients and the learning rate have
+  the float type `dtype`, or if that is `None` the dtypes of the parameters. The
+  result is `None` if a step cannot be traced.
   """
 
   def gradient(x: Any) -> Any:
@@ -163,7 +171,7 @@ def dtypes(
 
 
 def accumulators(optimizer: _base.Optimizer) -> set[Names]:
-  """Returns the slots that are known to accumulate gradients over steps."""
+  """Returns the paths of the slots that accumulate gradients over steps."""
   with contextlib.suppress(Exception):  # A user's `init` may refuse tracers.
     slots = declare(optimizer.optimizer_def, optimizer.target)
     return {names for names, x in slots.items() if x.kind == Kind.ACCUMULATOR}
@@ -193,8 +201,11 @@ def accumulated_gradients(
   return _trees.map_with_names(totals.get, grads)
 
 
-def _made_up_options(grads: PyTree, dtype: Any) -> Iterable[dict[str, Any]]:
-  """The arguments that the steps of various optimizers insist on."""
+def _dummy_options(grads: PyTree, dtype: Any) -> Iterable[dict[str, Any]]:
+  """Yields sets of dummy keyword arguments with which to try tracing a step.
+
+  Some optimizers require a learning rate, the loss, or the loss function.
+  """
 
   def loss(params: PyTree) -> jax.Array:
     squares = [jnp.vdot(x, x).real for x in jax.tree.leaves(params)]
@@ -209,7 +220,7 @@ def _made_up_options(grads: PyTree, dtype: Any) -> Iterable[dict[str, Any]]:
 
 
 class _Step:
-  """The graph of one step, and what it shows about the slots."""
+  """The dataflow graph of one optimizer step, used to classify the slots."""
 
   def __init__(self, graph: _dataflow.Graph):
     self.graph = graph
@@ -228,11 +239,15 @@ class _Step:
     options: Mapping[str, Any] | None = None,
     dtype: Any = None,
   ) -> '_Step | None':
-    """Traces a step with `options`, or else with made-up ones, if any work."""
+    """Traces one optimizer step, or returns `None` if that is not possible.
+
+    It first passes `options` as the step's keyword arguments, and then tries
+    dummy ones.
+    """
     rule = copy.copy(optimizer_def)  # A def remembers the warnings it gave.
 
     def step(attempt: int, params: PyTree, state: Any, grads: PyTree) -> Any:
-      choices = [*filter(None, [options]), *_made_up_options(grads, dtype)]
+      choices = [*filter(None, [options]), *_dummy_options(grads, dtype)]
       hyper_params = _base.hyper_params_for(rule, choices[attempt])
       return rule.apply_gradient(hyper_params, params, state, grads)
 
@@ -266,7 +281,10 @@ class _Step:
     return slots
 
   def accumulated(self) -> dict[Names, jax.Array]:
-    """Computes the gradient to apply, for each parameter that accumulates."""
+    """Computes the accumulated gradient of each parameter that has one.
+
+    That is the sum or the mean of this step's gradient and the stored ones.
+    """
     slots = self.slots()
     found: dict[Names, Value] = {}
     moments = [self._old[n] for n, x in slots.items() if x.kind == Kind.MOMENT]
@@ -297,7 +315,7 @@ class _Step:
     return {names: values[total] for names, total in found.items()}
 
   def _path(self, names: Names) -> set[Value]:
-    """The values through which a slot's old value flows into its new one."""
+    """Returns the nodes by which a slot's old value reaches its new one."""
     old, new = self._old[names], self._new.get(names)
     if new is None or not new.sources & old.sources:
       return set()
@@ -307,6 +325,7 @@ class _Step:
     return path - {old} if old in path else set()
 
   def _kind(self, names: Names) -> Kind:
+    """Classifies one slot by the operations that compute its next value."""
     old, new, path = self._old[names], self._new.get(names), self._path(names)
     if new is None:
       return Kind.OTHER
@@ -318,7 +337,7 @@ class _Step:
       and all(x.operands[1].is_switch for x in path if x.op == 'div')
       and all(len(x.data) == 1 or x.is_switch for x in path if x.op == 'mul')
     )
-    if is_sum and _counts(path):
+    if is_sum and _is_counter(path):
       return Kind.COUNT
     parameter = self._parameter(names)
     if parameter is None:
@@ -334,7 +353,11 @@ class _Step:
     return Kind.MOMENT if is_computed else Kind.OTHER
 
   def _parameter(self, names: Names) -> Names | None:
-    """The parameter that a slot's path mirrors, or whose gradient it reads."""
+    """Returns the path of the parameter that a slot belongs to, or `None`.
+
+    That is the parameter whose path is part of the slot's path, or else the
+    only one whose gradient the slot is computed from.
+    """
     sources = self._new.get(names, self._old[names]).sources
     mirrored = [names[1:][x] for x in _trees.mirrored(names[1:], self._grads)]
     # A path may mirror two parameters, if one has the name of a slot.
@@ -351,14 +374,18 @@ class _Step:
     return read[0] if len(read) == 1 else None
 
 
-def _counts(path: Iterable[Value]) -> bool:
-  """Whether a sum adds 1 at a time, and is never set back to 0."""
+def _is_counter(path: Iterable[Value]) -> bool:
+  """Returns whether a slot's update adds 1, and never resets the slot to 0."""
   numbers = {(x.op, y.number) for x in path for y in x.data}
   return ('add', 1) in numbers and (_dataflow.SELECT, 0) not in numbers
 
 
 def _is_negated(total: Value) -> bool:
-  """Whether a negative factor, such as minus the learning rate, is in a sum."""
+  """Returns whether a sum's terms were negated or scaled by a negative number.
+
+  This shows that it sums updates, which have the factor `-learning_rate`,
+  rather than gradients.
+  """
   return any(
     x.op == 'neg'
     or (x.op == 'mul' and any((y.number or 0) < 0 for y in x.operands))

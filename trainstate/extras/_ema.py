@@ -14,16 +14,21 @@ from trainstate.optimizers import _leaf_kinds
 
 
 def check_decay(decay: float) -> None:
+  """Raises `ValueError` if a moving average cannot have this decay."""
   if not 0 <= decay < 1:
     raise ValueError(f'`decay` must be in [0, 1), such as 0.999; got {decay}.')
 
 
 def _initial_average(x: jax.Array) -> jax.Array:
-  """Returns a copy of `x`, in float32 if it holds floats of fewer bits."""
+  """Returns the value at which a parameter's moving average starts.
+
+  That is a copy of the parameter, cast to float32 if its floats have fewer
+  bits.
+  """
   if _leaf_kinds.is_integer(x):
     return jnp.copy(x)
-  narrow = _leaf_kinds.is_narrow(x)
-  return jnp.array(x, jnp.float32 if narrow else jnp.result_type(x))
+  is_low = _leaf_kinds.is_low_precision(x)
+  return jnp.array(x, jnp.float32 if is_low else jnp.result_type(x))
 
 
 class Ema(struct.PyTreeNode):

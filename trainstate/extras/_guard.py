@@ -6,7 +6,7 @@ from flax import struct
 import jax
 import jax.numpy as jnp
 
-# A standard deviation of fewer values than this is too rough to judge by.
+# The standard deviation of fewer values is too unreliable to detect spikes.
 _MIN_HISTORY = 16
 
 
@@ -119,7 +119,8 @@ def judge(
     loss: The step's loss, if the caller gave it.
     norm: The global norm of its gradients.
     finite: False if a loss scale has found an overflow.
-    routine: Whether that is an overflow that a lower scale may prevent.
+    routine: Whether the step is an overflow that a lower loss scale may
+      prevent. Such a step is not applied, but does not count as skipped.
   """
   recent, given = guard.recent, jnp.array([loss is not None, True])
   now = jnp.array([0.0 if loss is None else loss, norm], jnp.float32)
@@ -136,8 +137,8 @@ def judge(
   over = new_level | (applied & ~is_high)
   peak = jnp.where(recent['spikes'] > 0, jnp.maximum(recent['peak'], now), now)
   history, filled = _appended(recent, now, given & applied)
-  # Half a window of the highest spike makes room for the new level at once,
-  # and still keeps out what is far above it.
+  # To accept a new level, fill half the window with the highest spike. That
+  # raises the threshold at once, and values far above it are still skipped.
   window = history.shape[1]
   raised = (given & new_level)[:, None] & (jnp.arange(window) < window // 2)
   non_finite = jnp.where(finite, 0, recent['non_finite'] + ~routine)
@@ -160,7 +161,11 @@ def judge(
 def _exceeds(
   now: jax.Array, recent: dict[str, jax.Array], sigmas: float
 ) -> jax.Array:
-  """Returns whether the loss and the norm are `sigmas` above their means."""
+  """Returns two flags: whether the loss and the gradient norm are spikes.
+
+  A spike is more than `sigmas` standard deviations above the mean of the recent
+  steps. While there are too few of those, nothing is a spike.
+  """
   history, filled = recent['history'], recent['filled']
   window = history.shape[1]
   known = jnp.arange(window) >= window - filled[:, None]
@@ -175,7 +180,11 @@ def _exceeds(
 def _appended(
   recent: dict[str, jax.Array], now: jax.Array, wanted: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-  """Returns the history and its length, with the `wanted` values added."""
+  """Appends this step's loss and gradient norm to the guard's two histories.
+
+  `wanted` has a flag for each of the two. Returns the new histories, and the
+  number of valid entries in each.
+  """
   history = recent['history']
   shifted = jnp.concatenate([history[:, 1:], now[:, None]], axis=1)
   filled = jnp.minimum(recent['filled'] + wanted, history.shape[1])

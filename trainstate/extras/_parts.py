@@ -13,11 +13,16 @@ State = TypeVar('State', bound=_base.StateBase)
 
 
 def _searched(state: _base.StateBase) -> dict[str, Any]:
+  """Returns the fields that may hold extras: `extras`, and a subclass's own."""
   return {'extras': state.extras, **state._own_fields()}
 
 
 def find(state: _base.StateBase, *kinds: type) -> dict[_trees.Names, Any]:
-  """Returns the objects of these types by path, but not a nested state's."""
+  """Finds the objects of the given types in a state's extras and own fields.
+
+  The result maps each object's path to the object. Another state inside this
+  one is not searched.
+  """
   nodes = _trees.flatten(
     _searched(state), lambda x: isinstance(x, (*kinds, _base.StateBase))
   )
@@ -25,7 +30,10 @@ def find(state: _base.StateBase, *kinds: type) -> dict[_trees.Names, Any]:
 
 
 def replace(state: State, new: Mapping[_trees.Names, Any]) -> State:
-  """Returns `state` with new objects at paths that `find` returned."""
+  """Returns a copy of `state` with the objects at some paths replaced.
+
+  The keys of `new` are paths that `find` returned.
+  """
   kinds = (*map(type, new.values()), _base.StateBase)
   changed = {names[0] for names in new}
   fields = jax.tree.map_with_path(
@@ -40,13 +48,17 @@ def mark_updated(follower: Any, params: PyTree) -> None:
   """Records that an `Ema` or a `Statistics` has been updated with `params`.
 
   A program may update a nested one by hand after `apply_gradient`, and the step
-  must still count only once. The mark is no field, so a copy does not have it.
+  must still count only once. The mark is not a field, so copies do not have it.
   """
   vars(follower)['_updated_with'] = jax.tree.leaves(params)
 
 
 def is_updated(follower: Any, params: PyTree) -> bool:
-  """Returns whether `mark_updated` was called with these very arrays."""
+  """Returns whether an `Ema` or a `Statistics` has already seen `params`.
+
+  That is the case if `mark_updated` was called on it with the same array
+  objects.
+  """
   seen = vars(follower).get('_updated_with')
   if seen is None:
     return False

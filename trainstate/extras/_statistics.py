@@ -63,7 +63,7 @@ class Statistics(struct.PyTreeNode):
   def update(
     self, params: PyTree, new_params: PyTree, grads: PyTree
   ) -> 'Statistics':
-    """Takes in one update.
+    """Adds one update of the parameters to the statistics.
 
     Args:
       params: The parameters before it.
@@ -79,7 +79,7 @@ class Statistics(struct.PyTreeNode):
     if _parts.is_updated(self, new_params):
       return self
     params, count = _static.arrays(params), self.count + 1
-    # The newest step's share of a decayed average without start-up bias.
+    # The weight of the newest step in a bias-corrected moving average.
     weight = (1 - self.decay) / (1 - self.decay ** count.astype(jnp.float32))
     old_values = _trees.flatten(self.values)
     new_leaves, gradients = _trees.flatten(new_params), _by_path(grads, params)
@@ -111,7 +111,10 @@ def _norm(x: jax.Array) -> jax.Array:
 
 
 def _real(x: jax.typing.ArrayLike) -> jax.Array:
-  """Returns the numbers in `x` as real floats of at least 32 bits."""
+  """Converts an array to real floats of at least 32 bits, for statistics.
+
+  A complex array becomes its real and imaginary parts, stacked.
+  """
   if _trees.is_key(x) or jnp.result_type(x) == jax.dtypes.float0:
     return jnp.zeros((), jnp.float32)  # These hold no numbers.
   if jnp.iscomplexobj(x):
@@ -122,7 +125,11 @@ def _real(x: jax.typing.ArrayLike) -> jax.Array:
 
 
 def _by_path(grads: PyTree, params: PyTree) -> dict[_trees.Names, jax.Array]:
-  """The gradients that there are, by the path of their parameter."""
+  """Returns the given gradients, keyed by the path of their parameter.
+
+  It accepts every form that `apply_gradient` does, and raises `ValueError` if a
+  gradient belongs to no parameter.
+  """
   if isinstance(grads, Mapping) and '_overwrite_with_gradient' in grads:
     grads = grads['params']  # Flax's form for fp8.
   grads = _variables.plain_params(grads)

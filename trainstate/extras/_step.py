@@ -46,8 +46,8 @@ def loss_scale(
     **options: Other fields of Flax's `DynamicScale`, such as `growth_interval`.
 
   Returns:
-    A `DynamicScale` that holds arrays where Flax's would start with numbers. A
-    fresh state so shares its dtypes and its compilation with a stepped one.
+    A `DynamicScale` that holds arrays where Flax's would start with numbers, so
+    that the first step and the later ones share one compilation.
   """
   return dynamic_scale.DynamicScale(
     fin_steps=jnp.zeros((), jnp.int32),  # type: ignore[arg-type]
@@ -60,7 +60,7 @@ def step_rng(
   state: train_state.TrainState,
   name: str = 'rng',
 ) -> jax.Array:
-  """Derives this step's random key, which a resumed run derives alike.
+  """Derives this step's random key, which is the same in a resumed run.
 
   Args:
     state: The state.
@@ -120,11 +120,11 @@ def apply_gradient(
     new = state.apply_gradient(grads, *args, **kwargs)
     return _parts.replace(new, _updated_followers(state, new, grads, kwargs))
 
-  applied, guards = _judged(state, grads, value, finite)
+  applied, guards = _check_step(state, grads, value, finite)
   if guards and isinstance(applied, jax.core.Tracer):
-    new = _branched(applied, step, state)
+    new = _step_if(applied, step, state)
   else:
-    new = _selected(applied, step(), state)
+    new = _new_state_if(applied, step(), state)
   new = _parts.replace(new, guards)
   for names, part in _parts.find(new, *_FOLLOWERS).items():
     if _is_nested(names) and _follows(part, new.params):
@@ -132,30 +132,33 @@ def apply_gradient(
   return new
 
 
-def _branched(flag: jax.Array, step: Callable[[], State], old: State) -> State:
-  """Like `_selected`, but computes the step only if it is applied.
+def _step_if(flag: jax.Array, step: Callable[[], State], old: State) -> State:
+  """Returns `step()` if `flag` is true, and else `old` with its step advanced.
 
-  To select between two values of each slot, XLA makes copies of the old ones.
-  In a branch it updates a donated state in place.
+  It uses `lax.cond`, in which XLA updates a donated state in place. To select
+  between two values of each slot, XLA would copy the old ones.
   """
   try:
     return jax.lax.cond(flag, step, lambda: old.replace_step(old.step + 1))
   except TypeError:  # The step changes the state's structure or its types.
-    return _selected(flag, step(), old)
+    return _new_state_if(flag, step(), old)
 
 
-def _selected(flag: bool | jax.Array, new: State, old: State) -> State:
+def _new_state_if(flag: bool | jax.Array, new: State, old: State) -> State:
   """Returns `new` if `flag` is true, and otherwise `old` with the new step."""
   return new if flag is True else _select(flag, new, old.replace_step(new.step))
 
 
-def _judged(
+def _check_step(
   state: State,
   grads: PyTree,
   value: jax.typing.ArrayLike | None,
   finite: bool | jax.Array | None,
 ) -> tuple[bool | jax.Array, dict[_trees.Names, _guard.Guard]]:
-  """Returns whether to apply a step, and each guard after that step."""
+  """Decides whether to apply a step, from `finite` and the state's guards.
+
+  Returns that decision, and the updated guards by their paths in the state.
+  """
   finite = True if finite is None else finite
   guards = _parts.find(state, _guard.Guard)
   if not guards:
@@ -178,7 +181,7 @@ def _judged(
 def _gradient_norm(state: State, grads: PyTree) -> jax.Array:
   """Returns the global norm of the gradients that the optimizer will use."""
   # Reading those of frozen parameters would make the compiler compute them.
-  frozen = _multi.frozen_paths(_rule(state), state.params)
+  frozen = _multi.frozen_paths(_optimizer_def(state), state.params)
   total = jnp.zeros((), jnp.float32)
   for names, x in _trees.flatten(_variables.plain_params(grads)).items():
     if names not in frozen and not _leaf_kinds.is_integer(x):
@@ -186,7 +189,8 @@ def _gradient_norm(state: State, grads: PyTree) -> jax.Array:
   return jnp.sqrt(total)
 
 
-def _rule(state: State) -> Any:
+def _optimizer_def(state: State) -> Any:
+  """Returns the state's optimizer def, or `None` if it has none."""
   return getattr(getattr(state, '_optimizer', None), 'optimizer_def', None)
 
 
@@ -199,6 +203,7 @@ def _takes_value(state: State) -> bool:
 
 
 def _is_nested(names: _trees.Names) -> bool:
+  """Returns whether a path is anything but a direct entry of `state.extras`."""
   return names[0] != 'extras' or len(names) > 2
 
 
@@ -232,7 +237,10 @@ def _updated_followers(
 def _follows(
   follower: _ema.Ema | _statistics.Statistics, params: PyTree
 ) -> bool:
-  """Returns whether `follower` was created from a tree like `params`."""
+  """Returns whether an `Ema` or a `Statistics` was made for such parameters.
+
+  It compares the paths, and for an `Ema` the shapes too.
+  """
 
   def shapes(tree: PyTree) -> dict[_trees.Names, tuple[int, ...]]:
     return {n: _trees.shape_of(x) for n, x in _trees.flatten(tree).items()}
@@ -244,8 +252,11 @@ def _follows(
 
 
 def _update_applied(old: State, new: State) -> bool | jax.Array:
-  """Returns False if the optimizer held back the step from `old` to `new`."""
-  rule = _rule(old)
+  """Returns whether the optimizer made an update between `old` and `new`.
+
+  It did not if it only accumulated the gradient, or skipped the step.
+  """
+  rule = _optimizer_def(old)
   if not isinstance(rule, optimizers.OptimizerDef):
     return True
   applied = rule._update_applied(old._optimizer.state, new._optimizer.state)
@@ -261,8 +272,11 @@ def _update_applied(old: State, new: State) -> bool | jax.Array:
 def _applied_gradients(
   state: State, grads: PyTree, options: dict[str, Any]
 ) -> PyTree:
-  """Returns `grads` together with the microbatches that came before them."""
-  if _rule(state) is None or not _slots.accumulators(state._optimizer):
+  """Returns the gradients that the optimizer applies in a step on `grads`.
+
+  If it accumulates microbatches, they include the earlier microbatches.
+  """
+  if _optimizer_def(state) is None or not _slots.accumulators(state._optimizer):
     return grads
   options = {k: x for k, x in options.items() if k != 'flax_mutables'}
   grads, _ = state._plain_gradients(grads)
@@ -270,7 +284,10 @@ def _applied_gradients(
 
 
 def _select(flag: bool | jax.Array, new: PyTree, old: PyTree) -> PyTree:
-  """Returns `new`, with the values of `old` where `flag` is false."""
+  """Returns the tree `new` if `flag` is true, and else the values of `old`.
+
+  `flag` may be traced. A leaf that only `new` has is kept in both cases.
+  """
   if flag is True:
     return new
   before = _trees.flatten(old)
