@@ -294,13 +294,16 @@ class _Step:
       x.operands[0].origin: x
       for x in self.graph.values
       if x.op == 'div'
-      and not x.operands[1].shape
       and not x.operands[1].sources & self._of_grads
+      and _is_whole_number(x.operands[1])
     }
     for names, (kind, parameter, *_) in slots.items():
       if kind != Kind.ACCUMULATOR or parameter not in self._grads:
         continue
-      total = max((x for x in self._path(names) if x.op == 'add'), key=position)
+      path = self._path(names)
+      total = max((x for x in path if x.op == 'add'), key=position)
+      if any(x.op == 'div' for x in path) and means.get(total) not in path:
+        means.pop(total, None)  # The slot is a running mean already.
       grad = self._grads[parameter]
       is_held_back = (
         not self._stepped.get(parameter, grad).certain & grad.sources
@@ -378,6 +381,23 @@ def _is_counter(path: Iterable[Value]) -> bool:
   """Returns whether a slot's update adds 1, and never resets the slot to 0."""
   numbers = {(x.op, y.number) for x in path for y in x.data}
   return ('add', 1) in numbers and (_dataflow.SELECT, 0) not in numbers
+
+
+def _is_whole_number(value: Value) -> bool:
+  """Returns whether a scalar is computed from whole numbers and counters only.
+
+  A number of microbatches is, and a bias correction such as `1 - 0.9**t` isn't.
+  """
+  nodes = _dataflow.upstream(
+    [value], lambda x: () if x.is_switch else x.operands
+  )
+  return not value.shape and all(
+    x.op in _SUMS | {'argument', 'max'}
+    if x.number is None
+    else x.number.is_integer()
+    for x in nodes
+    if not x.is_switch
+  )
 
 
 def _is_negated(total: Value) -> bool:

@@ -72,7 +72,7 @@ class DeclarationTest(support.TestCase):
     self.assertEqual(found['ticks'], (Kind.COUNT, None))
 
   @parameterized.parameters(*own_optimizers.STYLES)
-  def test_a_users_accumulator_is_told_from_the_moments_in_it(self, style):
+  def test_a_users_accumulator_is_distinguished_from_moments(self, style):
     found = kinds(wrap(own_optimizers.accumulating(optax.adam(0.1), 3, style)))
     self.assertEqual(found['pile/w'], (Kind.ACCUMULATOR, ('w',)))
     self.assertEqual(found['rest/0/mu/w'], (Kind.MOMENT, ('w',)))
@@ -174,8 +174,10 @@ class LowPrecisionTest(support.TestCase):
       optimizers.low_precision(wrap(hidden), slots='int8').init_state(params())
 
   def test_adabelief_is_not_taken_for_acprop(self):
-    narrow = optimizers.low_precision(optimizers.adabelief(0.1), slots='int8')
-    slots = narrow.init_state({'w': jnp.ones((64, 80))}).param_states
+    quantised = optimizers.low_precision(
+      optimizers.adabelief(0.1), slots='int8'
+    )
+    slots = quantised.init_state({'w': jnp.ones((64, 80))}).param_states
     self.assertEqual(slots[0].nu['w'].int8_codes.dtype, jnp.int8)
 
 
@@ -183,6 +185,18 @@ SGD = optax.sgd(1.0)
 ACCUMULATING = {  # The optimizer, and the gradient that it makes of 99 and 1.
   'mean': (wrap(optax.MultiSteps(optax.adam(1.0), 2)), 50),
   'sum': (wrap(optax.MultiSteps(SGD, 2, use_grad_mean=False)), 100),
+  # These divide the accumulated gradient again, but not to take its mean.
+  'nadam_of_mean': (wrap(optax.MultiSteps(optax.nadam(1.0), 2)), 50),
+  'nadam_of_sum': (
+    wrap(optax.MultiSteps(optax.nadam(1.0), 2, use_grad_mean=False)),
+    100,
+  ),
+  'divided_mean': (
+    wrap(
+      optax.MultiSteps(optax.stateless_with_tree_map(lambda g, _: g / 4), 2)
+    ),
+    50,
+  ),
   'clipped': (wrap(optax.chain(optax.clip(9), optax.MultiSteps(SGD, 2))), 5),
   'if_finite': (wrap(optax.apply_if_finite(optax.MultiSteps(SGD, 2), 3)), 50),
   'nested': (wrap(optax.MultiSteps(optax.MultiSteps(SGD, 2), 1)), 50),
@@ -227,7 +241,7 @@ class StatisticsTest(support.TestCase):
     np.testing.assert_allclose(values['grad_norm'], 2 * expected, rtol=1e-6)
 
   @parameterized.parameters('Explicit', 'Auto')
-  def test_statistics_of_a_sharded_state(self, kind):
+  def test_accumulated_gradient_is_found_in_a_sharded_state(self, kind):
     types = (getattr(jax.sharding.AxisType, kind),)
     with jax.set_mesh(jax.make_mesh((4,), ('x',), axis_types=types)):
       weights = jax.device_put(jnp.zeros(4), jax.sharding.PartitionSpec('x'))
@@ -235,6 +249,6 @@ class StatisticsTest(support.TestCase):
       values = self.statistics(ACCUMULATING['clipped'][0], weights, step)
     np.testing.assert_allclose(values['grad_mean'], 5, rtol=1e-6)
 
-  def test_statistics_outside_jit(self):
+  def test_accumulated_gradient_is_found_outside_jit(self):
     values = self.statistics(ACCUMULATING['sum'][0], jnp.zeros(4))
     np.testing.assert_allclose(values['grad_mean'], 100, rtol=1e-6)
