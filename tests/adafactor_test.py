@@ -1,3 +1,5 @@
+"""Adafactor reproduces the steps, slots and axes recorded from T5X."""
+
 from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,7 @@ def _rule(value):
 
 
 def _option(name, value):
+  """Converts a recorded JSON value to the argument that Adafactor takes."""
   if isinstance(value, dict) and 'hparam_map' in value:
     return adafactor.HParamMap([(k, _rule(v)) for k, v in value['hparam_map']])
   if name == 'factor_map':
@@ -30,6 +33,8 @@ def _option(name, value):
 
 
 def replay(case):
+  """Repeats a recorded run of T5X, and returns the final state."""
+
   def arrays(prefix):
     found = support.reference_arrays(f'adafactor/{case["name"]}.npz', prefix)
     return support.nested(
@@ -61,27 +66,27 @@ def replay(case):
 class AdafactorTest(support.TestCase):
   def setUp(self):
     super().setUp()
-    # Compiled as users and the reference runs were: rounding depends on it.
+    # The recorded runs had XLA's optimizations on, which affects rounding.
     jax.config.update('jax_disable_most_optimizations', False)
     self.addCleanup(jax.config.update, 'jax_disable_most_optimizations', True)
 
   @parameterized.parameters(*sorted(CASES.keys() - {T5X_FAILURE}))
-  def test_reproduces_t5x(self, name):
+  def test_steps_match_the_runs_recorded_from_t5x(self, name):
     case = CASES[name]
     state = replay(case)
     actual = support.flat(state.state_dict())
     expected = support.reference_arrays(f'adafactor/{name}.npz', 'final/')
     self.assertCountEqual(actual, expected)
     for path, value in expected.items():
-      narrow = path in case['final_bfloat16_keys']
+      is_bfloat16 = path in case['final_bfloat16_keys']
       self.assertEqual(
-        actual[path].dtype, jnp.bfloat16 if narrow else value.dtype
+        actual[path].dtype, jnp.bfloat16 if is_bfloat16 else value.dtype
       )
       scale = np.abs(value[np.isfinite(value)]).max(initial=0)
       np.testing.assert_allclose(
         np.asarray(actual[path], value.dtype),
         value,
-        rtol=2**-7 * narrow,  # One rounding step.
+        rtol=2**-7 if is_bfloat16 else 0,  # One rounding step.
         atol=1e-5 * scale,
         err_msg=path,
         strict=True,
@@ -93,12 +98,12 @@ class AdafactorTest(support.TestCase):
         case['logical_axes'],
       )
 
-  def test_offset_beyond_the_step_stays_finite(self):
+  def test_state_stays_finite_if_step_offset_exceeds_the_step(self):
     self.assertTrue(CASES[T5X_FAILURE]['final_has_nan'])
     for leaf in jax.tree.leaves(replay(CASES[T5X_FAILURE])):
       self.assertTrue(np.isfinite(leaf).all())
 
-  def test_standard_rules(self):
+  def test_standard_factor_rules_match_t5x(self):
     rules = adafactor.standard_logical_factor_rules()
     recorded = support.reference_json('partitioning.json')
     self.assertEqual(
@@ -106,7 +111,7 @@ class AdafactorTest(support.TestCase):
       recorded['standard_logical_factor_rules'],
     )
 
-  def test_errors_name_the_parameter(self):
+  def test_error_names_a_parameter_that_cannot_be_factored(self):
     optimizer = adafactor.Adafactor(
       logical_factor_rules=adafactor.standard_logical_factor_rules()
     )
@@ -117,7 +122,7 @@ class AdafactorTest(support.TestCase):
         adafactor.Adafactor(), {'moe/w': ((2, 2, 2), ('a', 'b', 'c'))}
       )
 
-  def test_hparam_map(self):
+  def test_hparam_map_uses_the_first_matching_rule(self):
     table = adafactor.HParamMap([('bias', 1), ('mlp', 2)])
     self.assertEqual(
       table({'mlp': {'bias': 0, 'kernel': 0}}),

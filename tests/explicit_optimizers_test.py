@@ -33,7 +33,7 @@ def _adafactor():
 
 
 def make_state(optimizer, dtype=np.float32):
-  """Sharded if a mesh is in force. One leaf holds integers."""
+  """Returns a state with one integer leaf, sharded on the current mesh."""
   rng = np.random.default_rng(0)
   sharded = not jax.sharding.get_abstract_mesh().empty
   params = {
@@ -90,12 +90,12 @@ class ExplicitTest(support.TestCase):
       state.params, expected.params, rtol=2e-3, atol=2e-4
     )
 
-  def test_every_optax_optimizer_keeps_its_types(self):
+  def test_step_keeps_array_types_for_some_optax_optimizers(self):
     for name in ['lbfgs_line_search', 'adafactor_factored', 'sophia']:
       self.check_types(name)
 
   @pytest.mark.slow
-  def test_every_optax_optimizer_keeps_its_types_for_the_rest(self):
+  def test_step_keeps_array_types_for_every_optax_optimizer(self):
     for name in optax_catalogue.OPTIMIZERS:
       with self.subTest(name):
         self.check_types(name)
@@ -112,16 +112,16 @@ class ExplicitTest(support.TestCase):
       if slot.shape[-2:] == (64, 96):
         self.assertEqual(slot.sharding.spec[-2:], ('x', 'y'))
 
-  def test_scales_and_factors_follow_their_dimension(self):
+  def test_int8_scales_and_factors_are_sharded_like_their_dimension(self):
     with jax.set_mesh(self.mesh):
-      narrow = optimizers.low_precision(_adafactor(), slots='int8')
-      slots = jax.eval_shape(lambda: make_state(narrow)).param_states['wide']
+      quantised = optimizers.low_precision(_adafactor(), slots='int8')
+      slots = jax.eval_shape(lambda: make_state(quantised)).param_states['wide']
     self.assertEqual(
       [x.sharding.spec for x in jax.tree.leaves(slots)],
       [P('x'), P('y'), P(None), P('x', 'y'), P('x', None)],
     )
 
-  def test_a_rate_at_each_step_and_extras_without_jit(self):
+  def test_types_are_kept_with_extras_and_in_an_eager_step(self):
     with jax.set_mesh(self.mesh):
       state = make_state(optimizers.sgd(momentum=0.9))
       state = state.replace_extras(

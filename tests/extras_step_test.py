@@ -46,7 +46,7 @@ class NestedTest(support.TestCase):
     contain=[list, Box, lambda x: Pair(*x), lambda x: core.freeze({'a': x})],
     compiled=[False, True],
   )
-  def test_followers_are_updated_at_any_depth(self, contain, compiled):
+  def test_ema_and_statistics_are_updated_at_any_depth(self, contain, compiled):
     state = student(
       extras={'nested': contain(followers()), 'top': followers()[0]},
       teacher=contain(followers()),
@@ -76,13 +76,13 @@ class NestedTest(support.TestCase):
     self.assertEqual(state.teacher[1].count, 3)
 
   @parameterized.parameters(extras.Ema.create, extras.Statistics.create)
-  def test_a_follower_of_another_tree_is_kept_with_a_warning(self, create):
+  def test_extra_made_for_other_parameters_is_kept_with_a_warning(self, create):
     state = student(teacher=create({'other': jnp.ones(3)}))
     with self.assertWarnsRegex(UserWarning, '`teacher` is not updated'):
       after = extras.apply_gradient(state, GRADS)
     testing.assert_states_equal(after.teacher, state.teacher)
 
-  def test_released_pickles_name_the_public_module(self):
+  def test_class_names_in_released_pickles_still_load(self):
     for name in ('Ema', 'Statistics'):
       data = f'ctrainstate.extras\n{name}\n.'.encode()
       self.assertIs(pickle.loads(data), getattr(extras, name))

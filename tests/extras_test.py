@@ -1,3 +1,5 @@
+"""`Ema`, `Statistics`, the loss scale and step keys, in a training state."""
+
 from absl.testing import parameterized
 import jax
 import jax.numpy as jnp
@@ -39,7 +41,7 @@ def step(state, factor):
 
 
 class ExtrasTest(support.TestCase):
-  def test_shard_donate_and_checkpoint(self):
+  def test_extras_are_sharded_donated_and_saved_with_the_state(self):
     partitioner = support.partitioner(2, 4)
     state = partitioner.init(make_state)
     axes = partitioner.get_mesh_axes(state)
@@ -60,7 +62,7 @@ class ExtrasTest(support.TestCase):
     )
     testing.assert_round_trips(state)
 
-  def test_ema_owns_float32_buffers(self):
+  def test_ema_is_a_float32_copy_that_can_be_donated(self):
     self.assertEqual(jax.jit(step, donate_argnums=0)(make_state(), 1.0).step, 1)
     self.assertEqual(
       extras.Ema.create(jnp.ones(2, jnp.bfloat16)).params.dtype, jnp.float32
@@ -75,7 +77,7 @@ class ExtrasTest(support.TestCase):
     )
     testing.assert_states_equal(after, before)
 
-  def test_step_rng(self):
+  def test_step_rng_differs_only_if_the_step_does(self):
     state = make_state()
     keys = [
       jax.random.key_data(extras.step_rng(state.replace_step(n))).tolist()
@@ -84,7 +86,7 @@ class ExtrasTest(support.TestCase):
     self.assertEqual(keys[0], keys[1])
     self.assertNotEqual(keys[0], keys[2])
 
-  def test_statistics(self):
+  def test_statistics_match_numpy(self):
     state = support.make_state(optimizers.sgd(0.5), {'w': ((50,), ('mlp',))})
     state = state.replace_extras(
       statistics=extras.Statistics.create(state.params, 0.5)
@@ -116,7 +118,7 @@ class ExtrasTest(support.TestCase):
         values[name], expected, rtol=1e-5, err_msg=name
       )
 
-  def test_ema_is_switched_on_and_off_between_runs(self):
+  def test_ema_can_be_added_or_dropped_in_a_restore(self):
     def with_ema():
       state = support.make_state(seed=1)
       return state.replace_extras(ema=extras.Ema.create(state.params))
@@ -135,8 +137,8 @@ class ExtrasTest(support.TestCase):
     testing.assert_states_equal(off.state, trained)
 
 
-def followed(optimizer, params):
-  """A state with an average and statistics."""
+def with_extras(optimizer, params):
+  """Returns a state with an `Ema` and `Statistics`."""
   state = trainstate.TrainState.create(optimizer, {'params': params})
   return state.replace_extras(
     ema=extras.Ema.create(state.params, 0.5),
@@ -150,7 +152,7 @@ SGD, wrap = optax.sgd(1.0), optimizers.OptaxWrapper
 class RealUpdatesTest(support.TestCase):
   @parameterized.parameters(
     (3, wrap(optax.MultiSteps(SGD, 3))),
-    (2, wrap(optax.chain(optax.apply_every(2), optax.sgd(0.5)))),
+    (2, wrap(optax.chain(optax.scale(0.5), optax.apply_every(2), SGD))),
     (4, wrap(optax.MultiSteps(optax.MultiSteps(SGD, 2), 2))),
     (2, wrap(optax.apply_if_finite(optax.MultiSteps(SGD, 2), 1))),
     (2, wrap(optax.contrib.sam(SGD, optax.sgd(0.25)))),
@@ -165,9 +167,9 @@ class RealUpdatesTest(support.TestCase):
       ),
     ),
   )
-  def test_steps_that_are_held_back_do_not_count(self, period, optimizer):
+  def test_extras_ignore_steps_that_only_accumulate(self, period, optimizer):
     state, step = (
-      followed(optimizer, {'w': jnp.zeros(())}),
+      with_extras(optimizer, {'w': jnp.zeros(())}),
       jax.jit(extras.apply_gradient),
     )
     for _ in range(2 * period):
@@ -179,15 +181,17 @@ class RealUpdatesTest(support.TestCase):
       (statistics.count, statistics.values['w']['grad_norm']), (2, 1)
     )
 
-  def test_a_step_that_optax_skips_does_not_count(self):
-    state = followed(wrap(optax.apply_if_finite(SGD, 3)), {'w': jnp.zeros(())})
+  def test_extras_ignore_a_step_that_optax_skips(self):
+    state = with_extras(
+      wrap(optax.apply_if_finite(SGD, 3)), {'w': jnp.zeros(())}
+    )
     state = extras.apply_gradient(state, {'w': -jnp.ones(())})
     after = extras.apply_gradient(state, {'w': jnp.full((), jnp.nan)})
     testing.assert_states_equal(after.extras, state.extras)
 
 
 class LeafKindsTest(support.TestCase):
-  def test_integers_booleans_and_keys_are_copied(self):
+  def test_ema_copies_integers_booleans_and_keys(self):
     fixed = {
       'ids': jnp.array([1, 2**24 + 1]),
       'mask': jnp.array([True, False]),
@@ -196,7 +200,7 @@ class LeafKindsTest(support.TestCase):
     params = {'w': jnp.ones(2), **fixed}
     grads = jax.grad(lambda p: p['w'].sum(), allow_int=True)(params)
     state = extras.apply_gradient(
-      followed(optimizers.adamw(0.1), params), grads
+      with_extras(optimizers.adamw(0.1), params), grads
     )
     averaged = state.extras['ema'].for_inference(state).params
     testing.assert_states_equal({name: averaged[name] for name in fixed}, fixed)
@@ -205,7 +209,7 @@ class LeafKindsTest(support.TestCase):
     jax.jit(lambda state: state, donate_argnums=0)(state)
 
   def test_complex_numbers_keep_their_imaginary_part(self):
-    state = followed(optimizers.sgd(1.0), {'z': jnp.array([3 + 4j])})
+    state = with_extras(optimizers.sgd(1.0), {'z': jnp.array([3 + 4j])})
     state = extras.apply_gradient(state, {'z': jnp.array([2j])})
     self.assertEqual(state.extras['ema'].params['z'], 3 + 3j)
     values = state.extras['statistics'].values['z']
@@ -230,9 +234,9 @@ class LeafKindsTest(support.TestCase):
     )
     self.assertEqual([values[k]['grad_norm'] for k in 'ab'], [2, 0])
 
-  def test_lookahead(self):
+  def test_statistics_give_lookahead_gradients_to_the_fast_weights(self):
     params = optax.LookaheadParams.init_synced({'w': jnp.ones(4)})
-    state = followed(wrap(optax.lookahead(SGD, 2, 0.5)), params)
+    state = with_extras(wrap(optax.lookahead(SGD, 2, 0.5)), params)
     state = extras.apply_gradient(state, {'w': jnp.ones(4)})
     self.assertEqual(
       state.extras['statistics'].values.fast['w']['grad_norm'], 2

@@ -36,7 +36,7 @@ def scanned(state, losses, norms, finite):
 
 
 def guards(losses=None, norms=None, finite=None, state=None, **options):
-  """The guard after each of these steps, with a leading axis of steps."""
+  """Runs these steps, and returns the guard after each, stacked on axis 0."""
   losses = None if losses is None else np.float32(losses)
   norms = np.ones_like(losses) if norms is None else np.float32(norms)
   finite = None if finite is None else np.bool_(finite)
@@ -45,6 +45,7 @@ def guards(losses=None, norms=None, finite=None, state=None, **options):
 
 
 def skipped(guard):
+  """Returns the indices of the skipped steps, given the result of `guards`."""
   return np.flatnonzero(np.diff(guard.skipped, prepend=0)).tolist()
 
 
@@ -103,14 +104,14 @@ class DecisionTest(support.TestCase):
     self.assertEqual(np.flatnonzero(guard.diverged).tolist(), [26, 27, 28])
     self.assertEqual(guard.streak[-2:].tolist(), [9, 0])
 
-  def test_overflows_are_routine_unless_the_loss_is_not_finite(self):
+  def test_overflow_counts_as_skipped_only_if_the_loss_is_not_finite(self):
     overflows = dict(norms=[INF] * 40, finite=[False] * 40)
     for losses, count in ([1] * 40, 0), (None, 0), ([NAN] * 40, 40):
       guard = guards(losses, **overflows)
       self.assertEqual((guard.skipped[-1], guard.streak[-1]), (count, count))
       self.assertEqual(guard.diverged[-1], count > 0)
 
-  def test_overflows_that_no_scale_prevents_are_divergence(self):
+  def test_overflows_at_a_loss_scale_of_one_count_as_divergence(self):
     @jax.jit
     def step(state):
       differentiate = state.extras['scale'].value_and_grad
@@ -133,7 +134,7 @@ class DecisionTest(support.TestCase):
     self.assertEqual(states.params['w'].tolist(), [-3, -2])
     self.assertEqual(states.step.tolist(), [3, 3])
 
-  def test_gradients_that_are_never_used_do_not_count(self):
+  def test_nan_gradient_of_a_frozen_parameter_is_ignored(self):
     params = {'w': jnp.zeros(()), 'frozen': jnp.zeros(())}
     state = guarded(optimizers.MultiOptimizer([('w', SGD)]), params)
     grads = {'w': jnp.ones(()), 'frozen': jnp.full((), NAN)}
@@ -189,7 +190,7 @@ class SkippedStepTest(support.TestCase):
     self.assertLess(squares(moved.params), squares(state.params))
     self.assertLess(squares(moved.extras['ema'].params), squares(params))
 
-  def test_an_nnx_module_keeps_its_batch_statistics(self):
+  def test_skipped_step_keeps_nnx_batch_statistics(self):
     nnx = support.import_nnx()
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     state = trainstate.TrainState.create(
@@ -213,7 +214,7 @@ class SkippedStepTest(support.TestCase):
     self.assertGreater(state.to_module().mean[0], 0)
     self.assert_only_counted(step(state, jnp.full((3, 2), NAN)), state)
 
-  def test_a_step_may_add_a_collection(self):
+  def test_step_that_adds_a_mutable_collection_can_be_skipped(self):
     step = functools.partial(extras.apply_gradient, flax_mutables={'new': 1.0})
     state = jax.jit(step)(guarded(), {'w': NAN})
     self.assertEqual((state.params['w'], state.extras['g'].skipped), (0, 1))

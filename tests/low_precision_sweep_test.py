@@ -1,4 +1,4 @@
-"""Every optax optimizer reaches its float32 loss in low precision, or says no.
+"""Each optax optimizer reaches its float32 loss in low precision, or raises.
 
 The task is to predict a character of the licence from the two before it.
 """
@@ -54,7 +54,7 @@ NEED_MASTER = ('dog', 'dowg', 'mechanize', 'prodigy')
 
 @functools.cache
 def task():
-  """The initial parameters, the symbols' features, and the text's trigrams."""
+  """Returns the initial parameters, the symbols' features and the trigrams."""
   text = b' '.join((support.ROOT / 'LICENSE').read_bytes().lower().split())
   ids = np.unique(np.frombuffer(text, np.uint8), return_inverse=True)[1]
   rng = np.random.default_rng(0)
@@ -99,34 +99,36 @@ def final_loss(optimizer, dtype, name=''):
 @pytest.mark.filterwarnings('ignore:Training bfloat16')
 class SweepTest(support.TestCase):
   def assertKeepsItsLoss(self, optimizer, name='', **options):
-    wide = final_loss(optimizer, np.float32, name)
-    self.assertLess(wide, 3.0)  # It starts at over 4.
-    narrow = optimizers.low_precision(optimizer, **options)
-    got = final_loss(narrow, jnp.bfloat16, name)
-    print(name, wide, f'{got / wide - 1:+.2%}')  # Shown by `pytest -s`.
-    self.assertAlmostEqual(got / wide, 1, delta=0.01)
-    return wide
+    reference = final_loss(optimizer, np.float32, name)
+    self.assertLess(reference, 3.0)  # It starts at over 4.
+    wrapped = optimizers.low_precision(optimizer, **options)
+    got = final_loss(wrapped, jnp.bfloat16, name)
+    print(
+      name, reference, f'{got / reference - 1:+.2%}'
+    )  # Shown by `pytest -s`.
+    self.assertAlmostEqual(got / reference, 1, delta=0.01)
+    return reference
 
-  def test_small_updates_are_lost_without_the_wrapper_and_not_with_it(self):
+  def test_bfloat16_matches_float32_only_with_low_precision(self):
     adamw = optimizers.adamw(3e-4)
-    wide = self.assertKeepsItsLoss(adamw, slots='int8')
-    self.assertGreater(final_loss(adamw, jnp.bfloat16), 1.02 * wide)
+    reference = self.assertKeepsItsLoss(adamw, slots='int8')
+    self.assertGreater(final_loss(adamw, jnp.bfloat16), 1.02 * reference)
 
   @parameterized.parameters(*REFUSED.items())
-  def test_refused_by_name(self, case, name):
+  def test_unsupported_optimizer_is_refused_by_name(self, case, name):
     optimizer = optimizers.OptaxWrapper(OPTIMIZERS[case]())
-    narrow = optimizers.low_precision(optimizer, master_weights=True)
+    wrapped = optimizers.low_precision(optimizer, master_weights=True)
     with self.assertSays(f'does not support {name}: it'):
-      final_loss(narrow, jnp.bfloat16)
+      final_loss(wrapped, jnp.bfloat16)
 
   @parameterized.parameters(*NEED_MASTER)
-  def test_refused_without_master_weights(self, name):
+  def test_distance_based_optimizers_need_master_weights(self, name):
     optimizer = optimizers.OptaxWrapper(OPTIMIZERS[name]())
     with self.assertSays(name, 'master_weights=True'):
       final_loss(optimizers.low_precision(optimizer), jnp.bfloat16)
 
   @parameterized.parameters(*NOT_INT8)
-  def test_refused_in_int8(self, name):
+  def test_noise_sensitive_optimizers_are_refused_in_int8(self, name):
     optimizer = optimizers.OptaxWrapper(OPTIMIZERS[name]())
     with self.assertSays(name, "slots='bfloat16'"):
       final_loss(optimizers.low_precision(optimizer, slots='int8'), np.float32)
@@ -142,7 +144,7 @@ class SweepTest(support.TestCase):
         final_loss(optimizers.low_precision(member, slots='int8'), np.float32)
 
   @pytest.mark.slow
-  def test_every_other_optax_optimizer(self):
+  def test_every_supported_optax_optimizer_reaches_its_float32_loss(self):
     for name in sorted(OPTIMIZERS.keys() - REFUSED.keys()):
       with self.subTest(name):
         self.assertKeepsItsLoss(
@@ -153,7 +155,7 @@ class SweepTest(support.TestCase):
         )
 
   @pytest.mark.slow
-  def test_adafactor_in_every_form(self):
+  def test_adafactor_reaches_its_float32_loss_with_each_option(self):
     optimizer = adafactor.Adafactor(0.01, beta1=0.9)
     for options in ({}, dict(slots='bfloat16'), dict(master_weights=True)):
       self.assertKeepsItsLoss(optimizer, **options)

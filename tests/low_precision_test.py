@@ -41,7 +41,7 @@ def dtypes(state):
 
 class RoundingTest(support.TestCase):
   def assertUnbiased(self, samples, expected):
-    """Each row has two values around `expected`, and that mean, to 5 sigma."""
+    """Asserts that each row has two values, and a mean near `expected`."""
     samples = np.asarray(samples, np.float64)
     low, high = samples.min(1), samples.max(1)
     self.assertEqual({len(np.unique(row)) for row in samples}, {2})
@@ -49,7 +49,7 @@ class RoundingTest(support.TestCase):
     np.testing.assert_array_less(abs(samples.mean(1) - expected), 5 * sigma)
 
   @parameterized.parameters('bfloat16', 'float16')
-  def test_floats_are_unbiased(self, dtype):
+  def test_rounding_to_floats_is_unbiased(self, dtype):
     values = np.float32([1.0001, -1.0001, 0.99995, 3.14159, -777.7, 1.3e-6])
     x = np.tile(values[:, None], COUNT)
     bits = _rounding.noise(7, 'w', x.shape)
@@ -64,13 +64,13 @@ class RoundingTest(support.TestCase):
 
     self.assertUnbiased(jax.vmap(at)(jnp.arange(COUNT)).T, value)
 
-  def test_int8_is_unbiased(self):
+  def test_rounding_to_int8_is_unbiased(self):
     values = np.float32([0.9, -0.5, 1e-2, -1e-4, 1e-7])
     x = np.tile(values[:, None], COUNT)
     x[:, 0] = 2
-    narrow = _rounding.to_int8(x, _rounding.noise(7, 'w', x.shape))
-    wide = _rounding.from_int8(narrow.int8_codes, narrow.int8_scales)
-    self.assertUnbiased(wide[:, 1:], values)
+    low = _rounding.to_int8(x, _rounding.noise(7, 'w', x.shape))
+    full = _rounding.from_int8(low.int8_codes, low.int8_scales)
+    self.assertUnbiased(full[:, 1:], values)
 
   def test_noise_is_uncorrelated(self):
     def noise(step, path):
@@ -88,7 +88,7 @@ class RoundingTest(support.TestCase):
       np.testing.assert_array_less(abs(table[0, 1:]), 5 / COUNT**0.5)
 
   @parameterized.parameters('bfloat16', 'float16')
-  def test_what_is_representable_stays(self, dtype):
+  def test_representable_values_are_not_changed(self, dtype):
     info = jnp.finfo(dtype)
     x = np.array(
       [0, 1, -2.5, info.max, info.tiny, np.inf, -np.inf, np.nan], dtype
@@ -98,18 +98,18 @@ class RoundingTest(support.TestCase):
       rounded = _rounding.to_float(x.astype(np.float32), dtype, noise)
       np.testing.assert_array_equal(np.float32(rounded), np.float32(x))
 
-  def test_int8_keeps_zeros_signs_and_failures(self):
+  def test_int8_keeps_zeros_signs_and_non_finite_values(self):
     x = np.zeros((4, 32), np.float32)
     x[1, :3], x[2, 0], x[3, 0] = [1e3, 1e-30, -1e-30], np.nan, np.inf
-    narrow = _rounding.to_int8(x, _rounding.noise(0, 'w', x.shape))
-    wide = _rounding.from_int8(narrow.int8_codes, narrow.int8_scales)
-    np.testing.assert_array_equal(np.sign(wide[:2]), np.sign(x[:2]))
-    self.assertFalse(np.isfinite(wide[2:, 0]).any())
+    low = _rounding.to_int8(x, _rounding.noise(0, 'w', x.shape))
+    full = _rounding.from_int8(low.int8_codes, low.int8_scales)
+    np.testing.assert_array_equal(np.sign(full[:2]), np.sign(x[:2]))
+    self.assertFalse(np.isfinite(full[2:, 0]).any())
 
 
 class SlotsTest(support.TestCase):
-  def test_only_large_float_slots_are_narrowed(self):
-    wide = {'0/count': 'int32', '0/mu/square': 'float32'}
+  def test_only_large_float_slots_are_stored_in_low_precision(self):
+    small = {'0/count': 'int32', '0/mu/square': 'float32'}
     for slots, kernel in {
       None: {'0/mu/kernel': 'float32'},
       'bfloat16': {'0/mu/kernel': 'bfloat16'},
@@ -121,7 +121,7 @@ class SlotsTest(support.TestCase):
       state = jax.eval_shape(
         lambda slots=slots: make_state(optimizers.lion(0.1), slots=slots)
       )
-      self.assertEqual(dtypes(state), wide | kernel)
+      self.assertEqual(dtypes(state), small | kernel)
       self.assertEqual(jax.eval_shape(support.stepped, state), state)
 
   @parameterized.parameters(
@@ -129,7 +129,9 @@ class SlotsTest(support.TestCase):
     ('bfloat16', True, 'float32'),
     ('float32', False, 'float32'),
   )
-  def test_a_copy_of_the_weights_is_as_exact_as_they(self, dtype, master, z):
+  def test_weight_copies_keep_the_precision_of_the_weights(
+    self, dtype, master, z
+  ):
     tx = optax.contrib.schedule_free_adamw(0.1)
     optimizer = optimizers.OptaxWrapper(tx._replace(init=jax.jit(tx.init)))
     found = dtypes(
@@ -150,21 +152,21 @@ class SlotsTest(support.TestCase):
     self.assertEqual(jax.eval_shape(support.stepped, state), state)
 
   def test_master_weights_train_as_float32_does(self):
-    narrow = make_state(optimizers.adamw(1e-4), master_weights=True)
-    grads = optax.tree.cast(narrow.params, jnp.float32)
-    wide = trainstate.TrainState.create(
+    low = make_state(optimizers.adamw(1e-4), master_weights=True)
+    grads = optax.tree.cast(low.params, jnp.float32)
+    full = trainstate.TrainState.create(
       optimizers.adamw(1e-4), {'params': grads}
     )
     step = jax.jit(lambda state: state.apply_gradient(grads))
     for _ in range(3):
-      narrow, wide = step(narrow), step(wide)
-    master = slots_of(narrow)['master_weights/kernel']
-    np.testing.assert_allclose(master, wide.params['kernel'], atol=1e-6)
+      low, full = step(low), step(full)
+    master = slots_of(low)['master_weights/kernel']
+    np.testing.assert_allclose(master, full.params['kernel'], atol=1e-6)
     np.testing.assert_array_equal(
-      narrow.params['kernel'], master.astype('bfloat16')
+      low.params['kernel'], master.astype('bfloat16')
     )
 
-  def test_replaced_parameters_win_over_their_master(self):
+  def test_replace_params_overrides_the_master_weights(self):
     state = make_state(optimizers.sgd(0.5), master_weights=True)
     ones = optax.tree.ones_like(state.params)
     state = state.replace_params(ones).apply_gradient(ones)
@@ -172,7 +174,7 @@ class SlotsTest(support.TestCase):
       np.float32(state.params['kernel']), 0.5, atol=4e-3
     )
 
-  def test_frozen_parameters_have_no_master_and_stay(self):
+  def test_frozen_parameters_are_unchanged_and_have_no_master(self):
     multi = optimizers.MultiOptimizer([('square', optimizers.sgd(0.1))])
     state = make_state(multi, master_weights=True)
     self.assertEqual(dtypes(state), {'master_weights/square': 'float32'})
@@ -189,7 +191,7 @@ class SlotsTest(support.TestCase):
       step(multi).target['kernel'], step(alone).params['kernel']
     )
 
-  def test_compares_by_value(self):
+  def test_optimizers_are_equal_only_if_their_arguments_are(self):
     def make(rate=0.1, slots='int8'):
       return optimizers.low_precision(optimizers.adam(rate), slots=slots)
 
@@ -197,7 +199,7 @@ class SlotsTest(support.TestCase):
     self.assertNotEqual(make(), make(rate=0.2))
     self.assertNotEqual(make(), make(slots=None))
 
-  def test_mistakes(self):
+  def test_invalid_arguments_raise(self):
     adam, wrap = optimizers.adam(0.1), optimizers.low_precision
     with self.assertSays('OptaxWrapper', error=TypeError):
       wrap(optax.adam(0.1))
@@ -254,7 +256,7 @@ class PlacementTest(support.TestCase):
       },
     )
 
-  def test_steps_inside_shard_map(self):
+  def test_int8_step_works_inside_shard_map(self):
     optimizer = optimizers.low_precision(optimizers.adam(0.1), slots='int8')
 
     def step(w):
@@ -267,7 +269,7 @@ class PlacementTest(support.TestCase):
     result = jax.jit(mapped)(np.ones((128, 128), jnp.bfloat16))
     self.assertAlmostEqual(np.float32(result).mean(), 0.9, places=3)
 
-  def test_offload(self):
+  def test_int8_slots_and_master_weights_can_be_offloaded(self):
     partitioner = support.partitioner(2, 4, offload_optimizer_state=True)
     state = partitioner.abstract_init(
       lambda: make_state(

@@ -41,7 +41,7 @@ class ClippingTest(support.TestCase):
     for name in 'ab':
       np.testing.assert_allclose(state.params[name], params[name], rtol=1e-5)
 
-  def test_frozen_and_integer_parameters_do_not_count(self):
+  def test_joint_norm_ignores_frozen_and_integer_parameters(self):
     optimizer = optimizers.MultiOptimizer(
       [('a|n', optimizers.sgd(1.0))], clip_by_global_norm=1.0
     )
@@ -102,7 +102,7 @@ class RatesTest(support.TestCase):
       state = state.apply_gradient(self.grads, learning_rate=(None, 3.0))
     self.assertEqual([state.params[n][0] for n in 'ab'], [-2, -3])
 
-  def test_a_list_of_another_length_is_refused(self):
+  def test_step_raises_if_there_are_more_rates_than_members(self):
     state = _state(_two_members(optimizers.sgd(), optimizers.sgd()))
     with self.assertSays('has 3 rates', '2 members'):
       state.apply_gradient(self.grads, learning_rate=[1, 2, 3])

@@ -68,6 +68,7 @@ def _state(optimizer, model=MODEL, **options):
 
 
 def _by_optax(params, numbers, all_grads, **options):
+  """Returns the parameters after `optax.contrib.muon` steps on `all_grads`."""
   options = {'learning_rate': 0.02, **options}
   tx = optax.contrib.muon(muon_weight_dimension_numbers=numbers, **options)
 
@@ -83,6 +84,7 @@ def _by_optax(params, numbers, all_grads, **options):
 
 
 def _expected(model, **options):
+  """Returns a model's parameters after two steps of optax's Muon."""
   numbers = {name: x[2] and Numbers(*x[2]) for name, x in model.items()}
   grads = [_random(model, seed) for seed in (1, 2)]
   return _by_optax(_random(model, 0), numbers, grads, **options)
@@ -127,7 +129,7 @@ def _collectives(compiled):
 
 
 def _with_muon(state):
-  """The paths of the parameters that have Muon's momentum."""
+  """Returns the paths of the parameters that Muon, and not AdamW, trains."""
   slots = state.state_dict()['state']['param_states']['inner_states']
   momentum = slots['muon']['inner_state']['0'].get('mu', {})
   return {
@@ -220,7 +222,9 @@ class FindingMatricesTest(support.TestCase):
     ((2, 3, 4, 5), ('layers', 'embed', 'mlp', 'embed')),
     ((2, 3), ('embed',)),
   )
-  def test_names_that_do_not_decide_give_entries_that_work(self, shape, names):
+  def test_ambiguous_names_raise_and_suggest_working_entries(
+    self, shape, names
+  ):
     model = {'a.b': (shape, names)}
     with self.assertSays('`a.b`', str(shape)) as caught:
       _state(optimizers.muon(0.02), model)
@@ -276,7 +280,7 @@ class FindingMatricesTest(support.TestCase):
     self.assertIn('query: Muon, 3 of 8 by 12', message)
     self.assertIn('tokens: AdamW', message)
 
-  def test_the_matrices_of_the_trainers_t5(self):
+  def test_matrices_of_the_trainers_t5_are_found_by_name(self):
     config = t5.T5Config(16, 'float32', 8, 2, 1, 1, 4, 16)
     tokens = jnp.ones((1, 2), int)
     batch = {'encoder_input_tokens': tokens, 'decoder_input_tokens': tokens}
@@ -369,7 +373,7 @@ class MeshTest(support.TestCase):
     self._check(layout, explicit=explicit, shard_optimizer_state=zero)
 
   @parameterized.parameters(False, True)
-  def test_fsdp_takes_all_to_alls_and_nothing_else(self, explicit):
+  def test_fsdp_uses_no_collective_but_all_to_all(self, explicit):
     partitioner = _partitioner('fsdp', explicit=explicit)
     state = partitioner.abstract_init(lambda: _state(optimizers.muon(0.02)))
     step = _partitioned_step(partitioner, state)
@@ -444,7 +448,7 @@ class MeshTest(support.TestCase):
 
 
 class WithOtherFeaturesTest(support.TestCase):
-  def test_it_resumes_a_run_of_optaxs_muon(self):
+  def test_checkpoint_of_optax_muon_resumes(self):
     model = {'first': MODEL['first'], 'bias': ((8,), ('mlp',), None)}
     theirs = optimizers.wrap_optax_optimizer(optax.contrib.muon)(0.02)
     checkpoints.save(
@@ -455,7 +459,7 @@ class WithOtherFeaturesTest(support.TestCase):
     ).state
     _assert_close(_step(state, _random(model, 2)).params, _expected(model))
 
-  def test_names_reach_it_inside_other_optimizers(self):
+  def test_muon_gets_axis_names_inside_other_optimizers(self):
     members = [
       ('query|norm', optimizers.muon(0.02)),
       ('first', optimizers.muon(0.02, matrices=[('first', 'i o -> i o')])),

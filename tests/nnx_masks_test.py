@@ -78,13 +78,13 @@ class NnxMaskTest(support.TestCase):
     tx = TRANSFORMATIONS[name]()
     self.assertTrainsLike(tx, TrainState.create(wrap(tx), make_model()))
 
-  def test_factory_with_a_rate_at_each_step(self):
+  def test_mask_works_if_each_step_gives_the_rate(self):
     mask = by_rank(params())
     optimizer = optimizers.adamw(weight_decay=1.0, mask=mask)
     state = TrainState.create(optimizer, nnx.state(make_model()))
     self.assertTrainsLike(adamw(mask), state, learning_rate=0.1)
 
-  def test_mask_inside_a_member_inside_low_precision(self):
+  def test_mask_works_in_a_member_inside_low_precision(self):
     tx = TRANSFORMATIONS['labels']()
     members = optimizers.MultiOptimizer([('.*', wrap(tx))])
     optimizer = optimizers.low_precision(members, slots='int8')

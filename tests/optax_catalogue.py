@@ -11,7 +11,11 @@ def _matrices(params):
 
 
 def _optimizers():
-  """Every factory that needs at most a rate, and the rest by hand."""
+  """Returns a function that builds each of optax's optimizers, by name.
+
+  Factories that need at most a learning rate are found by inspection. The rest,
+  and the wrappers, are listed by hand.
+  """
   found, adam, contrib = {}, optax.adam(0.01), optax.contrib
   for module in (optax, contrib):
     for name, factory in inspect.getmembers(module, callable):
@@ -80,7 +84,7 @@ OPTIMIZERS = _optimizers()
 
 
 def step(name, state, loss, gradient_dtype=None):
-  """One step, with the arguments that the named optimizer, if any, needs."""
+  """Takes one step, with the extra arguments that optimizer `name` needs."""
   value, grads = jax.value_and_grad(loss, allow_int=True)(state.params)
   grads = optax.tree.cast(grads, gradient_dtype)
   extra = {} if name == '' else dict(value=value)

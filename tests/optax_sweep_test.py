@@ -1,4 +1,4 @@
-"""One property over every optax optimizer: sharding changes nothing."""
+"""Every optax optimizer gives the same steps sharded as on one device."""
 
 import functools
 
@@ -105,7 +105,7 @@ class SweepTest(support.TestCase):
     with self.assertSays('optax.LookaheadParams'):
       support.make_state(optimizers.OptaxWrapper(tx), SPECS)
 
-  def test_zero_1_splits_flattened_slots(self):
+  def test_zero_1_shards_flattened_slots(self):
     optimizer = optimizers.OptaxWrapper(optax.flatten(optax.adam(0.01)))
     partitioner = support.partitioner(2, 4, shard_optimizer_state=True)
     state = partitioner.init(lambda: support.make_state(optimizer, SPECS))
@@ -116,7 +116,7 @@ class SweepTest(support.TestCase):
     self.assertEqual(state.param_states[0].mu.sharding.spec, P('data'))
     testing.assert_round_trips(state)
 
-  def test_factored_and_stacked_slots_follow_their_dimension(self):
+  def test_factored_and_stacked_slots_get_their_dimensions_axes(self):
     def axes(name):
       state = support.make_state(
         optimizers.OptaxWrapper(OPTIMIZERS[name]()), SPECS

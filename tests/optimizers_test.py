@@ -1,3 +1,5 @@
+"""Optax wrappers, `MultiOptimizer` and schedules, and their parity with T5X."""
+
 import math
 import warnings
 
@@ -37,7 +39,7 @@ def _matrices(params):
 
 
 def _recorded_optimizers():
-  """The optimizers of T5X's recorded state dicts, by the name of the case."""
+  """Returns the optimizers of T5X's recorded state dicts, by case name."""
   wrap, schedule = optimizers.OptaxWrapper, optax.linear_schedule(0.1, 0, 10)
   plain = (
     'adabelief adagrad adam adamw fromage lars lamb lion radam rmsprop sgd yogi'
@@ -96,7 +98,7 @@ class T5xParityTest(support.TestCase):
     )
 
   @parameterized.parameters(*_recorded_optimizers())
-  def test_keys_shapes_and_axes(self, name):
+  def test_state_dict_keys_shapes_and_axes_match_t5x(self, name):
     recorded = support.reference_json('state_dict_keys.json')
     case = recorded['cases'][name]
     variables = support.variables(
@@ -144,7 +146,7 @@ class WrapperTest(support.TestCase):
         built.apply_gradient(built.params),
       )
 
-  def test_a_built_in_rate_wins_with_one_warning(self):
+  def test_step_rate_is_ignored_with_one_warning_if_built_in(self):
     state = support.make_state(optimizers.sgd(1.0))
     with self.assertWarnsRegex(UserWarning, 'is ignored'):
       result = state.apply_gradient(state.params, 5.0)
@@ -153,7 +155,7 @@ class WrapperTest(support.TestCase):
       result.apply_gradient(state.params, 5.0)
 
   @parameterized.parameters(optimizers.adam, adafactor.Adafactor)
-  def test_no_rate_anywhere(self, factory):
+  def test_step_raises_if_there_is_no_learning_rate(self, factory):
     state = support.make_state(factory())
     with self.assertSays('has no learning rate'):
       state.apply_gradient(state.params)
@@ -163,19 +165,19 @@ class WrapperTest(support.TestCase):
     self.assertNotEqual(optimizers.adamw(0.1), optimizers.adamw(0.2))
     self.assertNotEqual(optimizers.adamw(0.1), optimizers.adam(0.1))
 
-  def test_mistaken_step_arguments(self):
+  def test_wrong_step_arguments_warn_or_raise(self):
     state = support.make_state()
     with self.assertWarnsRegex(UserWarning, 'adam ignores lr, mutables'):
       state.apply_gradient(state.params, lr=1, mutables={})
     with self.assertSays('schedule(state.step)', error=TypeError):
       state.apply_gradient(state.params, optax.constant_schedule(0.1))
 
-  def test_gradients_of_another_tree(self):
+  def test_step_raises_if_a_gradient_is_missing(self):
     state = support.make_state()
     with self.assertSays('Without a gradient: embed/embedding'):
       state.apply_gradient({'mlp': state.params['mlp']})
 
-  def test_dict_mask_with_frozen_parameters(self):
+  def test_dict_mask_works_with_parameters_in_a_frozen_dict(self):
     mask = {
       'embed': {'embedding': False},
       'mlp': {'kernel': True, 'bias': False},
@@ -193,7 +195,7 @@ class WrapperTest(support.TestCase):
       )
     testing.assert_states_equal(*results)
 
-  def test_explicit_axes_override(self):
+  def test_subclass_can_override_the_axes_of_slots(self):
     class Replicated(optimizers.OptaxWrapper):
       def derive_logical_axes(self, optimizer, param_logical_axes):
         state = jax.tree.map(lambda _: None, optimizer.state)
@@ -207,7 +209,7 @@ class WrapperTest(support.TestCase):
     )
     self.assertFalse(state.params['mlp']['kernel'].is_fully_replicated)
 
-  def test_partition_rules_class(self):
+  def test_t5x_partition_rules_give_the_same_axes_as_the_state(self):
     state = support.make_state()
     axes = state.as_logical_axes()
     rules = optimizers.OptaxStatePartitionRules
@@ -259,7 +261,7 @@ class MultiOptimizerTest(support.TestCase):
       [result.params[0], result.params[1]], [[0.9], [1]]
     )
 
-  def test_overlap_and_no_match(self):
+  def test_create_raises_if_members_overlap_or_match_nothing(self):
     adam = optimizers.adam(0.1)
     with self.assertSays('overlap', 'mlp/kernel'):
       support.make_state(
@@ -268,7 +270,7 @@ class MultiOptimizerTest(support.TestCase):
     with self.assertSays("'kernel', matches no parameter"):
       support.make_state(optimizers.MultiOptimizer([('kernel', adam)]))
 
-  def test_needs_no_names_with_optax_members(self):
+  def test_optax_members_need_no_axis_names(self):
     optimizer = optimizers.MultiOptimizer([('a', optimizers.sgd())])
     params = {'a': jnp.ones(2), 'b': jnp.ones(2)}
     state = trainstate.TrainState.create(optimizer, {'params': params})
@@ -288,7 +290,9 @@ class LeafKindsTest(support.TestCase):
     ),
     optimizers.low_precision(optimizers.lion(0.1), slots='int8'),
   )
-  def test_integers_change_nothing_and_are_not_changed(self, optimizer):
+  def test_integer_parameters_stay_and_do_not_affect_the_others(
+    self, optimizer
+  ):
     w, codes = jnp.arange(4.0), jnp.full(4, 100, jnp.int8)
     expected = optimizer.create({'w': w}).apply_gradient({'w': w}).target['w']
     fresh = optimizer.create({'w': w, 'codes': codes})
@@ -297,7 +301,7 @@ class LeafKindsTest(support.TestCase):
       testing.assert_states_equal(new.target, {'w': expected, 'codes': codes})
       self.assertEqual(support.abstract(new), support.abstract(fresh))
 
-  def test_masks_may_speak_of_integers(self):
+  def test_masks_may_have_entries_for_integer_parameters(self):
     params = {'w': jnp.ones(2), 'codes': jnp.ones(2, jnp.int8)}
 
     def by_path(params):
@@ -326,7 +330,7 @@ class LeafKindsTest(support.TestCase):
       adafactor.Adafactor(0.1).create(params)
 
   @parameterized.parameters(optimizers.sgd, adafactor.Adafactor)
-  def test_training_bfloat16_as_it_is_warns_once(self, factory):
+  def test_bfloat16_without_low_precision_warns_once(self, factory):
     params = {'w': jnp.ones(2, jnp.bfloat16), 'b': jnp.ones(2)}
     optimizer = factory(0.1).create(params)
     with self.assertWarnsRegex(UserWarning, 'optimizers.low_precision'):
@@ -366,7 +370,7 @@ class ScheduleFreeTest(support.TestCase):
       state.for_inference().params, expected, atol=1e-5
     )
 
-  def test_weights_that_cannot_be_found_are_refused(self):
+  def test_for_inference_raises_if_slots_are_flattened(self):
     tx = optax.flatten(optax.contrib.schedule_free_sgd(0.5))
     with self.assertSays('Cannot find the evaluation weights'):
       support.make_state(optimizers.OptaxWrapper(tx)).for_inference()
@@ -385,7 +389,7 @@ class ScheduleTest(support.TestCase):
     ('decay_every', 45, 0.25),
     ('cosine_decay', 10 + 125, (1 + math.cos(math.pi / 4)) / 2),
   )
-  def test_factors(self, factors, step, expected):
+  def test_each_factor_has_its_expected_value(self, factors, step, expected):
     schedule = utils.create_learning_rate_scheduler(
       factors,
       warmup_steps=10,

@@ -52,7 +52,7 @@ STYLES = ('where', 'product', 'cond', 'running_mean')
 
 
 def pulled_to(anchor_of):
-  """Keeps `anchor_of(params)` from the start, and changes no gradient."""
+  """Returns a transformation that only stores `anchor_of(params)` in `init`."""
   return optax.GradientTransformation(
     lambda params: {'home': anchor_of(params)},
     lambda grads, state, params=None: (grads, state),
@@ -60,7 +60,10 @@ def pulled_to(anchor_of):
 
 
 class Adam(optimizers.OptimizerDef):
-  """Adam with an anchor, whose slots have the names of optax's other ones."""
+  """Adam with a pull towards the initial weights, and misleading slot names.
+
+  Its moments are called `z` and `acc_grads`, and its copy of the weights `mu`.
+  """
 
   def __init__(self):
     super().__init__(None)

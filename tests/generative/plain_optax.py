@@ -69,7 +69,7 @@ class _Member:
 
 
 def train(case):
-  """Returns what a run of `case` has to end with."""
+  """Returns the weights, averages and counts that `case` should end with."""
   params = case.initial_params()
   dtypes = {path: x.dtype for path, x in params.items()}
   if case.low_precision:  # It stands for training in float32.
@@ -109,11 +109,12 @@ def train(case):
 
 
 def _clipped(grads):
-  wide = _float32(grads)
-  norm = np.sqrt(sum((x**2).sum() for x in wide.values()))
+  """Scales gradients down to a global norm of at most `JOINT_CLIP`."""
+  exact = _float32(grads)
+  norm = np.sqrt(sum((x**2).sum() for x in exact.values()))
   scale = min(1.0, JOINT_CLIP / norm)
   return {
-    path: (wide[path] * scale).astype(x.dtype) for path, x in grads.items()
+    path: (exact[path] * scale).astype(x.dtype) for path, x in grads.items()
   }
 
 

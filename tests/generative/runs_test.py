@@ -55,7 +55,10 @@ def _check_seed(seed, folder):
 
 
 def _case_that_optax_can_train(seed):
-  """Draws again where optax itself refuses a combination, or diverges."""
+  """Returns a seed's case, and the result of training it with plain optax.
+
+  It draws again if optax itself refuses the combination, or diverges.
+  """
   for attempt in range(10):
     case = cases.draw(seed, attempt)
     try:
@@ -68,6 +71,7 @@ def _case_that_optax_can_train(seed):
 
 
 def _check(case, expected, folder):
+  """Compares a run with optax's result, and then with an interrupted run."""
   optimizer = programs.optimizer(case)
   program = programs.Program(case, optimizer, case.layout)
   initial = program.restore_or_init(folder)
@@ -90,6 +94,7 @@ def _check(case, expected, folder):
 
 
 def _resumed(program, tree, step, way, folder):
+  """Interrupts a run in the given way, and returns the restored state."""
   if way == 'state_dict':
     return program.through_state_dict(tree)
   with checkpoints.CheckpointManager(folder) as manager:
