@@ -5,7 +5,9 @@ import copy
 import dataclasses
 import functools
 import os
+import threading
 import types
+from typing import NamedTuple
 from unittest import mock
 
 from absl.testing import parameterized
@@ -27,6 +29,7 @@ RATE = 0.0
 CONFIG = {'rate': 0.0}
 ARRAY = np.zeros((), np.float32)
 MODULE = types.ModuleType('config')
+LOCAL = threading.local()
 
 
 class Settings:
@@ -50,13 +53,35 @@ class FrozenButReadsGlobal:
     return RATE
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenConfig:
+  scale: float = 1.0
+
+  @property
+  def rate(self):
+    return self.scale * RATE
+
+
+class TupleConfig(NamedTuple):
+  scale: float = 1.0
+
+  @property
+  def rate(self):
+    return self.scale * RATE
+
+
+class Lookup:
+  def __getitem__(self, key):
+    return CONFIG[key]
+
+
 OBJECT = Mutable()
 
 
 def set_rate(rate):
   """Changes the setting in every place that a function below reads it from."""
   global RATE
-  RATE = CONFIG['rate'] = ARRAY[...] = MODULE.rate = rate
+  RATE = CONFIG['rate'] = ARRAY[...] = MODULE.rate = LOCAL.rate = rate
   Settings.rate = OBJECT.rate = reads_own_attribute.rate = rate
   os.environ['TEST_RATE'] = str(rate)
 
@@ -100,6 +125,10 @@ READERS = {
   'callable': OBJECT,
   'method': OBJECT.method,
   'frozen_dataclass': FrozenButReadsGlobal(),
+  'dataclass_property': functools.partial(rate_of, FrozenConfig()),
+  'tuple_property': functools.partial(rate_of, TupleConfig()),
+  'getitem': functools.partial(lambda config, x: config['rate'], Lookup()),
+  'thread_local': lambda x: LOCAL.rate,
   'inside_optax': optax.join_schedules([reads_global, reads_global], [9]),
 }
 WRAPPERS = {
@@ -274,6 +303,8 @@ class SharingTest(support.TestCase):
     (lambda: lambda count: 0.1 / jnp.sqrt(1 + count),),
     (lambda: pure_schedule,),
     (lambda: reads_global,),
+    (lambda: functools.partial(rate_of, FrozenConfig(0.5)),),
+    (lambda: functools.partial(rate_of, TupleConfig(0.5)),),
     (lambda: jnp.array(0.1),),
   )
   def test_schedules_from_the_same_arguments_share(self, make):

@@ -15,12 +15,9 @@ description of all that can affect a trace:
 import collections
 from collections.abc import Collection, Iterator, Mapping
 import dataclasses
-import dis
 import enum
 import functools
 import itertools
-import re
-import sys
 import types
 from typing import Any
 
@@ -28,14 +25,9 @@ import jax
 import numpy as np
 import xxhash
 
+from trainstate._tree import _reflection
 from trainstate._tree import _trees
 
-# The functions of these packages depend on nothing but their arguments and what
-# they capture, so the globals that they read need no inspection.
-_LIBRARIES = re.compile(
-  r'(abc|builtins|collections|functools|itertools|math|_?operator|typing|numpy'
-  r'|ml_dtypes|einops|jax|jaxlib|chex|optax|flax|equinox|trainstate)(\.|$)'
-)
 _IMPURE_BUILTINS = ('__import__', 'eval', 'exec', 'globals', 'input', 'open')
 _ATOMS = (type(None), bool, int, str, bytes)
 # A function may reach a whole program's objects. Inspection stops at these.
@@ -218,7 +210,7 @@ class _Describer:
       fields = {f.name: f.compare for f in dataclasses.fields(x)}
       values = [getattr(x, name, None) for name in fields if fields[name]]
       return list(map(self.describe, values)), self._subclass(x, fields)
-    if _is_library_constant(x):
+    if _reflection.is_library_constant(x):
       return _Same(x)
     if isinstance(x, types.FunctionType | types.MethodType | functools.partial):
       return self._function(x)
@@ -236,7 +228,8 @@ class _Describer:
       return [self.describe(item) for item in x]
     if isinstance(x, set):
       return frozenset(x)
-    is_mapping = isinstance(x, Mapping) and _is_library(type(x).__module__)
+    module = type(x).__module__
+    is_mapping = isinstance(x, Mapping) and _reflection.is_library(module)
     if not (is_mapping or isinstance(x, dict)):
       return None
     items = {(type(k), k): self.describe(v) for k, v in x.items()}
@@ -258,9 +251,9 @@ class _Describer:
     else:
       code = fn.__code__
       inputs = [fn.__defaults__, *(fn.__kwdefaults__ or {}).items()]
-      inputs += [*_captured(fn), *vars(fn).items()]
+      inputs += [*_reflection.captured(fn), *vars(fn).items()]
     # `functools.wraps` copies `__module__`, so the globals are asked instead.
-    trusted = code and _is_library(fn.__globals__.get('__name__'))
+    trusted = code and _reflection.is_library(fn.__globals__.get('__name__'))
     read = list(self._globals(fn)) if code and not trusted else []
     description = code, read, [self.describe(x) for x in inputs]
     self._in_function = outer
@@ -273,7 +266,7 @@ class _Describer:
   def _globals(self, fn: types.FunctionType) -> Iterator[Any]:
     """Describes the global variables that a user's function reads."""
     self._objects += 1
-    for name in _global_names(fn.__code__):
+    for name in _reflection.global_names(fn.__code__):
       if name in _IMPURE_BUILTINS or self._objects > _MAX_OBJECTS:
         yield self._unreadable(fn)
       elif name in fn.__globals__:
@@ -284,7 +277,7 @@ class _Describer:
 
   def _class(self, cls: type) -> Any:
     """Describes a class, whose attributes a function may read as settings."""
-    own = [c for c in cls.__mro__ if not _is_library(c.__module__)]
+    own = [c for c in cls.__mro__ if not _reflection.is_library(c.__module__)]
     if not own or issubclass(cls, enum.Enum):
       return _Same(cls)
     self._objects += 1
@@ -292,26 +285,23 @@ class _Describer:
       return self._unreadable(cls)
     self._mutables += 1
     return _Same(cls), [
-      self.describe(getattr(value, 'fget', getattr(value, '__func__', value)))
-      for base in own
-      for name, value in list(vars(base).items())
-      if name == '__call__' or not name.startswith(('__', '_abc_'))
+      self.describe(x) for base in own for x in _reflection.class_members(base)
     ]
 
   def _subclass(self, x: Any, fields: Collection[str] = ()) -> Any:
     """Describes what a user's subclass adds to a container or a dataclass.
 
-    That is its attributes other than `fields`, and its methods if it is
-    callable.
+    That is its attributes other than `fields`. If it is callable, or a function
+    holds it, that is also its methods and properties, which may read anything.
     """
-    if _is_library(type(x).__module__):
+    if _reflection.is_library(type(x).__module__):
       return None
     before = self._mutables
-    methods = self._class(type(x)) if callable(x) else None
+    methods = self._class(type(x)) if callable(x) or self._in_function else None
     self._mutables = before
     return methods, {
       name: self.describe(value)
-      for name, value in _attributes(x).items()
+      for name, value in _reflection.attributes(x).items()
       # Linen gives each module an id, which is no setting.
       if name not in fields and not type(value).__module__.startswith('flax.')
     }
@@ -329,7 +319,9 @@ class _Describer:
     self._objects += 1
     if isinstance(x, types.ModuleType) or self._objects > _MAX_OBJECTS:
       return self._unreadable(x)
-    if not (attributes := _attributes(x)) and not hasattr(x, '__dict__'):
+    if not (attributes := _reflection.attributes(x)) and not hasattr(
+      x, '__dict__'
+    ):
       return self._unreadable(x)
     contents = self._class(type(x)), self.describe(attributes)
     return contents if declares_equality else (contents, _Same(x))
@@ -339,56 +331,3 @@ class _Describer:
     self._mutables += 1
     self.is_incomplete = True
     return _Same(x)
-
-
-@functools.cache
-def _is_library(module: str | None) -> bool:
-  """Returns whether a module belongs to a package whose functions are pure."""
-  return bool(_LIBRARIES.match(module or ''))
-
-
-def _is_library_constant(x: Any) -> bool:
-  """Returns whether `x` is an enum, or a library's module or function."""
-  if isinstance(x, types.ModuleType):
-    return _is_library(x.__name__)
-  if isinstance(x, np.ufunc | enum.Enum):
-    return True
-  module: Any = getattr(x, '__module__', None) if callable(x) else None
-  if not _is_library(module):
-    return False
-  return getattr(sys.modules.get(module), getattr(x, '__name__', ''), None) is x
-
-
-def _attributes(x: Any) -> dict[str, Any]:
-  """Returns what an object holds in its `__dict__` and its `__slots__`."""
-  state: Any = object.__getstate__(x)
-  in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
-  return {**(in_dict or {}), **in_slots}
-
-
-def _captured(fn: types.FunctionType) -> Iterator[Any]:
-  """Yields the values in a function's closure."""
-  is_optax = fn.__globals__.get('__name__', '').startswith('optax.schedules')
-  for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
-    try:
-      value = cell.cell_contents
-    except ValueError:  # The variable has not been assigned yet.
-      continue
-    # optax's cosine schedule turns this integer into a float when it is called.
-    is_steps = is_optax and name == 'decay_steps' and type(value) is int
-    yield name, float(value) if is_steps else value
-
-
-@functools.lru_cache(1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-  """Returns the names of the globals that code or its inner functions read."""
-  names = []
-  for instruction in dis.get_instructions(code):
-    if instruction.opname in ('LOAD_GLOBAL', 'LOAD_NAME'):
-      names.append(instruction.argval)
-    elif instruction.opname == 'IMPORT_NAME':
-      names += [] if _is_library(instruction.argval) else ['__import__']
-  for constant in code.co_consts:
-    if isinstance(constant, types.CodeType):
-      names += _global_names(constant)
-  return tuple(dict.fromkeys(names))
