@@ -131,6 +131,14 @@ class WrittenParameterTest(support.TestCase):
     state = TrainState.create(optimizers.sgd(1), {'params': {'shift': X[0]}})
     self.assert_warns_if(writes, lambda: jax.eval_shape(step, state))
 
+  def test_parameters_among_new_mutables_do_not_hide_later_ones(self):
+    variables = {'params': {'w': X}, 'stats': {'mean': X}}
+    state = TrainState.create(optimizers.sgd(1), variables)
+    state = state.replace_flax_mutables(state.variables())
+    self.assertCountEqual(state.flax_mutables, ['stats'])
+    state = state.apply_gradient(state.params)
+    np.testing.assert_array_equal(state.variables()['params']['w'], 0)
+
 
 class GradientShapeTest(support.TestCase):
   def step(self, optimizer, grad):

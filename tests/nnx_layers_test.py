@@ -77,13 +77,22 @@ def leaves(module):
   return nnx.to_pure_dict(nnx.state(module))
 
 
+def with_changed_mutables(state):
+  """Returns the state with other statistics and counts than a new one has."""
+
+  def change(x):
+    return x + 1 if jnp.issubdtype(x.dtype, jnp.number) else x
+
+  return state.replace_flax_mutables(jax.tree.map(change, state.flax_mutables))
+
+
 class LayersTest(support.TestCase):
   def check_resumes(self, name):
     def make(seed):
       return TrainState.create(optimizers.adam(0.1), Model(name, seed))
 
     with self.assertNoWarnings():
-      state = support.stepped(make(0))
+      state = with_changed_mutables(support.stepped(make(0)))
       checkpoints.save(self.tmp / 'state', state)
       restored = checkpoints.restore_or_init(self.tmp / 'state', make, 1).state
       testing.assert_states_equal(restored, state)
@@ -125,6 +134,7 @@ class TiesTest(support.TestCase):
       checkpoints.restore(self.saved(make(5.0, 6.0)), make(0.0))
 
   @parameterized.parameters(5.0, np.nan)
+  @pytest.mark.filterwarnings('ignore:.* is unhealthy')
   def test_equal_values_are_restored_and_stay_tied(self, value):
     model = checkpoints.restore(self.saved(Tied(value, value)), Tied(0.0)).state
     self.assertIs(model.head, model.embed)

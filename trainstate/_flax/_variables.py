@@ -180,12 +180,13 @@ def with_keys_of(like: PyTree, tree: PyTree) -> PyTree:
 
 
 def plain_mutables(mutables: Any, like: PyTree) -> PyTree:
-  """Returns mutable collections unboxed, and in the containers of `like`."""
+  """Returns the collections besides 'params', in the containers of `like`."""
   if is_nnx(mutables):
     mutables = plain_collections(mutables)
-    mutables.pop('params', None)
   if not isinstance(mutables, dict | core.FrozenDict):
     return mutables
+  if 'params' in mutables:  # Linen returns them too, with `mutable=True`.
+    mutables, _ = core.pop(mutables, 'params')
   frozen = isinstance(like, core.FrozenDict)
   new = (core.freeze if frozen else core.unfreeze)(unbox(mutables))
   paths = _trees.flatten(new).keys()

@@ -27,7 +27,7 @@ def after_step(before: State, given: PyTree, overwritten: PyTree) -> State:
   new = {} if given is None else state.flax_mutables
   if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
     return state
-  new = {name: tree for name, tree in new.items() if name != 'params'}
+  new = dict(new)
   if overwritten is not None:
     new[_variables.OVERWRITTEN] = overwritten
   elif _variables.OVERWRITTEN in old.keys() - new.keys():
