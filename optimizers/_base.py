@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from trainstate._tree import _equality
-from trainstate._tree import _serialization
+from trainstate._tree import _state_dicts
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate._tree._types import Step
@@ -166,7 +166,7 @@ class OptimizerDef(_equality.ByValue):
     Returns:
       The same arrays, under the keys `target` and `state`.
     """
-    return _serialization.to_state_dict({'target': target, 'state': state})
+    return _state_dicts.to_state_dict({'target': target, 'state': state})
 
   def restore_state(
     self,
@@ -187,8 +187,8 @@ class OptimizerDef(_equality.ByValue):
     Raises:
       ValueError: If the keys or the shapes differ.
     """
-    _serialization.check_keys('', ('target', 'state'), state_dict)
-    restore = _serialization.from_state_dict
+    _state_dicts.check_keys('', ('target', 'state'), state_dict)
+    restore = _state_dicts.from_state_dict
     return (
       restore(opt_target, state_dict['target'], 'target'),
       restore(opt_state, state_dict['state'], 'state'),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainstate._tree import _serialization
+from trainstate._tree import _state_dicts
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 from trainstate.optimizers import _base
@@ -237,8 +237,8 @@ class OptaxWrapper(_base.OptimizerDef):
       optax state that hold nothing are left out.
     """
     return {
-      'target': _serialization.to_state_dict(target),
-      'state': _serialization.to_state_dict(state, keep_empty=False),
+      'target': _state_dicts.to_state_dict(target),
+      'state': _state_dicts.to_state_dict(state, keep_empty=False),
     }
 
 

@@ -145,7 +145,7 @@ def unknown_axis_message(
   where = _trees.listing((f'`{path}`' for path in paths), limit=5)
   hint = f" The nearest rule is for '{nearest[0]}'." if nearest else ''
   return (
-    f"No rule covers the axis '{name}' of {where}, so it is not split."
+    f"No rule covers the axis '{name}' of {where}, so it is not sharded."
     f"{hint} If that is intended, add ('{name}', None) to `logical_axis_rules`."
   )
 

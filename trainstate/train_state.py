@@ -23,8 +23,8 @@ from trainstate._state import _restoring
 from trainstate._state import _steady
 from trainstate._state import _subclasses
 from trainstate._state._base import EMPTY_DICT
-from trainstate._tree import _serialization
 from trainstate._tree import _shardings
+from trainstate._tree import _state_dicts
 from trainstate._tree import _static
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
@@ -241,9 +241,9 @@ class FlaxOptimTrainState(TrainState, _base.StateBase):
     return _for_inference(self, params)
 
   def state_dict(self) -> dict[str, Any]:
-    side = _serialization.to_state_dict(self._side_parts())
+    side = _state_dicts.to_state_dict(self._side_parts())
     if self._static_params:
-      side['target'] = _serialization.to_state_dict(self.params)
+      side['target'] = _state_dicts.to_state_dict(self.params)
     return {**self._optimizer.state_dict(), **side}
 
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
@@ -372,14 +372,14 @@ class InferenceState(TrainState, _base.StateBase):
 
   def state_dict(self) -> dict[str, Any]:
     main = {'target': self.params, 'state': {'step': self.step}}
-    return _serialization.to_state_dict({**main, **self._side_parts()})
+    return _state_dicts.to_state_dict({**main, **self._side_parts()})
 
   def restore_state(self, state_dict: Mapping[str, Any]) -> Self:
     return _restoring.inference_state(self, state_dict)
 
   def _restore_containers(self, state_dict: Mapping[str, Any]) -> Self:
     state = self.restore_state(state_dict)  # It freezes the parameters.
-    params = _serialization.from_state_dict(self.params, state.params, 'target')
+    params = _state_dicts.from_state_dict(self.params, state.params, 'target')
     return state.replace_params(params)
 
   def replace_params(self, params: PyTree) -> Self:

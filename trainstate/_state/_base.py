@@ -19,6 +19,7 @@ from trainstate._state import _logical_axes
 from trainstate._state import _node
 from trainstate._state import _summary
 from trainstate._tree import _serialization
+from trainstate._tree import _state_dicts
 from trainstate._tree import _static
 from trainstate._tree._types import PyTree
 
@@ -286,7 +287,7 @@ class StateBase(_interface.Interface):
     side = own._side_parts()
 
     def rebuild(new: dict[str, Any]) -> Any:
-      state_dict = {**new, **_serialization.to_state_dict(side)}
+      state_dict = {**new, **_state_dicts.to_state_dict(side)}
       return own._restore_containers(state_dict).replace(
         flax_mutables=new.get('flax_mutables', own.flax_mutables),
         extras=new.get('extras', own.extras),

@@ -8,6 +8,7 @@ import jax
 
 from trainstate._state import _base
 from trainstate._tree import _serialization
+from trainstate._tree import _state_dicts
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
 
@@ -22,15 +23,13 @@ def training_state(state: State, state_dict: Mapping[str, Any]) -> State:
     known = _trees.flatten_specs(state.state_dict()['flax_mutables'])
     given = _trees.flatten(state_dict.get('flax_mutables'))
     unknown = [n for n in given if _trees.find_prefix(known, n) is None]
-    _serialization.check_keys(
-      'flax_mutables', (), ['/'.join(n) for n in unknown]
-    )
+    _state_dicts.check_keys('flax_mutables', (), ['/'.join(n) for n in unknown])
   if state._static_params and 'target' in main:
     target = main['target']
     state = state.replace_params(
-      _serialization.from_state_dict(state.params, target, 'target')
+      _state_dicts.from_state_dict(state.params, target, 'target')
     )
-    main['target'] = _serialization.to_state_dict(state._optimizer.target)
+    main['target'] = _state_dicts.to_state_dict(state._optimizer.target)
   state = state.replace(_optimizer=state._optimizer.restore_state(main))
   return _side_parts(state, state_dict)
 
@@ -62,9 +61,9 @@ def _side_parts(state: State, state_dict: Mapping[str, Any]) -> State:
     like, given = own.get(name, {}), state_dict.get(name, {})
     if like is _serialization.UNUSED:
       return like
-    _serialization.check_keys(name, like, given)
+    _state_dicts.check_keys(name, like, given)
     return {
-      key: _serialization.from_state_dict(
+      key: _state_dicts.from_state_dict(
         value, given[key], f'{name}/{key}', adopt=not jax.tree.leaves(value)
       )
       for key, value in like.items()
@@ -80,5 +79,5 @@ def _side_parts(state: State, state_dict: Mapping[str, Any]) -> State:
 
 def _adopt(like: PyTree, given: PyTree, path: str) -> PyTree:
   """Returns `given`, in the containers of `like` where their keys agree."""
-  tree = _serialization.from_state_dict(like, given, path, adopt=True)
+  tree = _state_dicts.from_state_dict(like, given, path, adopt=True)
   return core.freeze(tree) if isinstance(tree, dict) else tree

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from trainstate._tree import _serialization
+from trainstate._tree import _state_dicts
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._mapping import _precision
 from trainstate.checkpoints._mapping import _report
@@ -45,7 +45,7 @@ class Differences:
   def add_shape(self, path: str, stored: tuple[int, ...]) -> None:
     """Records that a leaf's stored shape differs from the target's."""
     wanted = self._wanted[path].shape
-    message = _serialization.shape_message(path, stored, wanted)
+    message = _state_dicts.shape_message(path, stored, wanted)
     argument, advice = (
       'transforms',
       'To cut or grow an array, pass a `checkpoints.resize` in `transforms`; '
