@@ -49,7 +49,7 @@ READS = ('stat', 'list', 'read')
 
 
 def act(files, author, name, path, *args):
-  """An object store: gives the files after a call, and its answer."""
+  """Applies a call to an in-memory store; returns its files and the answer."""
   found = files.get(path)
   version = found[0] if found else _base.ABSENT
   below = {k: v for k, v in files.items() if k.startswith(f'{path}/')}
@@ -118,7 +118,7 @@ def act_through(kind, files, cache, author, name, path, *args):
 
 
 class Memory(_base.Storage):
-  """Hands each call to `answer`."""
+  """A `Storage` that passes each call to the function `answer`."""
 
   def __init__(self, answer, author, kind):
     self._answer, self._author = answer, author
@@ -163,7 +163,7 @@ class Memory(_base.Storage):
 
 @contextlib.contextmanager
 def repeatable(author, answer, kind=BUCKET):
-  """The same tokens each time, and no threads."""
+  """Mounts a `Memory` storage, with seeded tokens and without threads."""
   rng = random.Random(author)
   with (
     failing.mounted(RUN, Memory(answer, author, kind)),
@@ -179,7 +179,10 @@ def _no_thread(_):
 
 
 def run_program(author, program, log):
-  """Only a writer that does nothing else lets go; the others die at the end."""
+  """Runs a writer's saves and rewinds, and records them in `log`.
+
+  Only a writer that just claims releases the run. The others end as if killed.
+  """
   manager = checkpoints.CheckpointManager(
     RUN, keep=2 if author == 'first' else 1
   )
@@ -283,14 +286,17 @@ def check_listed_steps(items):
 
 
 def check_move(writer, moved, before, after, claims):
-  """A step goes only by a rewind or by retention, never by an older writer."""
+  """Asserts that one storage call has lost no step.
+
+  A step may be deleted only by a rewind or by pruning, and never by an older
+  writer than the one that saved it.
+  """
   for step in range(1, 5):
     old = before.get(manifest(step))
     if old and old != after.get(manifest(step)):
       author, (action, target) = old[0].partition(':')[0], writer.log[-1]
       is_newer = claims.index(author) > claims.index(writer.author)
-      # A frozen mount hides the newer claim, so its writer goes on pruning.
-      assert writer.kind == FROZEN or not is_newer, 'A newer step was lost.'
+      assert not is_newer, 'A newer step was lost.'
       assert (
         step > target
         if action == 'rewind'
@@ -305,7 +311,7 @@ def check_move(writer, moved, before, after, claims):
 
 
 def explore(one, other, kinds=(BUCKET, BUCKET)):
-  """Gives the number of states, and of the interleavings through them."""
+  """Checks all interleavings of two programs; counts the states and paths."""
   files, _ = alone(
     {}, lambda: run_program('first', [('save', 1), ('save', 2)], [])
   )
@@ -348,10 +354,10 @@ def explore(one, other, kinds=(BUCKET, BUCKET)):
 
 
 class TwoWritersTest(support.TestCase):
-  def test_a_claim_at_any_point_of_a_save(self):
+  def test_no_step_is_lost_by_a_claim_at_any_point_of_a_save(self):
     self.assertGreater(explore('save', 'claim')[1], 10_000)
 
-  def test_a_claim_at_any_point_of_a_save_on_two_mounts(self):
+  def test_no_step_is_lost_by_a_claim_during_a_save_on_two_mounts(self):
     self.assertGreater(explore('save', 'claim', (MOUNT, MOUNT))[1], 1000)
 
   @parameterized.parameters(
@@ -362,7 +368,9 @@ class TwoWritersTest(support.TestCase):
     ('save', 'rewind', (MOUNT, BUCKET)),
   )
   @pytest.mark.slow
-  def test_every_interleaving_with_stale_reads(self, one, other, kinds):
+  def test_no_interleaving_loses_a_step_if_reads_are_stale(
+    self, one, other, kinds
+  ):
     states, interleavings = explore(one, other, kinds)
     print(f'{one} and {other} on {kinds}: {states} states')
     self.assertGreater(interleavings, 100)
@@ -387,7 +395,7 @@ class TwoWritersTest(support.TestCase):
 
   @parameterized.parameters(*PAIRS)
   @pytest.mark.slow
-  def test_every_interleaving(self, one, other):
+  def test_no_interleaving_loses_a_step_in_a_bucket(self, one, other):
     states, interleavings = explore(one, other)
     print(
       f'{one} and {other}: {states} states, {interleavings:.1e} interleavings'

@@ -23,7 +23,7 @@ class Task(_threads.Future[None]):
     _check_at_end_of_worker(os.getpid())
 
   def report(self) -> None:
-    """Waits, and raises the failure if this is the first time."""
+    """Waits for the task, and raises its error unless that was done before."""
     self.join()
     _unreported.discard(self)
     error, self.error = self.error, None
@@ -32,7 +32,7 @@ class Task(_threads.Future[None]):
 
 
 def _report_failures() -> bool:
-  """Waits for all tasks, and prints the failures that nobody has seen."""
+  """Waits for all tasks, and prints any unseen errors. Returns true if any."""
   tasks = list(_unreported)
   for task in tasks:
     task.join()
@@ -44,6 +44,7 @@ def _report_failures() -> bool:
 
 
 def _fail_if_any_did() -> None:
+  """Makes the process exit with status 1 if a background save has failed."""
   if _report_failures():
     # An exit handler cannot change the status, and `os._exit` would skip the
     # other handlers. So the C library is told to end with `_exit(1)`.

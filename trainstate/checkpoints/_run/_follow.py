@@ -22,10 +22,10 @@ from trainstate.checkpoints._storage import _files
 from trainstate.checkpoints._storage import _hosts
 
 T = TypeVar('T')
-# A step's number, its place below the root, and its manifest's version.
+# A step's number, its path relative to the root, and its manifest's version.
 _Step = tuple[int, str, str]
 
-#: How long a step stays held after its reader was last heard of.
+#: How long a step is safe from pruning after its reader last renewed the lease.
 LEASE_SECONDS = 20
 _MAX_PAUSE_SECONDS = 5.0
 
@@ -83,6 +83,10 @@ def follow(
 def _follow(
   root: epath.Path, target: T, timeout: float, options: _restore.StepOptions
 ) -> Iterator[_restore.Restored[T]]:
+  """Waits for each new step of a run, and yields it once it is restored.
+
+  It skips steps that turn out to be damaged or pruned.
+  """
   joint = _restore.spans_hosts(target)
   last: int | None = None
   skipped: dict[int, str] = {}  # With the version of each one's manifest.
@@ -116,7 +120,11 @@ def _wait(
   skipped: dict[int, str],
   timeout: float,
 ) -> _Step | None:
-  """The next step to read; `None` if none comes in time."""
+  """Polls a run until it has a step to read; returns `None` on a timeout.
+
+  That is the first step after `last`, or the newest if `last` is `None`. The
+  steps in `skipped` count only if they have been saved again.
+  """
   deadline, pause = time.monotonic() + timeout, 0.02
 
   def choose(run: _steps.Run) -> _Step | None:
@@ -146,7 +154,11 @@ def _wait(
 
 @contextlib.contextmanager
 def _leased(folder: epath.Path) -> Iterator[None]:
-  """Holds a step against pruning, if this process may write there."""
+  """Keeps the trainer from pruning a step during the `with` block.
+
+  It writes a lease file into the step's folder, and renews it on a thread. If
+  this process may not write there, it does nothing.
+  """
   storage, done = _storage.of(folder), threading.Event()
   file = folder / f'.lease-{secrets.token_hex(6)}-{LEASE_SECONDS}'
 

@@ -103,7 +103,7 @@ class CheckpointManager:
     _retention.check_count('every_steps', every_steps)
     self._run = _run_folder.RunFolder(_files.absolute(directory))
     self._saver = _saver.Saver(self._run, max_host_bytes, check_replicas)
-    self._rated = self._preempted = self._wrote = False
+    self._checked_metrics = self._preempted = self._wrote = False
     self._schedule = _schedule.Schedule(every_steps, every_seconds, signals)
 
   @property
@@ -167,14 +167,15 @@ class CheckpointManager:
       if self._wrote:
         self._check_metrics(options['metrics'])
       self._schedule.saved()
-      # Once the program is ending, nothing may wait for the save later.
+      # If the program is already exiting, there may be no later call to wait.
       if not threading.main_thread().is_alive():
         self.wait()
 
   def _check_metrics(self, metrics: Mapping[str, Any] | None) -> None:
+    """Warns if the first save with metrics lacks the `best_metric`."""
     name = self._policy.best_metric
-    if metrics and name is not None and not self._rated:
-      self._rated = True
+    if metrics and name is not None and not self._checked_metrics:
+      self._checked_metrics = True
       if name not in metrics:
         warnings.warn(
           f'`best_metric` is {name!r}, but this step has only {list(metrics)}. '
@@ -238,7 +239,11 @@ class CheckpointManager:
     tree: Any,
     options: Mapping[str, Any],
   ) -> bool:
-    # A misspelt option must not wait for the preemption to be found.
+    """Saves if `is_due(step)` or after a preemption; returns whether it wrote.
+
+    After a preemption it also waits until the step is durable.
+    """
+    # Otherwise a misspelt option might only be found at a preemption.
     if unknown := options.keys() - _SAVE_OPTIONS:
       raise TypeError(
         f'`save` has no option {min(unknown)!r}, only {sorted(_SAVE_OPTIONS)}.'
@@ -252,7 +257,7 @@ class CheckpointManager:
       if not (is_due(step) or self._preempted):
         return False
       if self._preempted:
-        _signals.answered()  # By a save, or else by its error.
+        _signals.answered()  # The save or its error ends the loop.
       self.save(step, tree, **options)
       if self._preempted:
         self.wait()

@@ -19,7 +19,7 @@ def check_count(name: str, value: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-  """The manager's arguments of the same names."""
+  """The rules for keeping steps, as given to `CheckpointManager`."""
 
   keep: int | None
   keep_every: int | None
@@ -42,10 +42,11 @@ class Policy:
 
   @property
   def keeps_all(self) -> bool:
+    """Whether there is no rule, so that nothing is ever pruned."""
     return not (self.keep or self.keep_every or self.keep_best)
 
   def ranked(self, steps: Mapping[int, Metrics]) -> list[int]:
-    """The steps that have the metric, best first; of equals, the later."""
+    """Returns the steps with `best_metric`, best first. Later wins a tie."""
     sign = 1 if self.best_mode == 'min' else -1
     scores = {
       n: m.get(self.best_metric or '', math.nan) for n, m in steps.items()
@@ -54,12 +55,12 @@ class Policy:
     return sorted(rated, key=lambda n: (sign * scores[n], -n))
 
   def counted(self, steps: Mapping[int, Metrics]) -> set[int]:
-    """The steps that take up the places of `keep` and `keep_best`."""
+    """Returns the newest `keep` steps and the best `keep_best` steps."""
     latest = sorted(steps)[-(self.keep or 1) :]
     return {*latest, *self.ranked(steps)[: self.keep_best or 0]}
 
   def surplus(self, steps: Mapping[int, Metrics]) -> list[int]:
-    """The steps that no rule keeps. The latest is never among them."""
+    """Returns the steps that no rule keeps, which never include the latest."""
     kept = self.counted(steps)
     if self.keep_every:
       kept.update(n for n in steps if n % self.keep_every == 0)

@@ -1,4 +1,4 @@
-"""Takes a run back to a healthy step, so that a crash may come at any time.
+"""Rolls a run back to a healthy step, safely against a crash at any time.
 
 The healthy step is first saved again, with the new data offset. The later steps
 are then deleted, the newest last. Until that one is gone a resume starts from
@@ -62,7 +62,7 @@ def roll_back(
       raise _errors.CheckpointError(
         f'Cannot roll back to {source.path}: it holds a data position, from '
         'which a resumed run would read the bad batches again. Pass the '
-        'iterator as `iterator`, so that its present position is stored.'
+        'iterator as `iterator`, so that its current position is stored.'
       )
     state = _with_rollback_counted(live, restored, latest - step)
     group.lead(lambda: bool(run.steps_after(step)))
@@ -84,7 +84,9 @@ def roll_back(
 def _step_of(
   flat: _serialization.FlatTree, keys: _leaves.Keys, default: int
 ) -> tuple[str, int]:
-  """Returns the path and the value of the step that belongs to `keys`.
+  """Returns the path and the value of the step counter for a node of a tree.
+
+  `keys` lead to the node, such as a guard.
 
   That is the step of the state that holds them, or else of the first state.
   In a tree without states it is `default`, and has an empty path.
@@ -100,7 +102,9 @@ def _step_of(
 def _limits(
   live: _serialization.FlatTree, latest: int, margin: int
 ) -> dict[str, int]:
-  """Returns the highest value that each state's step may have, by its path.
+  """Returns the highest step that each state may be rolled back to.
+
+  The result is keyed by the path of the state's step counter.
 
   A streak counts the steps of the guard's own state. The folders may be
   numbered otherwise, as by epochs, or by the steps of another state.
@@ -144,6 +148,7 @@ def _newest_healthy(
 
 @contextlib.contextmanager
 def _passing_over_damage() -> Iterator[None]:
+  """Turns a `DamagedError` in the `with` block into a warning."""
   try:
     yield
   except _errors.DamagedError as error:
@@ -204,7 +209,11 @@ def _with_rollback_counted(
 def _without_left_out(
   live: _serialization.FlatTree, source: _source.Source
 ) -> _patterns.Patterns | None:
-  """Returns a `select` for the guards and for what the step holds already."""
+  """Returns a `select` pattern for saving a step again with the same leaves.
+
+  It matches the leaves that the step has, and the guards. It is `None` if those
+  are the whole tree.
+  """
   guards = tuple(map(_leaves.prefix_of, _health.guards(live)))
   left_out = [
     re.escape(path)

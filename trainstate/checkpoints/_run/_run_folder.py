@@ -1,4 +1,4 @@
-"""A run's folder, as its one writer sees it."""
+"""Manages the step folders of a run, on behalf of its one writer."""
 
 from collections.abc import Callable, Iterable, Mapping
 import math
@@ -28,7 +28,7 @@ Ratings = dict[int, dict[str, float]]
 
 
 class _Summary(NamedTuple):
-  """What retention needs to know of a manifest that we could read."""
+  """The fields of a step's manifest that pruning needs, kept as a cache."""
 
   version: str
   identity: str
@@ -39,7 +39,7 @@ class _Summary(NamedTuple):
 
 
 class RunFolder:
-  """Admits, prunes and removes steps. Only the first process writes with it.
+  """Checks, prunes and deletes a run's steps. Only process 0 writes with it.
 
   Attributes:
     path: The folder.
@@ -53,22 +53,24 @@ class RunFolder:
     self._summaries: dict[epath.Path, _Summary] = {}
 
   def _map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Applies `function` to all items, as concurrently as suits the storage."""
     return _threads.map(function, items, _storage.of(self.path).concurrency)
 
   def claim(self) -> _claim.Claim:
-    """Becomes the writer. It deletes nothing."""
+    """Makes this process the run's writer, and returns its claim."""
     if self._claim is None:
       entry = _files.stat(self.path)
       if entry and (not entry.is_folder or _steps.Run(self.path).is_checkpoint):
         raise _errors.CheckpointError(
           f'{self.path} is a file or a single checkpoint. Give the manager the '
-          'folder in which the steps should lie.'
+          'folder that should contain the steps.'
         )
       self._summaries.clear()
       self._claim = _claim.Claim(self.path)
     return self._claim
 
   def release(self) -> None:
+    """Gives up the claim, so that another writer can have the run."""
     claim, self._claim, self._swept = self._claim, None, False
     self._damaged.clear()
     if claim is not None:
@@ -77,7 +79,10 @@ class RunFolder:
   def admit(
     self, step: int, difference: str | None = None
   ) -> step_folder.StepFolder | epath.Path:
-    """Returns the folder to save a step in, or the step that is there already.
+    """Checks that a step may be saved, and returns the folder to save it in.
+
+    If the step exists and has not been compared yet, it returns its path
+    instead.
 
     Args:
       step: The step.
@@ -132,7 +137,7 @@ class RunFolder:
     return step_folder.StepFolder(path)
 
   def draft(self, folder: step_folder.StepFolder) -> step_folder.Draft:
-    """Prepares a save, after making room of what killed writers left behind."""
+    """Returns the draft for a save, after deleting what killed saves left."""
     claim = self.claim()
     if not self._swept:
       folders = _steps.Run(self.path).own_folders().values()
@@ -141,10 +146,13 @@ class RunFolder:
     return step_folder.Draft(folder, claim, folder.data)
 
   def committed(self) -> None:
+    """Records that the last save succeeded, and so left nothing to clean up."""
     self._swept = True
 
   def holds(self, step: int, *, as_last: bool = False) -> bool:
-    """Whether a step is here and complete. It reads no arrays of ours.
+    """Returns whether the run has this step, with all of its files.
+
+    For a step in our own format, it reads no array data.
 
     Args:
       step: The step.
@@ -163,7 +171,10 @@ class RunFolder:
     return not _detect.is_damaged(path)
 
   def _summary(self, folder: step_folder.StepFolder) -> _Summary | None:
-    """`None` unless the folder holds a step of ours that we can interpret."""
+    """Returns the summary of a step's manifest, from a cache if possible.
+
+    It returns `None` unless the step is in our format and can be interpreted.
+    """
     known = self._summaries.pop(folder.path, None)
     if known is None or known.version != folder.version:
       try:
@@ -186,6 +197,7 @@ class RunFolder:
     return known
 
   def _is_complete(self, folder: step_folder.StepFolder) -> bool:
+    """Returns whether a step has all its files, and no known damage."""
     summary = self._summary(folder)
     if summary is None or _read.was_found_damaged(
       folder.path, summary.identity
@@ -199,7 +211,7 @@ class RunFolder:
       return False
 
   def _ratings(self, folders: Mapping[int, epath.Path]) -> Ratings:
-    """The metrics of each of these steps that we wrote and can still read."""
+    """Returns the metrics by step, for the readable steps in our own format."""
     if self._claim is None:  # Others may have been writing.
       self._summaries.clear()
     unknown = [path for path in folders.values() if path not in self._summaries]
@@ -207,13 +219,17 @@ class RunFolder:
     known = {n: self._summaries.get(path) for n, path in folders.items()}
     return {n: x.metrics for n, x in known.items() if x is not None}
 
-  def _without_hollow(
+  def _without_incomplete(
     self,
     ratings: Ratings,
     folders: Mapping[int, epath.Path],
     counted: Callable[[Ratings], Iterable[int]],
   ) -> Ratings:
-    """Drops incomplete steps, until all that `counted` picks are complete."""
+    """Returns `ratings` without the steps that turn out to lack files.
+
+    To save requests, it checks only the steps that `counted` picks, and repeats
+    that until all picked steps are complete.
+    """
     ratings, checked = dict(ratings), set[int]()
     while steps := sorted(set(counted(ratings)) - checked):
       found = self._map(
@@ -226,9 +242,9 @@ class RunFolder:
     return ratings
 
   def best(self, policy: _retention.Policy) -> int | None:
-    """The complete step with the best metric."""
+    """Returns the complete step with the best metric, or `None`."""
     folders = dict(_steps.Run(self.path).numbered)
-    ratings = self._without_hollow(
+    ratings = self._without_incomplete(
       self._ratings(folders), folders, lambda steps: policy.ranked(steps)[:1]
     )
     return next(iter(policy.ranked(ratings)), None)
@@ -241,6 +257,7 @@ class RunFolder:
   def _last_healthy(
     self, steps: Iterable[int], folders: Mapping[int, epath.Path]
   ) -> int | None:
+    """Returns the newest of `steps` that is complete and marked as healthy."""
     for step in sorted(steps, reverse=True):
       summary = self._summaries.get(path := folders[step])
       marked = summary is not None and summary.healthy
@@ -256,10 +273,10 @@ class RunFolder:
     unfinished = [step for step in folders if step not in ratings]
     if not unfinished and not policy.surplus(ratings):
       return
-    complete = self._without_hollow(ratings, folders, policy.counted)
+    complete = self._without_incomplete(ratings, folders, policy.counted)
     if latest not in complete:
       return
-    # An incomplete step goes only when it would have gone anyway.
+    # An incomplete step is deleted only if it would be were it complete.
     surplus = policy.surplus(complete)
     surplus += [
       step for step in policy.surplus(ratings) if step not in complete
@@ -280,6 +297,11 @@ class RunFolder:
       step_folder.StepFolder(folders[step]).sweep(claim, unmarked=unwanted)
 
   def _prune_one(self, path: epath.Path, now: Callable[[], float]) -> None:
+    """Deletes a step, unless it is pinned, being read, or has been replaced.
+
+    `now` returns the time by the storage's clock, to tell if a lease has
+    expired.
+    """
     began, summary = time.monotonic(), self._summaries.get(path)
     folder = step_folder.StepFolder(path)
     if summary is None or summary.version != folder.version:

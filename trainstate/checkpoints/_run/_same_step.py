@@ -65,7 +65,10 @@ def difference(
         if source.left_out.get(name, value) != value:
           return f'It was saved beside other values of `{name}`.'
       found, unstored = group.run(
-        lambda: (_in_values(source, snapshot), _unstored(source, snapshot)),
+        lambda: (
+          _value_difference(source, snapshot),
+          _unstored(source, snapshot),
+        ),
         lambda reports: (
           next((text for text, _ in reports if text), None),
           sorted({name for _, names in reports for name in names}),
@@ -86,7 +89,7 @@ def difference(
 def _with_stored(
   select: _patterns.Patterns | None, tree: Any, source: _source.Source
 ) -> _patterns.Patterns | None:
-  """Extends `select` to all that the step has, which has to be equal too."""
+  """Extends `select` to the leaves that the step has, which must match too."""
   if select is None:
     return None
   entries = _serialization.FlatTree(tree).entries
@@ -97,8 +100,13 @@ def _with_stored(
   return '|'.join(map(re.escape, sorted(selected | stored)))
 
 
-def _in_values(source: _source.Source, snapshot: _snapshot.Snapshot) -> str:
-  """Describes the first difference in this host's share, if there is one."""
+def _value_difference(
+  source: _source.Source, snapshot: _snapshot.Snapshot
+) -> str:
+  """Describes the first way in which a stored step differs from a snapshot.
+
+  It compares only this host's share, and returns '' if that is equal.
+  """
   plan = _plan.Plan(
     source.entries,
     _plan.Target(snapshot.leaves, (), (), {}),
@@ -148,7 +156,11 @@ def _in_values(source: _source.Source, snapshot: _snapshot.Snapshot) -> str:
 def _unstored(
   source: _source.Source, snapshot: _snapshot.Snapshot
 ) -> list[str]:
-  """Names what the snapshot has beside its tree, and the step does not."""
+  """Lists the metadata, metrics and data positions that the step lacks.
+
+  Those are the ones that the snapshot has, and that are missing or different in
+  the stored step.
+  """
   host, header, names = snapshot.layout.host, snapshot.header, []
   if host == 0:  # Only the first host's metadata and metrics are ever stored.
     metrics = {name: float(x) for name, x in header['metrics'].items()}
@@ -166,12 +178,14 @@ def _unstored(
 
 
 def _by_name(positions: Any) -> Mapping[Any, Any]:
+  """Returns the positions of one or several data iterators as a dict."""
   return positions if isinstance(positions, dict) else {None: positions}
 
 
 def _changed_keys(
   given: Mapping[Any, Any], stored: Mapping[Any, Any]
 ) -> list[Any]:
+  """Returns the keys of `given` that `stored` lacks or has other values for."""
   # As JSON, a NaN equals a NaN, and True differs from 1.
   text = functools.partial(json.dumps, sort_keys=True)
   return [

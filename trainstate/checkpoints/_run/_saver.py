@@ -51,7 +51,10 @@ class Saver:
     _savers.add(self)
 
   def _disown(self) -> None:
-    """Leaves the folder to the parent, whose threads a forked child lacks."""
+    """Drops the claim, lock and pending save that a forked child inherited.
+
+    They belong to the parent, whose threads do not exist in the child.
+    """
     self.lock, self._task, self._inherited = threading.RLock(), None, True
     self._run.release()  # In a child this only forgets the claim.
 
@@ -76,6 +79,7 @@ class Saver:
       yield group
 
   def note_iterator(self, iterator: Any) -> None:
+    """Remembers the data iterator, if one is given, for a later rollback."""
     if iterator is not None:
       self.iterator = iterator
 
@@ -150,6 +154,7 @@ class Saver:
     self.wait()
 
   def _snapshot_options(self, step: int) -> dict[str, Any]:
+    """Returns the arguments of `LiveSnapshot` that the manager itself sets."""
     return {
       'step': step,
       'max_host_bytes': self._max_host_bytes,
@@ -183,7 +188,7 @@ class Saver:
           ):
             group.lead(lambda: self._run.prune(policy, step))
 
-    with snapshot.lent():
+    with snapshot.borrowing_tree():
       try:
         self._task = _background.Task(work)
       except BaseException as error:  # Ctrl-C. The others must not wait for us.
@@ -232,6 +237,7 @@ class Saver:
 
 
 def _in_child() -> None:
+  """Stops every inherited manager from writing in a forked child."""
   for saver in list(_savers):
     saver._disown()
 
@@ -240,7 +246,7 @@ os.register_at_fork(after_in_child=_in_child)
 
 
 def as_step(step: Any) -> int:
-  """Returns `step` as an `int`, and raises if it cannot number a step."""
+  """Returns `step` as an `int`; raises if it is negative or not an integer."""
   try:
     if (number := operator.index(step)) >= 0:
       return number

@@ -17,12 +17,12 @@ from trainstate.checkpoints._core import _errors
 _catchers: weakref.WeakSet['Catcher'] = weakref.WeakSet()
 # For each signal that we handle, the handler that we replaced.
 _previous: dict[int, Any] = {}
-# The signals that have come, and that no save has answered yet.
+# The signals that have arrived, and have not led to a save yet.
 _unanswered: set[int] = set()
 
 
 def with_defaults(signals: Iterable[int]) -> frozenset[int]:
-  """SIGTERM, Ctrl-C and the user's own signals, checked."""
+  """Checks the user's signals, and returns them with SIGTERM and SIGINT."""
   allowed = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
   given = list(signals) if isinstance(signals, Iterable) else [signals]
   if not all(isinstance(x, int) and x in allowed for x in given):
@@ -34,7 +34,7 @@ def with_defaults(signals: Iterable[int]) -> frozenset[int]:
 
 
 class Catcher:
-  """Notes signals until it is closed. A second Ctrl-C interrupts.
+  """Catches and records signals until it is closed. A second Ctrl-C raises.
 
   Attributes:
     numbers: The signals.
@@ -62,10 +62,12 @@ class Catcher:
         )
 
   def close(self) -> list[int]:
-    """Gives the signals back, and returns those that the old handlers missed.
+    """Restores the old signal handlers; returns the signals to raise again.
 
-    On several hosts, one must not end alone. There SIGTERM stays caught, as it
-    is under `jax.distributed`, and a signal waits for the next manager.
+    Those are the ones that arrived, and did not lead to a save.
+
+    With several hosts, one must not exit alone. So SIGTERM stays caught, as it
+    is under `jax.distributed`, and a signal is kept for the next manager.
     """
     _catchers.discard(self)
     if not _on_main_thread():
@@ -88,11 +90,12 @@ def note(number: int) -> None:
 
 
 def answered() -> None:
-  """Says that a save has dealt with the signals so far."""
+  """Forgets the signals so far, because a save has dealt with them."""
   _unanswered.clear()
 
 
 def _is_wanted(number: int) -> bool:
+  """Returns whether a signal still has to be caught by our handler."""
   return any(number in catcher.numbers for catcher in list(_catchers)) or (
     number == signal.SIGTERM
     and _previous.get(number) == signal.SIG_DFL
@@ -101,6 +104,7 @@ def _is_wanted(number: int) -> bool:
 
 
 def _handle(number: int, _: object) -> None:
+  """Records a signal, or passes it to the old handler if no manager is open."""
   if not _is_wanted(number):  # Its manager was dropped, or closed by a thread.
     signal.signal(number, _previous.pop(number))
     signal.raise_signal(number)
@@ -128,14 +132,17 @@ _forking = threading.local()
 
 
 def _before_fork() -> None:
+  """Blocks the signals that we catch, for the duration of a fork."""
   _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous))
 
 
 def _after_fork() -> None:
+  """Unblocks the signals that were blocked for a fork."""
   signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 def _in_child() -> None:
+  """Restores the original signal handlers in a forked child."""
   while _previous:
     signal.signal(*_previous.popitem())
   _catchers.clear()

@@ -17,7 +17,7 @@ class LiveArray:
   """The shards that this host has of an array which training still uses.
 
   Attributes:
-    shards: How it is spread over the hosts; `None` if each has all of it.
+    shards: How it is sharded over the hosts; `None` if each has all of it.
     is_global: Whether JAX holds it as one array across the hosts. Of any other,
       each host has a copy of its own, and those may differ.
     nbytes: The size of a copy of this host's shards.
@@ -47,11 +47,15 @@ class LiveArray:
     self.nbytes = sum(part.nbytes for part in self._parts.values())
 
   def _cell(self, region: _regions.Region) -> tuple[int, ...]:
+    """Returns the grid position of the shard that contains `region`."""
     return tuple([s.start // max(n, 1) for s, n in zip(region, self._shape)])
 
   @property
   def is_shared(self) -> bool:
-    """Whether it lies on accelerators, and other hosts write part of it."""
+    """Whether it is on accelerators and replicated across hosts.
+
+    Each host then writes only a part of its shards, and need not copy the rest.
+    """
     replicated = self.shards is None or self.shards.holders.shape[-1] > 1
     return (
       self.is_global
@@ -66,7 +70,7 @@ class LiveArray:
         part.copy_to_host_async()
 
   def finish_copy(self) -> None:
-    """Makes all of this host's shards independent of the live array."""
+    """Copies this host's shards to host memory, so the array can be donated."""
     for cell, part in self._parts.items():
       # On CPU this is a view, and XLA never reuses a buffer that has one. A
       # view of pinned memory would make it refuse the next donation.
@@ -78,7 +82,10 @@ class LiveArray:
     self._is_copy = True
 
   def read(self, region: _regions.Region) -> Callable[[], np.ndarray]:
-    """Starts to copy a region of one shard, and gives a way to wait for it."""
+    """Starts to copy a region of one shard to the host.
+
+    Returns a function that waits for the copy and returns it.
+    """
     cell = self._cell(region)
     shard = tuple([slice(i * n, i * n + n) for i, n in zip(cell, self._shape)])
     part, index = self._parts[cell], _regions.within(region, shard)
@@ -92,7 +99,11 @@ class LiveArray:
 def sliced_on_device(
   array: jax.Array, region: _regions.Region
 ) -> Callable[[], np.ndarray]:
-  """Transfers only a region, into memory that the array does not keep."""
+  """Slices a region out of an array on its device, and copies it to the host.
+
+  Returns a function that waits for the copy. Unlike `np.asarray(array)`, this
+  leaves no copy of the whole array cached on the host.
+  """
   sharding: Any = array.sharding
   mesh = getattr(sharding, 'mesh', None) or jax.sharding.Mesh(
     list(sharding.device_set), ('x',)
@@ -107,7 +118,7 @@ _slice = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
 
 def _on_host(part: Any) -> bool:
-  """Whether NumPy can look at the data without a transfer from a device."""
+  """Returns whether an array is in host memory, and so needs no transfer."""
   if not isinstance(part, jax.Array):
     return True
   device: Any = next(iter(part.sharding.device_set))
@@ -118,7 +129,10 @@ def _on_host(part: Any) -> bool:
 def _holders(
   sharding: jax.sharding.Sharding, grid: tuple[int, ...]
 ) -> np.ndarray:
-  """For each position in the grid of shards, the hosts that have that shard."""
+  """Returns the indices of the hosts that have each shard of an array.
+
+  The result has the shape `grid`, and one more axis for the replicas.
+  """
   hosts: dict[tuple[int, ...], set[int]] = {}
   indices: Any = sharding.devices_indices_map(grid)
   for device, index in indices.items():
@@ -130,6 +144,7 @@ def _holders(
 
 
 def _concrete(path: str, value: Any, leaf: _leaves.Leaf) -> Any:
+  """Returns a leaf's data as an array; raises if it is abstract or deleted."""
   if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
     raise _errors.CheckpointError(
       f'`{path}` is abstract and has no data. Save a real state, outside jit.'

@@ -17,7 +17,10 @@ def make(
   metadata: Mapping[str, Any] | None,
   metrics: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
-  """Those keys of a manifest, independent of the caller's objects."""
+  """Returns the manifest's step, optimizer, metadata and metrics, as JSON.
+
+  The values are copied, so the caller may change its own during the save.
+  """
   for name, value in (('metadata', metadata), ('metrics', metrics)):
     if not isinstance(value or {}, Mapping):
       raise _errors.CheckpointError(f'`{name}` must be a dict.')
@@ -30,7 +33,7 @@ def make(
 
 
 def _as_json(value: Any, path: str, depth: int = 0) -> Any:
-  """A deep copy in JSON's types."""
+  """Returns a deep copy of `value` in JSON types; raises for other types."""
   if isinstance(value, np.ndarray | np.generic | jax.Array):
     value = np.asarray(value).tolist()
   if value is None or isinstance(value, bool | int | float | str):
@@ -52,6 +55,7 @@ def _as_json(value: Any, path: str, depth: int = 0) -> Any:
 
 
 def _as_metric(name: str, value: Any) -> float | str:
+  """Returns a metric as a float, or as a string if it is NaN or infinite."""
   try:
     number = float(value)
   except (TypeError, ValueError):

@@ -45,12 +45,15 @@ class Judge:
   """
 
   def __init__(self, leaves: Mapping[str, _leaves.Leaf], healthy: bool | None):
-    """Starts from a verdict, and examines values only while that is True."""
+    """Takes the verdict so far. Values are examined only while it is True."""
     self.healthy = healthy
     self._paths = _trained(leaves) if healthy else set()
 
   def look_at(self, path: str, piece: np.ndarray) -> None:
-    """Examines a piece of a leaf. Several threads may call this at once."""
+    """Marks the step as unhealthy if a chunk of a parameter or slot has NaN.
+
+    Several threads may call this at once.
+    """
     if self.healthy and path in self._paths and _has_nan(piece):
       self.healthy = False
 
@@ -68,6 +71,7 @@ def _trained(leaves: Mapping[str, _leaves.Leaf]) -> set[str]:
 
 
 def _has_nan(x: np.ndarray) -> bool:
+  """Returns whether an array has a NaN, avoiding temporary arrays if it can."""
   if not x.size or not _is_inexact(x.dtype):
     return False
   if x.dtype.itemsize == 2 and x.dtype.isnative:

@@ -15,7 +15,11 @@ from trainstate.checkpoints._storage import _hosts
 def split(
   flat: _serialization.FlatTree, select: _patterns.Patterns | None
 ) -> tuple[dict[str, _leaves.Leaf], dict[str, Any]]:
-  """Returns the leaves that `select` matches, and the other weights' values."""
+  """Splits a tree into the leaves to save and the parameters left out.
+
+  Returns the descriptions of the leaves that `select` matches, and the values
+  of the other parameters, both by path.
+  """
   selected = _patterns.select(flat.entries, select)
   if select is None:
     return _live.leaves(flat, selected), {}

@@ -1,4 +1,4 @@
-"""Takes the values out of a live tree, so that training can go on."""
+"""Copies the values out of a live tree, so that training can go on."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 import contextlib
@@ -47,8 +47,8 @@ class Snapshot:
     iterator_files: The name and the content of each file that it lists.
     left_out: Returns the fingerprints of the parameters that are not saved. All
       processes have to call it.
-    healthy: Whether the step is healthy, should its values hold no NaN. With
-      `None` it gets no mark.
+    healthy: Whether the step is healthy, provided that its values hold no NaN.
+      With `None`, its health is not recorded.
     max_pending_bytes: How much fetched data may be waiting to be written.
   """
 
@@ -66,19 +66,20 @@ class Snapshot:
 
   @functools.cached_property
   def layout(self) -> layout_lib.Layout:
+    """Which files this process writes, and which chunks go into each."""
     return layout_lib.Layout(self.leaves, {})
 
   def fetch(self, name: str) -> list[np.ndarray]:
-    """The data of one of the layout's files. They are asked for in order."""
+    """Returns the arrays that go into one file. Files are fetched in order."""
     raise NotImplementedError
 
   def digests(self) -> dict[str, str]:
-    """A digest of each thing that has to be the same on every process."""
+    """Returns a hash of each thing that has to be the same on every process."""
     return {}
 
 
 class SourceSnapshot(Snapshot):
-  """Another checkpoint, read a little at a time as it is written."""
+  """A snapshot that reads another checkpoint piece by piece, to copy it."""
 
   def __init__(
     self,
@@ -107,8 +108,8 @@ class SourceSnapshot(Snapshot):
     self.iterator_files = iterator_files.read_all(source)
     self.left_out = source.left_out.copy
     self._source, self._finished = source, finished
-    # The layout takes time and memory for each chunk, so a false shape has to
-    # fail before that.
+    # Making the layout takes time and memory for each chunk. So first read the
+    # last element of each huge array, which fails if its shape is corrupt.
     for path, leaf in source.entries.items():
       if source.reads_parts and leaf.nbytes > 16 << 30:
         source.read(path, tuple(slice(n - 1, n) for n in leaf.data_shape))
@@ -124,7 +125,10 @@ class SourceSnapshot(Snapshot):
 
   @functools.cached_property
   def _data(self) -> _reading.Cursor:
-    """The layout has the chunks of an array one after another, in C order."""
+    """A cursor over the source's bytes, in the order in which they are written.
+
+    That works because the layout has each array's chunks in a row, in C order.
+    """
     pieces = [x for file in self.layout.files.values() for x in file.pieces]
     paths = dict.fromkeys(piece.path for piece in pieces)
     return _reading.Cursor(self._source.scan(paths))
@@ -141,7 +145,10 @@ class SourceSnapshot(Snapshot):
 
 
 class LiveSnapshot(Snapshot):
-  """A tree that may be donated or changed once its `lent` block has ended."""
+  """A snapshot of a tree that training is using.
+
+  The tree may be donated or changed once the `borrowing_tree` block has ended.
+  """
 
   @_trees.collector_paused()
   def __init__(
@@ -184,7 +191,7 @@ class LiveSnapshot(Snapshot):
     self._copies: dict[tuple[str, int], np.ndarray] = {}
     # The last file whose data is still in the live tree, if there is any.
     self._last_live: str | None = None
-    self._free, self._withdrawn = threading.Event(), False
+    self._free, self._interrupted = threading.Event(), False
     self.freed_at = 0.0
     if max_host_bytes is not None:
       self.max_pending_bytes = min(self.max_pending_bytes, max_host_bytes // 4)
@@ -216,6 +223,7 @@ class LiveSnapshot(Snapshot):
     )
 
   def _copy_all(self) -> None:
+    """Copies all data that this host writes from the devices to host memory."""
     shared = {
       path
       for path, array in self._arrays.items()
@@ -233,7 +241,11 @@ class LiveSnapshot(Snapshot):
       self._arrays = {p: x for p, x in self._arrays.items() if p not in shared}
 
   def _copy_the_end(self, limit: int) -> None:
-    """Copies the last files. The caller waits while the others are written."""
+    """Copies the data of the last files to the host, as far as `limit` allows.
+
+    The earlier files are written straight from the live tree, while the caller
+    of `save` waits.
+    """
     files = self.layout.files
     room = limit // 4
     if sum(file.nbytes for file in files.values()) <= limit:
@@ -249,6 +261,7 @@ class LiveSnapshot(Snapshot):
       self._arrays = {}
 
   def _copy(self, pieces: list[layout_lib.Piece]) -> None:
+    """Copies chunks of the live arrays to the host, in bounded batches."""
     started, size = {}, 0
     for i, (path, number, region) in enumerate(pieces, 1):
       started[path, number] = self._arrays[path].read(region)
@@ -260,7 +273,7 @@ class LiveSnapshot(Snapshot):
   def fetch(self, name: str) -> list[np.ndarray]:
     pieces = self.layout.files[name].pieces
     self._copy([x for x in pieces if x[:2] not in self._copies])
-    if self._withdrawn:
+    if self._interrupted:
       raise _errors.CheckpointError(
         'The save was interrupted before the state was copied. Save it again.'
       )
@@ -270,7 +283,7 @@ class LiveSnapshot(Snapshot):
     return [self._copies.pop(piece[:2]) for piece in pieces]
 
   @contextlib.contextmanager
-  def lent(self) -> Iterator[None]:
+  def borrowing_tree(self) -> Iterator[None]:
     """Waits, at the block's end, until the tree is no longer needed.
 
     If Ctrl-C cuts that short the save fails, since the tree may then change.
@@ -279,10 +292,10 @@ class LiveSnapshot(Snapshot):
       yield
       self._free.wait()
     finally:
-      self._withdrawn = not self._free.is_set()
+      self._interrupted = not self._free.is_set()
 
   def close(self) -> None:
-    """Drops the data, and ends the wait in `lent` if the save has failed."""
+    """Frees the copied data, and stops any wait for the tree to be released."""
     self._arrays, self._copies = {}, {}
     self._free.set()
 

@@ -30,7 +30,8 @@ from trainstate.checkpoints._storage import _hosts
 #: How long a network file system may take to show one host's files to another.
 VISIBLE_SECONDS = 20.0
 
-# Called on the first host. What it puts on the stack lasts to the save's end.
+# Makes the draft of a save, on the first host. It may put contexts, such as a
+# claim, on the stack, which is closed when the save ends.
 Prepare = Callable[[contextlib.ExitStack], step_folder.Draft]
 
 
@@ -84,6 +85,7 @@ def save(
 def log(
   folder: epath.Path, snapshot: _snapshot.Snapshot, began: float, blocked: float
 ) -> None:
+  """Logs a save's size and duration, and for how long it blocked the caller."""
   logging.info(
     'Saved %s: %s in %.2f s, of which the caller was blocked for %.2f s.',
     folder,
@@ -94,14 +96,18 @@ def log(
 
 
 def alone(folder: epath.Path, overwrite: bool) -> Prepare:
-  """Prepares to save into a folder that no manager has claimed."""
+  """Returns a `Prepare` function for a save that has no manager.
+
+  That function claims the folder, checks that it may be written, and deletes
+  what killed writers left there.
+  """
 
   def prepare(stack: contextlib.ExitStack) -> step_folder.Draft:
     check_destination(folder, overwrite)
     stack.callback(_storage.of(folder).delete_if_empty, folder)
     claim = stack.enter_context(_claim.Claim(folder))
     found = check_destination(folder, overwrite)
-    found.entries.pop(_claim.FILE, None)  # It is ours, and no reason to wait.
+    found.entries.pop(_claim.FILE, None)  # Our own claim need not stop a sweep.
     found.sweep(claim)
     try:
       superseded = (
@@ -215,6 +221,7 @@ def commit(
 def encode_manifest(
   snapshot: _snapshot.Snapshot, iterators: list[Any], data: str, seed: int
 ) -> bytes:
+  """Returns the bytes of the manifest that describes a snapshot."""
   places, given = (
     snapshot.layout.places,
     [x for x in iterators if x is not None],
@@ -253,7 +260,7 @@ def check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
   if not other:
     return
 
-  def name_it(reports: list[Any]) -> None:
+  def raise_difference(reports: list[Any]) -> None:
     differing = reports[0].items() ^ reports[other].items()
     name, _ = min(differing)
     raise _errors.CheckpointError(
@@ -262,10 +269,13 @@ def check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
       'same everywhere. An array that is on only one process cannot be saved.'
     )
 
-  group.run(lambda: own if group.index in (0, other) else None, name_it)
+  group.run(
+    lambda: own if group.index in (0, other) else None, raise_difference
+  )
 
 
 def _soon(condition: Callable[[], bool]) -> bool:
+  """Polls `condition` for `VISIBLE_SECONDS`, and returns whether it held."""
   deadline, pause = time.monotonic() + VISIBLE_SECONDS, 0.05
   while not condition():
     if time.monotonic() > deadline:

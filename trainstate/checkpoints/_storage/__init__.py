@@ -1,4 +1,4 @@
-"""Bytes on disks and in buckets, and agreement among hosts."""
+"""Reads and writes files on disks and in buckets, and coordinates hosts."""
 
 from collections.abc import Callable
 import functools
@@ -11,7 +11,7 @@ from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _bulk  # noqa: F401 - notes forks.
 from trainstate.checkpoints._storage import _local
 
-# The settings that decide where a bucket's clients go, and as whom.
+# The environment variables that choose a client's endpoint and credentials.
 _SETTINGS = ('AWS_', 'GOOGLE_', 'STORAGE_EMULATOR_HOST', 'TENSORSTORE_')
 
 #: Storages that take the place of the usual one below a path. Tests put failing
@@ -22,7 +22,7 @@ _LOCAL = _local.LocalStorage()
 
 
 def of(path: epath.PathLike) -> _base.Storage:
-  """The storage that holds a path."""
+  """Returns the `Storage` for a path: the local file system, or its bucket."""
   name = os.fspath(path)
   for root, storage in mounts.items():
     if f'{name}/'.startswith(f'{root}/'):
@@ -36,6 +36,11 @@ def of(path: epath.PathLike) -> _base.Storage:
 
 @functools.lru_cache(64)
 def _bucket(scheme: str, bucket: str, settings: object) -> _base.Storage:
+  """Makes the `Storage` for a bucket, which later calls then share.
+
+  `settings` is only a part of the cache's key, so that a change of endpoint or
+  credentials in the environment gives a new client.
+  """
   make: Callable[[str], _base.Storage]
   if scheme == 'gs':
     from trainstate.checkpoints._storage._gcs import GcsStorage as make

@@ -22,7 +22,7 @@ ABSENT: Final = ''
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Entry:
-  """What storage knows about a file or a folder.
+  """The size, version and other metadata of a file or a folder.
 
   Attributes:
     is_folder: Whether it is a folder, or a link to one.
@@ -64,7 +64,8 @@ class Lock(Protocol):
 
   identity: bytes
 
-  def release(self) -> None: ...
+  def release(self) -> None:
+    """Lets another writer take the lock."""
 
 
 class Storage(abc.ABC):
@@ -78,11 +79,11 @@ class Storage(abc.ABC):
 
   @abc.abstractmethod
   def stat(self, path: epath.Path) -> Entry | None:
-    """Describes a file or a folder; `None` if there is neither."""
+    """Returns the metadata of a file or a folder, or `None` if it is absent."""
 
   @abc.abstractmethod
   def list(self, folder: epath.Path) -> dict[str, Entry] | None:
-    """A folder's children by name; `None` if there is no such folder.
+    """Returns a folder's children by name, or `None` if it does not exist.
 
     In an object store a folder exists if an object's name starts with it.
     """
@@ -90,13 +91,13 @@ class Storage(abc.ABC):
   def refresh(self, folder: epath.Path) -> set[str]:
     """Returns the names that a folder holds now, bypassing any cache.
 
-    Until they next change, reads of those files are up to date too. Only a
-    writer may call it, because it may create a temporary file in the folder.
+    Until they next change, reads of those files are up to date too. It may
+    briefly create a temporary file in the folder, where that is allowed.
     """
     return set(self.list(folder) or ())
 
   def is_file(self, path: epath.Path) -> bool:
-    """Whether there is a file, which may be cheaper to ask than `stat`."""
+    """Returns whether a file exists, which may be cheaper than `stat`."""
     entry = self.stat(path)
     return entry is not None and not entry.is_folder
 
@@ -113,7 +114,7 @@ class Storage(abc.ABC):
 
   @abc.abstractmethod
   def read(self, file: epath.Path) -> bytes | None:
-    """All of a small file; `None` if there is no such file."""
+    """Returns the whole content of a small file, or `None` if it is absent."""
 
   @abc.abstractmethod
   def write(
@@ -144,13 +145,13 @@ class Storage(abc.ABC):
 
   @abc.abstractmethod
   def delete_folder(self, folder: epath.Path) -> None:
-    """Deletes a folder, if there is one, with all in it. It follows no link."""
+    """Deletes a folder and its content, if it exists, following no links."""
 
   @abc.abstractmethod
   def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
-    """The spec of a TensorStore `KvStore` over a folder, for reading zarr."""
+    """Returns the spec of a TensorStore `KvStore` that reads this folder."""
 
-  # An object store works without any of the following.
+  # The defaults below suit an object store, which has no folders or links.
 
   def make_folder(self, folder: epath.Path) -> None:  # noqa: B027
     """Makes a folder and its parents, durably, unless they exist."""
@@ -159,14 +160,17 @@ class Storage(abc.ABC):
     """Keeps `make_folder` from writing placeholders at or above `folder`."""
 
   def delete_if_empty(self, folder: epath.Path) -> None:  # noqa: B027
-    """Deletes a folder that holds nothing."""
+    """Deletes a folder if it is empty, and ignores any failure."""
 
   def resolve(self, path: epath.Path) -> epath.Path:
-    """The path with every symbolic link in it followed."""
+    """Returns the path with all of its symbolic links resolved."""
     return path
 
   def lock(self, folder: epath.Path) -> Lock | None:
-    """Takes a lock that dies with this process; `None` if there are no locks.
+    """Locks a folder against other writers, at most until this process ends.
+
+    Returns:
+      The lock, or `None` if this storage has no locks.
 
     Raises:
       BlockingIOError: Another writer holds it.

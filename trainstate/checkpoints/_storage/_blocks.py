@@ -11,7 +11,9 @@ from trainstate.checkpoints._storage import _base
 def split(
   parts: Iterable[_base.Data], size: int, copy: bool = False
 ) -> Iterator[list[np.ndarray]]:
-  """Yields groups of slices of `parts`. All but the last have `size` bytes.
+  """Regroups byte buffers into lists of slices that total `size` bytes each.
+
+  The last list may be smaller.
 
   Args:
     parts: The content.
@@ -29,7 +31,7 @@ def split(
     if len(rest):
       group.append(rest.copy() if copy else rest)
       room -= len(rest)
-    del part, rest  # It may be large, and so may the next.
+    del part, rest  # Frees a large part before the next one is produced.
   if group:
     yield group
 
@@ -58,9 +60,11 @@ class Content:
 
   @property
   def ended(self) -> bool:
+    """Whether all blocks have been taken."""
     return not self._next
 
   def take(self) -> bytes:
+    """Returns the next block, and adds it to `size` and `hash`."""
     block, self._next = self._next, next(self._blocks, b'')
     self.size += len(block)
     self.hash.update(block)

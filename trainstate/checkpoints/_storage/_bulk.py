@@ -23,6 +23,7 @@ _forked = False
 
 
 def _note_fork() -> None:
+  """Records that this is a forked child, where TensorStore must not be used."""
   global _forked
   _forked = True
 
@@ -31,7 +32,11 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def context(driver: str, concurrency: int) -> dict[str, Any]:
-  """A spec's `context`. By default TensorStore retries for many minutes."""
+  """Returns the `context` of a TensorStore spec, with limits on requests.
+
+  It sets how many run at once and how often each is retried. By default
+  TensorStore would retry for many minutes.
+  """
   return {
     f'{driver}_request_concurrency': {'limit': concurrency},
     f'{driver}_request_retries': {
@@ -43,7 +48,10 @@ def context(driver: str, concurrency: int) -> dict[str, Any]:
 
 
 class Bulk:
-  """Reads and writes that either succeed, or leave the work to the caller."""
+  """Tries large reads and writes through TensorStore, for one bucket.
+
+  If one does not succeed, the caller repeats it with the Python client.
+  """
 
   def __init__(self, spec: Callable[[], dict[str, Any]]):
     self._spec = spec
@@ -52,23 +60,35 @@ class Bulk:
     self._starting = threading.Lock()
 
   def pause(self) -> None:
-    """Records that the caller has completed a transfer that we did not."""
+    """Stops using TensorStore for `PAUSE_SECONDS`.
+
+    It is called when the Python client has completed a transfer at which
+    TensorStore failed, which shows that the fault is TensorStore's.
+    """
     if (now := time.monotonic()) >= self._paused_until:
       self._paused_until = now + PAUSE_SECONDS
 
   def read(self, key: str, start: int, stop: int) -> bytes | None:
-    """A range of an object, or `None`."""
+    """Returns a byte range of an object, or `None` if that did not work."""
     span = slice(start, stop)
     result = self._run(lambda s: s.read(key, byte_range=span), stop - start)
     return result.value if result and result.state == 'value' else None
 
   def write(self, key: str, content: Callable[[], bytes], size: int) -> bool:
-    """Writes an object. Its `content` is let go once TensorStore has a copy."""
+    """Writes an object, and returns whether that worked.
+
+    `content` is a function, so that its result can be freed as soon as
+    TensorStore has made its own copy.
+    """
     stamp = self._run(lambda s: s.write(key, content()), size)
     # After a reply of 304 or 412 it reports success, but has no generation.
     return stamp is not None and bool(stamp.generation)
 
   def _run(self, start: Callable[[ts.KvStore], ts.Future], size: int) -> Any:
+    """Runs one TensorStore transfer, and returns its result or else `None`.
+
+    The timeout grows with `size`, the number of bytes that are transferred.
+    """
     if _forked or time.monotonic() < self._paused_until:
       return None
     try:

@@ -18,7 +18,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Claim:
-  """A token in a file, and also a lock where the storage has locks.
+  """A writer's hold on a folder: a random token in a file, and any lock.
 
   The lock refuses a second writer, but perhaps only one on the same machine.
   Otherwise the newest writer wins: it replaces the token, and the older one's
@@ -35,7 +35,7 @@ class Claim:
     self._storage.make_folder(folder)
     try:
       self._lock = self._storage.lock(folder)
-      self._leave_token()
+      self._write_token()
     except BlockingIOError:
       raise _errors.CheckpointError(
         f'Another writer holds the lock on {folder}. Stop that job or close '
@@ -45,13 +45,15 @@ class Claim:
       self._unlock()
       raise
 
-  def _leave_token(self) -> None:
+  def _write_token(self) -> None:
+    """Writes a new token to `.writer`, which stops any earlier writer."""
     token = secrets.token_hex(16).encode()
     try:
       self._storage.write(self._folder / FILE, [token])
       self._token = token
     except OSError as error:
-      # The lock has to do on a full disk, or `rewind` could not free it.
+      # On a full disk the lock alone must suffice, so that `rewind` can still
+      # free some space.
       if self._lock is None or error.errno not in _NO_ROOM:
         raise
       self._storage.delete(self._folder / FILE)
@@ -68,7 +70,9 @@ class Claim:
 
   @property
   def signature(self) -> bytes:
-    """What this writer puts into its marks; empty if its reads are never stale.
+    """The bytes that identify this writer in its `.unfinished` marker files.
+
+    It is empty if this writer's reads are never stale.
 
     Any other writer with the same non-empty signature held the same lock, so it
     has stopped, and this machine's cache knows all that it did.
@@ -78,7 +82,7 @@ class Claim:
     return self._lock.identity if self._lock else self._token or b''
 
   def sign(self, file: epath.Path) -> None:
-    """Writes a mark that holds the signature."""
+    """Writes a marker file that contains this writer's `signature`."""
     try:
       self._storage.write(file, [self.signature])
     except OSError as error:
@@ -100,6 +104,7 @@ class Claim:
       )
 
   def release(self) -> None:
+    """Deletes the token if it is still ours, and releases the lock."""
     if os.getpid() != self._process:  # A forked child leaves it to its parent.
       return
     try:

@@ -35,10 +35,12 @@ class Connection(abc.ABC, Generic[_Client]):
     """Returns a new client, and whether it has credentials."""
 
   @abc.abstractmethod
-  def _pages(self, prefix: str, deep: bool, limit: int) -> Iterator[Any]: ...
+  def _pages(self, prefix: str, deep: bool, limit: int) -> Iterator[Any]:
+    """Yields the non-empty pages of the listing of a key prefix."""
 
   @property
   def _client(self) -> _Client:
+    """The service's client, which is made at its first use."""
     with self._connecting:
       if (client := self._connection) is None:
         client, signed = self._connect()
@@ -46,6 +48,7 @@ class Connection(abc.ABC, Generic[_Client]):
       return client
 
   def _disconnect(self) -> None:
+    """Drops the client and makes new locks, as a forked child has to."""
     self._connecting = threading.Lock()
     self._connection = None
 
@@ -57,8 +60,12 @@ class Connection(abc.ABC, Generic[_Client]):
     return self._client is not None and not self._anonymous
 
   @contextlib.contextmanager
-  def _about(self, path: epath.Path) -> Iterator[str]:
-    """Yields a path's key, and turns a `Failure` into an `OSError`."""
+  def _key_of(self, path: epath.Path) -> Iterator[str]:
+    """Yields a path's object key, and explains requests that fail inside.
+
+    A `Failure` in the `with` block becomes an `OSError` that names the path and
+    says what to check.
+    """
     root = f'{self.scheme}://{self.bucket}'
     try:
       yield os.fspath(path).removeprefix(root).lstrip('/')
@@ -72,7 +79,7 @@ class Connection(abc.ABC, Generic[_Client]):
         ) from failure
       advice = (
         'Check the network and the endpoint, or try again later.'
-        if failure.passing
+        if failure.is_transient
         else 'Check the path, the endpoint and the credentials.'
       )
       raise OSError(
@@ -96,7 +103,7 @@ class Connection(abc.ABC, Generic[_Client]):
           # A token may have been revoked. And if the credential service fails
           # at first, its library concludes that there are no credentials.
           unknown = failure.status in ((401, 403) if anonymous else (401,))
-          if not unknown or not may_reconnect or failure.passing:
+          if not unknown or not may_reconnect or failure.is_transient:
             raise
           may_reconnect = False
           if not self._reconnect(client):
@@ -107,7 +114,10 @@ class Connection(abc.ABC, Generic[_Client]):
     return result
 
   def _found(self, key: str, request: Callable[[], _T]) -> _T | None:
-    """Returns a request's result; `None` if the bucket exists without `key`."""
+    """Makes a request with retries, and returns `None` if `key` is absent.
+
+    A missing bucket gives a 404 too, but is raised as an error.
+    """
     try:
       return self._retry(request)
     except _requests.Failure as failure:
@@ -118,7 +128,10 @@ class Connection(abc.ABC, Generic[_Client]):
     return None
 
   def _fetch(self, key: str, request: Callable[[], _T]) -> _T | None:
-    """Like `_found`, for a request that only reads."""
+    """Makes a read request with retries, and returns `None` if `key` is absent.
+
+    Unlike `_found`, it takes a 403 for absence if a listing confirms that.
+    """
     try:
       return self._found(key, request)
     except _requests.Failure as failure:
@@ -146,12 +159,14 @@ class Connection(abc.ABC, Generic[_Client]):
     next(self._pages(f'{key}/', deep=True, limit=1), None)
 
   def _patience(self) -> float:
+    """Returns for how many seconds a failing request is retried."""
     if self._has_answered:
       return _requests.PATIENCE_SECONDS
     return _requests.FIRST_PATIENCE_SECONDS
 
 
 def _disconnect_all() -> None:
+  """Drops the client of every bucket, so that each connects anew."""
   for connection in _ALL:
     connection._disconnect()
 

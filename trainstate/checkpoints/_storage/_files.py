@@ -1,4 +1,4 @@
-"""What readers need on top of a `Storage`: paths, JSON, spans and links."""
+"""Helpers on top of `Storage` for paths, JSON, byte ranges and links."""
 
 from collections.abc import Sequence
 import os
@@ -21,7 +21,7 @@ def is_local(path: epath.PathLike) -> bool:
 
 
 def absolute(path: epath.PathLike) -> epath.Path:
-  """A user's path, in the one form that the rest of the code gets."""
+  """Checks a user's path, and returns it as an absolute path or a URL."""
   if not isinstance(path, str | os.PathLike) or not os.fspath(path):
     raise _errors.CheckpointError(f'Expected a path, got {path!r:.80}.')
   name = os.fspath(path)
@@ -50,18 +50,22 @@ def is_file(path: epath.Path) -> bool:
 
 
 def children(folder: epath.Path) -> dict[str, _base.Entry]:
-  """What a folder holds, which is nothing if there is no such folder."""
+  """Returns a folder's entries by name; none if the folder does not exist."""
   return _storage.of(folder).list(folder) or {}
 
 
 def missing(file: epath.Path) -> _errors.DamagedError:
+  """Returns the error for a file that a checkpoint needs and lacks."""
   return _errors.DamagedError(
     f'{file} is missing. Use another step, or copy the checkpoint again.'
   )
 
 
 def read_json(file: epath.Path, entry: _base.Entry | None = None) -> Any:
-  """Parses a file that has to exist, and whose `entry` may be known already."""
+  """Reads and parses a JSON file, and raises if it is missing or too large.
+
+  Pass the file's `entry` if it is known, which saves a request.
+  """
   entry = entry or stat(file)
   if entry is not None and entry.size > MAX_JSON_BYTES:
     raise _errors.CheckpointError(
@@ -106,7 +110,7 @@ def read_spans(
 
 
 def check_name(name: Any, index: epath.Path) -> str:
-  """A relative path that `index` stores, if it stays inside its folder."""
+  """Returns a file name from an index, and raises if it leaves the folder."""
   parts = name.rstrip('/').split('/') if isinstance(name, str) else ['']
   if {'', '.', '..'} & set(parts) or '\0' in name:
     raise _errors.CheckpointError(
@@ -135,7 +139,7 @@ def check_link(path: epath.Path, folder: epath.Path) -> None:
 
 
 def check_links(tree: epath.Path, folder: epath.Path) -> None:
-  """`check_link` for `tree` and for everything below it."""
+  """Raises if `tree`, or anything below it, links to outside of `folder`."""
   if not is_local(tree):
     return
   check_link(tree, folder)

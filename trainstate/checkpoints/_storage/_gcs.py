@@ -59,6 +59,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     self._placeholders: dict[str, float] = {}  # When each was last written.
 
   def _connect(self) -> tuple[requests.Session, bool]:
+    """Returns a new HTTP session, and whether it has Google credentials."""
     session, signed = requests.Session(), False
     if not self._emulator:
       try:
@@ -116,7 +117,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
 
     By default, gcsfuse shows only the folders that have such a placeholder.
     """
-    with self._about(folder) as key:
+    with self._key_of(folder) as key:
       keys, now = _placeholder_keys(key), time.monotonic()
       with self._connecting:
         recent = {
@@ -129,31 +130,36 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
       _threads.map(self._write_placeholder, keys, self.concurrency)
 
   def assume_folder(self, folder: epath.Path) -> None:
-    with self._about(folder) as key, self._connecting:
+    with self._key_of(folder) as key, self._connecting:
       self._placeholders |= dict.fromkeys(_placeholder_keys(key), math.inf)
 
   def _write_placeholder(self, key: str) -> None:
+    """Creates the empty object that makes a folder visible to gcsfuse."""
     try:
       self._retry(lambda: self._put(key, b'', _base.ABSENT))
     except _requests.Failure as failure:
       if failure.status != 412:  # It exists already.
         self._forget_placeholder(key)
       # A refusal is no error, since a parent may be outside of our rights.
-      if failure.passing:
+      if failure.is_transient:
         raise
 
   def _forget_placeholder(self, key: str) -> None:
+    """Makes the next `make_folder` write this placeholder object again."""
     with self._connecting:
       self._placeholders.pop(key, None)
 
   def delete_if_empty(self, folder: epath.Path) -> None:
-    with contextlib.suppress(OSError), self._about(folder) as key:
+    with contextlib.suppress(OSError), self._key_of(folder) as key:
       keys = (x for page in self._pages(f'{key}/', True, 2) for x in page)
       if list(itertools.islice(keys, 2)) == [f'{key}/']:
         self._delete_all([f'{key}/'])
 
   def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
-    """Checks afterwards what arrived, since TensorStore sends no checksum."""
+    """Writes an object through TensorStore; returns whether it is intact.
+
+    TensorStore sends no checksum, so the stored CRC32C is compared afterwards.
+    """
     sent = ''
 
     def content() -> bytes:
@@ -172,6 +178,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
     return found is not None and found.get('crc32c', sent) == sent
 
   def _object(self, key: str) -> str:
+    """Returns the URL of an object, relative to the endpoint."""
     return f'{self._objects}/{_quote(key)}'
 
   def _head(self, key: str) -> _base.Entry:
@@ -219,6 +226,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
   def _insert(
     self, kind: str, key: str, version: str | None, **options: Any
   ) -> requests.Response:
+    """Uploads an object in one request, or begins a resumable upload."""
     query = {'uploadType': kind, 'name': key, **_condition(version)}
     url = f'upload/{self._objects}'
     return self.request('POST', url, params=query, **options)
@@ -234,7 +242,7 @@ class GcsStorage(_objects.BucketStorage[requests.Session]):
         return _gcs_uploads.MultipartUpload(self.request, url)
       except _requests.Failure as failure:
         # Emulators lack that API, and an older role may lack the right to it.
-        if failure.passing:
+        if failure.is_transient:
           raise
     metadata = _gcs_uploads.metadata(key)
     reply = self._insert('resumable', key, version, json=metadata)
@@ -265,12 +273,13 @@ class _Signer(requests.auth.AuthBase):
       causes = error, error.__cause__
       outage = any(isinstance(x, errors.TransportError) for x in causes)
       raise _requests.CredentialsFailure(
-        str(error), passing=outage or error.retryable
+        str(error), is_transient=outage or error.retryable
       ) from error
     return request
 
 
 def _url(variable: str) -> str:
+  """Returns the endpoint in an environment variable as a URL; '' if unset."""
   url = os.environ.get(variable, '').rstrip('/')
   return url if '://' in url or not url else f'http://{url}'
 
@@ -286,10 +295,12 @@ def _quote(name: str) -> str:
 
 
 def _condition(version: str | None) -> dict[str, str]:
+  """Returns the query that makes a request depend on an object's version."""
   return {} if version is None else {'ifGenerationMatch': version or '0'}
 
 
 def _entry(item: dict[str, str]) -> _base.Entry:
+  """Converts an object's metadata from the JSON API into an `Entry`."""
   return _base.Entry(
     is_folder=False,
     size=int(item.get('size', 0)),  # Google's emulator leaves out a zero.
@@ -299,6 +310,7 @@ def _entry(item: dict[str, str]) -> _base.Entry:
 
 
 def _failure(response: requests.Response) -> _requests.Failure:
+  """Converts an HTTP error response into a `Failure` with its message."""
   try:
     text = str(response.json()['error']['message'])
   except (ValueError, LookupError, TypeError):  # Downloads fail in plain text.

@@ -19,6 +19,7 @@ _CACHING = 'no-store'
 
 
 def metadata(key: str) -> dict[str, str]:
+  """Returns the metadata with which an object is uploaded."""
   return {'name': key, 'contentType': _TYPE, 'cacheControl': _CACHING}
 
 
@@ -43,7 +44,7 @@ class SingleRequest:
 
 
 class MultipartUpload(_objects.Upload):
-  """Sends blocks at once. Only the XML API can, and it works as S3's does."""
+  """Uploads an object's blocks in parallel, through the S3-like XML API."""
 
   def __init__(self, request: _Request, url: str):
     self._request = request
@@ -77,15 +78,18 @@ class MultipartUpload(_objects.Upload):
 
 
 class ResumableUpload(_objects.Upload):
-  """Blocks go in order. The service skips bytes that it has already."""
+  """Uploads an object's blocks in order, through the JSON API.
+
+  It is slower than a multipart upload, but can depend on the object's version.
+  """
 
   in_order = True
 
   def __init__(self, request: _Request, url: str):
     self._request, self._url = request, url
-    self._start = 0  # Of the current block.
-    self._stored = 0
-    self._checksum = ''  # Of the blocks before the current one.
+    self._start = 0  # The offset of the current block.
+    self._stored = 0  # How many bytes the service has confirmed.
+    self._checksum = ''  # The CRC32C of the blocks before the current one.
 
   def send(self, number: int, block: bytes) -> None:
     end = self._start + len(block)
@@ -101,7 +105,10 @@ class ResumableUpload(_objects.Upload):
     self._request('DELETE', self._url)
 
   def _put(self, block: bytes, total: str) -> bool:
-    """Sends what the service lacks of a block; true if the object is done."""
+    """Sends the rest of a block, and returns whether the object is complete.
+
+    `total` is the size of the object with its last block, and '*' before that.
+    """
     rest = block[self._stored - self._start :]
     span = f'{self._stored}-{self._stored + len(rest) - 1}' if rest else '*'
     headers = {'Content-Range': f'bytes {span}/{total}'}

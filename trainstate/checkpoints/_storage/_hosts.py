@@ -20,17 +20,19 @@ from trainstate.checkpoints._core import _errors
 T = TypeVar('T')
 Message = dict[str, Any]
 
-# Only a slow peer is waited for this long: a dead one ends the whole job.
+# This limits the wait for a slow process. A dead one ends the whole job sooner.
 _TIMEOUT_SECONDS = 6 * 3600
 # Python sees Ctrl-C only between two calls to the client.
 _POLL_MS = 1000
-# A reader may go on to another step after these. The first has precedence.
+# After these errors a reader may try another step. If hosts report both, the
+# first one is raised.
 _RECOVERABLE = ('ChangedError', 'DamagedError')
 _operations = itertools.count()
 _client_is_inherited = False
 
 
 def _note_fork() -> None:
+  """Records that this forked child cannot use `jax.distributed`'s client."""
   global _client_is_inherited
   _client_is_inherited = distributed.global_state.client is not None
 
@@ -45,7 +47,7 @@ def of_sharding(sharding: jax.sharding.Sharding) -> set[int]:
 
 
 def client() -> Any:
-  """The key-value store that all processes share."""
+  """Returns the client of the key-value store of `jax.distributed`."""
   if _client_is_inherited:  # Its threads are gone, so each call would hang.
     raise _errors.CheckpointError(
       'A forked process cannot take part in an operation of all hosts. Make '
@@ -60,9 +62,9 @@ def client() -> Any:
 
 
 class Group:
-  """One operation on all processes, which each must begin in the same order.
+  """An operation that all processes carry out together, in the same order.
 
-  It goes in rounds: all report to the first process, which answers. Use it in a
+  In each round, all report to the first process, which answers. Use it in a
   `with` block, so that an exception between two rounds reaches the others too.
 
   Attributes:
@@ -83,17 +85,27 @@ class Group:
       self._client = client()
 
   def lead(self, work: Callable[[], T]) -> T:
-    """Runs `work` on the first process, and gives all its result, as JSON."""
+    """Runs `work` on the first process only, and returns its result on all.
+
+    The result has to be JSON.
+    """
     return self.run(lambda: None, lambda _: work())
 
   def each(self, work: Callable[[], T]) -> T:
-    """Runs `work` everywhere, and gives each process its own result."""
+    """Runs `work` on every process, and raises on all if it fails on any.
+
+    Each process gets its own result.
+    """
     results = []
     self.run(lambda: results.append(work()), lambda _: None)
     return results[0]
 
   def first_other(self, work: Callable[[], object]) -> int:
-    """The first process whose result is not that of process 0; 0 if none."""
+    """Runs `work` on every process, to find one that disagrees with the first.
+
+    Returns the lowest index of a process with another result than process 0, or
+    0 if all results are equal.
+    """
     return self.run(
       work,
       lambda results: next(
@@ -131,6 +143,11 @@ class Group:
   def _exchange(
     self, doing: str, work: Callable[[], Any], finish: Callable[[list[Any]], T]
   ) -> T:
+    """Runs one round: all processes report, and the first sends the outcome.
+
+    Each process posts the result of `work` or its error. The first passes the
+    results to `finish`. All return what that returns, or raise the same error.
+    """
     if self._ended:
       raise _errors.CheckpointError(self._ended['error'])
     key = f'{self._name}/{self._round}'
@@ -165,6 +182,10 @@ class Group:
   def _attempt(
     self, work: Callable[[], Any]
   ) -> tuple[Message, Exception | None]:
+    """Calls `work`, and returns a message with its result or with its error.
+
+    The exception itself is returned too, or `None` if there was none.
+    """
     try:
       return {'result': work()}, None
     except Exception as error:
@@ -177,6 +198,7 @@ class Group:
       return report, error
 
   def _describe(self, error: BaseException) -> str:
+    """Returns an error's text, beginning with the process where it happened."""
     text = _errors.reason(error)
     return (
       text
@@ -185,7 +207,10 @@ class Group:
     )
 
   def abandon(self, error: BaseException) -> None:
-    """Leaves word for the others in the first round that lacks ours."""
+    """Tells the other processes that this one has failed, so that none waits.
+
+    The error is posted in the first round that has no message from us yet.
+    """
     if self.size == 1:
       return
     self._ended = {
@@ -195,13 +220,15 @@ class Group:
     }
     mine = 'verdict' if self.index == 0 else f'from/{self.index}'
     for number in (self._round, self._round + 1):
-      with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is taken.
+      with contextlib.suppress(jax.errors.JaxRuntimeError):  # Already posted.
         self._post(f'{self._name}/{number}/{mine}', self._ended)
 
   def _post(self, key: str, message: Message) -> None:
+    """Stores a message under a key, for the other processes to read."""
     self._client.key_value_set(key, json.dumps(message))
 
   def _wait(self, key: str) -> Message:
+    """Waits for another process's message under `key`, and returns it."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
       try:
@@ -212,7 +239,7 @@ class Group:
 
 
 def _failure(reports: list[Message]) -> Message | None:
-  """The one error that all processes raise for a round, if there is any."""
+  """Picks the error that all processes raise from their reports, or `None`."""
   for report in reports:
     if report.get('final'):
       return report
@@ -231,6 +258,6 @@ def _failure(reports: list[Message]) -> Message | None:
     return errors[0] if errors else None
   for report in errors:
     if report['kind'] not in _RECOVERABLE:
-      # That some find nothing, where others do, is no reason to start afresh.
+      # If only some hosts find no checkpoint, the run must not start afresh.
       return {**report, 'kind': 'CheckpointError'}
   return min(errors, key=lambda report: _RECOVERABLE.index(report['kind']))

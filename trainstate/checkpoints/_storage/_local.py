@@ -26,7 +26,7 @@ _DEAD_END = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 
 
 class LocalStorage(_base.Storage):
-  """Files that are synced before they get their names."""
+  """A file system. Each file is written and synced, and only then renamed."""
 
   may_be_stale = True
 
@@ -71,7 +71,8 @@ class LocalStorage(_base.Storage):
     names = os.listdir(folder)
     if names or _locks.file_system(folder) != 'fuse.gcsfuse':
       return names
-    return self.refresh(folder)  # An empty listing has no page to drop.
+    # The kernel caches an empty listing without a page that could be dropped.
+    return self.refresh(folder)
 
   def refresh(self, folder: epath.PathLike) -> set[str]:
     # The kernel drops its cached listing of a folder that it has changed, and a
@@ -127,7 +128,10 @@ class LocalStorage(_base.Storage):
   def _publish(
     self, partial: str, file: epath.Path, version: str | None
   ) -> bool:
-    """Gives a complete temporary file its name, if `file` has `version`."""
+    """Gives a finished temporary file its final name; returns whether it did.
+
+    With a `version`, it does so only if `file` has that version now.
+    """
     if version == _base.ABSENT:
       try:
         os.link(partial, file)  # Unlike a rename, it replaces nothing.
@@ -196,7 +200,7 @@ class LocalStorage(_base.Storage):
 
   def delete_folder(self, folder: epath.Path) -> None:
     while (entry := self.stat(folder)) is not None:
-      with contextlib.suppress(FileNotFoundError):  # Another writer helps.
+      with contextlib.suppress(FileNotFoundError):  # Another writer was faster.
         os.unlink(folder) if entry.is_link else shutil.rmtree(folder)
 
   def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
@@ -210,8 +214,8 @@ class LocalStorage(_base.Storage):
         os.mkdir(folder)
     elif not entry.is_folder:
       raise NotADirectoryError(errno.ENOTDIR, 'Not a folder', os.fspath(folder))
-    # Whoever made it may have died before this, so one that exists is synced
-    # too. A parent that cannot be opened was not written by us.
+    # An existing folder's name is synced too, as its maker may have died before
+    # doing so. If we cannot open its parent, no writer of ours has made it.
     with contextlib.suppress(*([PermissionError] if entry else [])):
       _sync_folder(os.path.dirname(folder))
 
@@ -222,7 +226,7 @@ class LocalStorage(_base.Storage):
   def resolve(self, path: epath.Path) -> epath.Path:
     try:
       return epath.Path(os.path.realpath(path, strict=True))
-    except _NOT_THERE:  # The lax form would also hide a failure of the disk.
+    except _NOT_THERE:  # `strict=False` alone would hide a failing disk.
       return epath.Path(os.path.realpath(path))
 
   def lock(self, folder: epath.Path) -> _base.Lock | None:
@@ -230,13 +234,13 @@ class LocalStorage(_base.Storage):
 
 
 def _partial_prefix(file: epath.Path) -> str:
-  """Returns how the names of all temporary files for `file` begin."""
+  """Returns the prefix of the names of all temporary files for `file`."""
   return f'.{zlib.crc32(os.fsencode(os.path.basename(file))) >> 8:06x}'
 
 
 @contextlib.contextmanager
 def _opened(file: epath.Path) -> Iterator[Any]:
-  """An unbuffered stream, or `None` if there is no such file."""
+  """Opens a regular file for unbuffered reads, or yields `None` if absent."""
   try:
     # A named pipe would otherwise block for ever.
     descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
@@ -253,6 +257,7 @@ def _opened(file: epath.Path) -> Iterator[Any]:
 
 
 def _sync_folder(folder: str) -> None:
+  """Flushes a folder's entries to the disk, if the file system supports it."""
   descriptor = os.open(folder, os.O_RDONLY)
   try:
     os.fsync(descriptor)

@@ -13,7 +13,7 @@ import socket
 import weakref
 
 #: What a file system answers to a call that it does not implement. 524 is the
-#: kernel's own ENOTSUPP, which Cray's DVS lets out.
+#: kernel's internal ENOTSUPP, which Cray's DVS passes on to programs.
 UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
 _LOCAL_TYPES = frozenset(
@@ -77,7 +77,11 @@ class FileLock:
     _LOCKS.add(self)
 
   def acquire(self) -> bool:
-    """Returns false if the last holder deleted the file after we opened it."""
+    """Opens and locks the file, and returns whether it still has its name.
+
+    The last holder may have deleted it after we opened it. The caller then has
+    to try again.
+    """
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     self._descriptors.append(descriptor := os.open(self._path, flags, 0o666))
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,7 +97,10 @@ class FileLock:
       return False
 
   def excludes_others(self) -> bool:
-    """Tries to take the lock a second time, which some file systems allow."""
+    """Returns whether a second `flock` on the file is refused, as it should be.
+
+    Some file systems grant every lock.
+    """
     try:
       with open(self._path, 'r+b') as file:
         fcntl.flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,9 +109,11 @@ class FileLock:
     return False
 
   def close(self) -> None:
+    """Gives up the lock, and leaves its file in place."""
     _close(self._descriptors)
 
   def release(self) -> None:
+    """Deletes the lock's file, and gives up the lock."""
     try:
       if self._descriptors:
         with contextlib.suppress(OSError):
@@ -114,6 +123,7 @@ class FileLock:
 
 
 def _close(descriptors: list[int]) -> None:
+  """Closes the file descriptors, and removes them from the list."""
   while descriptors:
     # gcsfuse reports here that another machine has replaced the empty file.
     with contextlib.suppress(OSError):
@@ -121,6 +131,7 @@ def _close(descriptors: list[int]) -> None:
 
 
 def _forget_locks() -> None:
+  """Closes the lock files that a forked child has inherited from its parent."""
   for lock in _LOCKS:
     lock.close()
 

@@ -1,4 +1,4 @@
-"""`Storage` on an object store, in terms of a few single requests."""
+"""Implements `Storage` for object stores, on top of a few basic requests."""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,7 +45,7 @@ Page = tuple[dict[str, _base.Entry], str | None]
 
 
 class Upload(abc.ABC):
-  """An object that is sent in blocks. Each method is one repeatable step."""
+  """The upload of one object in blocks. Each method is safe to retry."""
 
   #: Whether a block may be sent only after the one before it has arrived.
   in_order = False
@@ -56,7 +56,10 @@ class Upload(abc.ABC):
 
   @abc.abstractmethod
   def finish(self, number: int, block: bytes) -> None:
-    """Makes the object appear. If `in_order`, the last block goes with it."""
+    """Completes the upload, given the last block and its number.
+
+    That block is sent now if `in_order`, and has been sent already otherwise.
+    """
 
   @abc.abstractmethod
   def abort(self) -> None:
@@ -76,53 +79,67 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     self._bulk = _bulk.Bulk(lambda: self._spec(''))
 
   @abc.abstractmethod
-  def _spec(self, prefix: str) -> dict[str, Any]: ...
+  def _spec(self, prefix: str) -> dict[str, Any]:
+    """Returns the spec of a TensorStore `KvStore` for a key prefix."""
 
   @abc.abstractmethod
-  def _head(self, key: str) -> _base.Entry: ...
+  def _head(self, key: str) -> _base.Entry:
+    """Requests the size, version and time of an object."""
 
   @abc.abstractmethod
-  def _get(self, key: str, span: range | None) -> bytes: ...
+  def _get(self, key: str, span: range | None) -> bytes:
+    """Downloads a byte range of an object, or all of it if `span` is `None`."""
 
   @abc.abstractmethod
   def _page(
     self, prefix: str, deep: bool, limit: int, token: str | None
-  ) -> Page: ...
+  ) -> Page:
+    """Requests one page of the objects whose keys begin with `prefix`.
+
+    Unless `deep`, each subfolder is a single entry.
+    """
 
   @abc.abstractmethod
-  def _put(self, key: str, content: bytes, version: str | None) -> None: ...
+  def _put(self, key: str, content: bytes, version: str | None) -> None:
+    """Uploads an object in one request, on condition of any given `version`."""
 
   @abc.abstractmethod
-  def _begin(self, key: str, version: str | None) -> Upload: ...
+  def _begin(self, key: str, version: str | None) -> Upload:
+    """Starts to upload an object in blocks, with the condition of `_put`."""
 
   @abc.abstractmethod
-  def _delete(self, key: str, version: str | None) -> None: ...
+  def _delete(self, key: str, version: str | None) -> None:
+    """Deletes an object, on condition that it has any given `version`."""
 
   def _bulk_read(self, key: str, span: range) -> bytes | None:
+    """Reads a byte range through TensorStore; returns `None` if that fails."""
     return self._bulk.read(key, span.start, span.stop)
 
   def _bulk_write(self, key: str, parts: Iterable[_base.Data]) -> bool:
+    """Writes an object through TensorStore, and returns whether that worked."""
     return self._bulk.write(key, lambda: _blocks.join(parts), _size(parts))
 
   def _delete_all(self, keys: Sequence[str]) -> None:
+    """Deletes many objects in parallel, and ignores those that are absent."""
+
     def delete(key: str) -> None:
       self._found(key, lambda: self._delete(key, None))
 
     _threads.map(delete, keys, self.concurrency)
 
   def stat(self, path: epath.Path) -> _base.Entry | None:
-    with self._about(path) as key:
+    with self._key_of(path) as key:
       if key and (entry := self._entry(key)):
         return entry
       inside = next(self._pages(_prefix(key), deep=True, limit=1), None)
       return _FOLDER if inside or not key else None
 
   def is_file(self, path: epath.Path) -> bool:
-    with self._about(path) as key:
+    with self._key_of(path) as key:
       return bool(key and self._entry(key))
 
   def list(self, folder: epath.Path) -> dict[str, _base.Entry] | None:
-    with self._about(folder) as key:
+    with self._key_of(folder) as key:
       prefix, found = _prefix(key), False
       children: dict[str, _base.Entry] = {}
       for page in self._pages(prefix, deep=False):
@@ -138,13 +155,13 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
       return children if found or not key else None
 
   def read(self, file: epath.Path) -> bytes | None:
-    with self._about(file) as key:
+    with self._key_of(file) as key:
       return self._fetch(key, lambda: self._get(key, None)) if key else None
 
   def read_into(
     self, file: epath.Path, start: int, buffers: Sequence[np.ndarray]
   ) -> bool | None:
-    with self._about(file) as key:
+    with self._key_of(file) as key:
       if not key:
         return None
       total = _size(buffers)
@@ -164,11 +181,13 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
           piece[:], rest = rest[: len(piece)], rest[len(piece) :]
         return True
 
-      def fill_in_turn(number: int) -> bool | None:
+      def fill_when_allowed(number: int) -> bool | None:
         with self._reading:
           return fill(number)
 
-      filled = _threads.map(fill_in_turn, range(len(blocks)), self.concurrency)
+      filled = _threads.map(
+        fill_when_allowed, range(len(blocks)), self.concurrency
+      )
       return None if None in filled else all(filled)
 
   def write(
@@ -177,7 +196,7 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     parts: Iterable[_base.Data],
     version: str | None = None,
   ) -> bool:
-    with self._about(file) as key:
+    with self._key_of(file) as key:
       if not key:
         raise IsADirectoryError(f'{file} is a bucket. Add a file name to it.')
       in_memory = isinstance(parts, list | tuple)
@@ -195,11 +214,11 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
       return written
 
   def delete(self, file: epath.Path, version: str | None = None) -> bool:
-    with self._about(file) as key:
+    with self._key_of(file) as key:
       if version == _base.ABSENT or not key:
         return not self.is_file(file)
       try:
-        self._expect(key, version)
+        self._check_version(key, version)
         self._found(key, lambda: self._delete(key, version))
       except _requests.Failure as failure:
         if failure.status != 412:
@@ -208,12 +227,12 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
       return True
 
   def delete_folder(self, folder: epath.Path) -> None:
-    with self._about(folder) as key:
+    with self._key_of(folder) as key:
       for page in self._pages(_prefix(key), deep=True):
         self._delete_all(tuple(page))
 
   def tensorstore_spec(self, folder: epath.Path) -> dict[str, Any]:
-    with self._about(folder) as key:
+    with self._key_of(folder) as key:
       return self._spec(_prefix(key))
 
   def _disconnect(self) -> None:
@@ -222,12 +241,13 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     self._reading = threading.Semaphore(self.concurrency)
 
   def _entry(self, key: str) -> _base.Entry | None:
+    """Returns an object's metadata, or `None` if there is no such object."""
     return self._fetch(key, lambda: self._head(key))
 
   def _pages(
     self, prefix: str, deep: bool, limit: int = 1000
   ) -> Iterator[dict[str, _base.Entry]]:
-    """The pages of a listing that are not empty."""
+    """Yields a listing's non-empty pages. Raises if the bucket is missing."""
     token = None
     while True:
       request = functools.partial(self._page, prefix, deep, limit, token)
@@ -245,14 +265,21 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
       if not token:
         return
 
-  def _expect(self, key: str, version: str | None) -> None:
+  def _check_version(self, key: str, version: str | None) -> None:
+    """Raises a 412 if an object does not have the expected version.
+
+    This makes up for stores that may ignore the condition of a request.
+    """
     if version and not self.checks_versions:
       entry = self._entry(key)
       if entry is None or entry.version != version:
         raise _requests.Failure(412, 'The object has another version')
 
   def _range(self, key: str, span: range) -> bytes | None:
-    """Returns as much of `span` as an object has; `None` if it is absent."""
+    """Downloads a byte range of an object, or returns `None` if it is absent.
+
+    The result is shorter than `span` if the object ends earlier.
+    """
     bulk = len(span) in BULK_BYTES
     if bulk and (content := self._bulk_read(key, span)):
       return content
@@ -275,6 +302,10 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     block_bytes: int,
     version: str | None,
   ) -> bool:
+    """Uploads an object with the Python client, in one request or in blocks.
+
+    Returns false if `version` is given and the object has another one.
+    """
     attempts = 0
 
     def commit(request: Callable[[], None]) -> None:
@@ -283,7 +314,7 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
         attempts += 1
         request()
 
-      self._expect(key, version)
+      self._check_version(key, version)
       self._retry(counted)
 
     for _ in range(_MAX_UPLOADS):
@@ -297,11 +328,11 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
         return True
       except _requests.Failure as error:
         failure = error
-      if failure.status != 409 or failure.passing or not content.in_memory:
+      if failure.status != 409 or failure.is_transient or not content.in_memory:
         break
     if failure.status in (404, 410, 412):
-      # An attempt whose reply was lost may be what now stands in our way.
-      if attempts > 1 and self._holds(key, content):
+      # An earlier attempt may have succeeded, with only its reply being lost.
+      if attempts > 1 and self._has_content(key, content):
         return True
       if failure.status == 412 and version is not None:
         return False
@@ -318,6 +349,11 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
     version: str | None,
     commit: Callable[[Callable[[], None]], None],
   ) -> None:
+    """Uploads an object in blocks, and aborts the upload if anything fails.
+
+    `first` is the block that was already taken from `content`. `commit` makes
+    the request that completes the upload.
+    """
     upload = self._retry(lambda: self._begin(key, version))
 
     number, block = 0, first
@@ -336,9 +372,9 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
         upload.finish(number, block)
       except _requests.Failure as failure:
         # S3 asks for a new upload with a 409. A stream cannot be produced
-        # again, so all that is left for it is to repeat this request.
+        # again, so for a stream we can only repeat this request.
         if failure.status == 409:
-          failure.passing = not content.in_memory
+          failure.is_transient = not content.in_memory
         raise
 
     try:
@@ -352,7 +388,8 @@ class BucketStorage(_base.Storage, _connection.Connection[_Client]):
         _requests.retry(upload.abort, lambda: 2)
       raise
 
-  def _holds(self, key: str, content: _blocks.Content) -> bool:
+  def _has_content(self, key: str, content: _blocks.Content) -> bool:
+    """Downloads an object, and returns whether it equals what we uploaded."""
     entry = self._entry(key)
     if entry is None or entry.size != content.size:
       return False
@@ -368,4 +405,5 @@ def _size(parts: Iterable[_base.Data]) -> int:
 
 
 def _prefix(key: str) -> str:
+  """Returns the prefix of all keys in the folder `key`."""
   return key and key + '/'

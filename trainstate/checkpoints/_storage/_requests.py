@@ -14,10 +14,10 @@ _T = TypeVar('_T')
 TIMEOUT_SECONDS = 25
 #: How long to keep trying a store that has answered before.
 PATIENCE_SECONDS = 120.0
-#: The same for one that never has, whose address may simply be wrong.
+#: How long to keep trying one that never has, whose address may be wrong.
 FIRST_PATIENCE_SECONDS = 15.0
 
-_PASSING = frozenset({408, 429, 500, 502, 503, 504})
+_TRANSIENT = frozenset({408, 429, 500, 502, 503, 504})
 
 
 class Failure(Exception):
@@ -25,29 +25,32 @@ class Failure(Exception):
 
   Attributes:
     status: The HTTP status, or `None` if no complete reply arrived.
-    passing: Whether the same request may succeed later.
+    is_transient: Whether the same request may succeed later.
     is_reply: Whether the store itself answered, which shows that its address
       is right.
   """
 
-  def __init__(self, status: int | None, text: str, passing: bool = False):
+  def __init__(self, status: int | None, text: str, is_transient: bool = False):
     text = ' '.join(text.split())[:400].rstrip('.')
     super().__init__(f'HTTP {status}: {text}' if status else text)
     self.status = status
-    self.passing = passing or status is None or status in _PASSING
+    self.is_transient = is_transient or status is None or status in _TRANSIENT
     self.is_reply = status is not None
 
 
 class CredentialsFailure(Failure):
-  """A request was not sent, because no token could be had for it."""
+  """A request was not sent, because getting the credentials for it failed."""
 
-  def __init__(self, text: str, passing: bool = False):
-    super().__init__(401, text, passing)
+  def __init__(self, text: str, is_transient: bool = False):
+    super().__init__(401, text, is_transient)
     self.is_reply = False
 
 
 def crc32c(content: bytes, before: str = '') -> str:
-  """Returns the checksum as the stores spell it, continued from `before`."""
+  """Returns the CRC32C of `content` in base64, as the stores expect it.
+
+  `before` is the checksum of any content that precedes it.
+  """
   start = int.from_bytes(base64.b64decode(before))
   value = google_crc32c.extend(start, content)
   return base64.b64encode(value.to_bytes(4)).decode()
@@ -62,7 +65,11 @@ def compressed(url: str) -> OSError:
 
 
 def retry(request: Callable[[], _T], patience: Callable[[], float]) -> _T:
-  """Repeats `request` while its failure may pass, for `patience()` seconds."""
+  """Calls `request` until it succeeds, with growing pauses in between.
+
+  It raises a failure that is not transient at once, and any other after
+  `patience()` seconds.
+  """
   first_failure, delay = None, 0.05
   while True:
     try:
@@ -70,7 +77,7 @@ def retry(request: Callable[[], _T], patience: Callable[[], float]) -> _T:
     except Failure as failure:
       first_failure = first_failure or time.monotonic()
       left = first_failure + patience() - time.monotonic()
-      if not failure.passing or left <= 0:
+      if not failure.is_transient or left <= 0:
         raise
     # Hosts that seeded `random` alike must not all come back at once.
     time.sleep(min(left, delay * random.SystemRandom().uniform(0.5, 1.5)))

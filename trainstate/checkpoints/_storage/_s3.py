@@ -27,7 +27,7 @@ except ImportError as _error:
 
 # TensorStore finds a bucket's region by itself, but does not look in GovCloud.
 _AMAZON = re.compile(r'https://s3(\.(?!us-gov-)[a-z0-9-]+)?\.amazonaws\.com')
-_PASSING = frozenset({
+_TRANSIENT = frozenset({
   'BadDigest',
   'ConditionalRequestConflict',
   'InternalError',
@@ -68,6 +68,7 @@ class S3Storage(_objects.BucketStorage[Any]):
     self._sends_checksums = setting.lower() != 'when_required'
 
   def _connect(self) -> tuple[Any, bool]:
+    """Returns a new botocore client, and whether it has credentials."""
     with _failures():
       session = botocore.session.Session()
       credentials = session.get_credentials()
@@ -120,12 +121,12 @@ class S3Storage(_objects.BucketStorage[Any]):
     return spec
 
   def request(self, operation: str, **arguments: Any) -> dict[str, Any]:
-    """Makes one request about this bucket."""
+    """Calls a botocore operation on this bucket once, and returns its reply."""
     with _failures():
       return getattr(self._client, operation)(Bucket=self.bucket, **arguments)
 
   def checksum(self, content: bytes) -> dict[str, str]:
-    """Returns the argument with which the store checks what it receives."""
+    """Returns the request argument with an upload's CRC32C, unless disabled."""
     if not self._sends_checksums:
       return {}
     return {'ChecksumCRC32C': _requests.crc32c(content)}
@@ -194,6 +195,8 @@ class S3Storage(_objects.BucketStorage[Any]):
 
 
 class _MultipartUpload(_objects.Upload):
+  """Uploads an object's blocks in parallel, as an S3 multipart upload."""
+
   def __init__(
     self, storage: S3Storage, key: str, version: str | None, upload: str
   ):
@@ -226,6 +229,7 @@ class _MultipartUpload(_objects.Upload):
 
 @contextlib.contextmanager
 def _failures() -> Iterator[None]:
+  """Converts botocore's exceptions in the `with` block into `Failure`s."""
   errors = botocore.exceptions
   try:
     yield
@@ -242,32 +246,35 @@ def _failures() -> Iterator[None]:
     raise _requests.Failure(400, str(error)) from error
   except errors.BotoCoreError as error:  # A profile, a token, a config file.
     outage = errors.CredentialRetrievalError, errors.MetadataRetrievalError
-    passing = isinstance(error, outage)
-    raise _requests.CredentialsFailure(str(error), passing) from error
+    is_transient = isinstance(error, outage)
+    raise _requests.CredentialsFailure(str(error), is_transient) from error
 
 
 def _failure(status: int, error: dict[str, str]) -> _requests.Failure:
+  """Converts the status and the error of an S3 reply into a `Failure`."""
   code = error.get('Code', '')
   text = error.get('Message') or code
-  if code not in _PASSING and 'checksum' in text.lower():
+  if code not in _TRANSIENT and 'checksum' in text.lower():
     text += '. To send none, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required'
   return _requests.Failure(
-    403 if code in _DENIED else status, text, code in _PASSING
+    403 if code in _DENIED else status, text, code in _TRANSIENT
   )
 
 
 def _condition(version: str | None) -> dict[str, str]:
+  """Returns the arguments that make a request depend on an object's ETag."""
   if version is None:
     return {}
   return {'IfMatch': version} if version else {'IfNoneMatch': '*'}
 
 
 def _region() -> str | None:
-  """The variable that every AWS tool but botocore reads."""
+  """Returns `$AWS_REGION`, which botocore ignores unlike other AWS tools."""
   return os.environ.get('AWS_REGION') or None
 
 
 def _entry(item: dict[str, Any], size: int) -> _base.Entry:
+  """Converts an object's metadata from an S3 reply into an `Entry`."""
   return _base.Entry(
     is_folder=False,
     size=size,
@@ -277,7 +284,10 @@ def _entry(item: dict[str, Any], size: int) -> _base.Entry:
 
 
 def _tensorstore_reaches(key: str) -> bool:
-  """Returns false for the keys that older versions put into a URL unescaped."""
+  """Returns whether the installed TensorStore can access this S3 key.
+
+  Versions before 0.1.86 put some characters into the URL without escaping them.
+  """
   return not re.search('[ %?#]', key) or _tensorstore_version() >= (0, 1, 86)
 
 
@@ -288,17 +298,18 @@ def _tensorstore_version() -> tuple[int, ...]:
 
 
 def _agree_to_pay(request: Any, **_: Any) -> None:
+  """Adds the header that a requester-pays bucket demands to a request."""
   del request.headers['x-amz-request-payer']
   request.headers['x-amz-request-payer'] = 'requester'
 
 
 def _send_at_once(request: Any, **_: Any) -> None:
-  """Saves the round trip in which an upload asks whether it may go on."""
+  """Removes `Expect: 100-continue` from an upload, to save a round trip."""
   del request.headers['Expect']
 
 
 def _add_md5(request: Any, **_: Any) -> None:
-  """Stores other than Amazon's may insist on this older checksum."""
+  """Adds a `Content-MD5` header, on which some S3-compatible stores insist."""
   digest = hashlib.md5(request.body, usedforsecurity=False).digest()
   del request.headers['Content-MD5']
   request.headers['Content-MD5'] = base64.b64encode(digest).decode()

@@ -16,18 +16,18 @@ def is_file(path: epath.PathLike) -> bool:
 
 
 def read(path: epath.PathLike) -> bytes | None:
-  """A file's content; `None` if there is no such file."""
+  """Returns a file's content, or `None` if there is no such file."""
   return _storage.of(file := absolute(path)).read(file)
 
 
 def size(path: epath.PathLike) -> int:
-  """A file's length in bytes; 0 if there is no such file."""
+  """Returns a file's length in bytes, or 0 if there is no such file."""
   entry = _files.stat(absolute(path))
   return entry.size if entry else 0
 
 
 def write(path: epath.PathLike, content: bytes) -> None:
-  """Replaces a file at once, and makes its folder if need be."""
+  """Writes or replaces a file atomically, and makes its folder if need be."""
   storage = _storage.of(file := absolute(path))
   storage.make_folder(file.parent)
   storage.write(file, [content])

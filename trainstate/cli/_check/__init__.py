@@ -49,6 +49,7 @@ _CHECKS: dict[str, tuple[_job.Check, tuple[str, ...]]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+  """Adds the arguments of `trainstate check` to its parser."""
   add = parser.add_argument
   add('path', help='a folder, or a gs:// or s3:// path, to work below')
   add(
@@ -93,7 +94,10 @@ def check(args: argparse.Namespace) -> int:
 
 
 def _run_checks(job: _job.Job, signals: list[int]) -> int:
-  """Runs the checks until any host has had a signal, which it returns, or 0."""
+  """Runs the checks in order, and stops early if any host receives a signal.
+
+  Returns the number of that signal, or 0 if there was none.
+  """
   for number, (name, (function, needs)) in enumerate(_CHECKS.items(), 1):
     if stopped_by := job.largest(max(signals, default=0)):
       return stopped_by
@@ -104,6 +108,7 @@ def _run_checks(job: _job.Job, signals: list[int]) -> int:
 
 
 def _report(job: _job.Job, as_json: bool) -> None:
+  """Prints the results and the libraries' versions, as a table or JSON."""
   device = jax.local_devices()[0]
   versions = {
     **{name: _output.version(name) for name in _PACKAGES},

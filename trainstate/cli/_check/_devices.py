@@ -20,11 +20,12 @@ _TOLERANCE = 1e-4
 
 
 def _side() -> int:
-  """Returns a length of about 1,024 that every mesh axis divides."""
+  """Returns a matrix size of about 1,024 that the number of devices divides."""
   return math.ceil(1024 / jax.device_count()) * jax.device_count()
 
 
 def _random(seed: int) -> np.ndarray:
+  """Returns a square matrix of normal values, the same on all hosts."""
   rng = np.random.default_rng(seed)
   return rng.standard_normal((_side(), _side()), np.float32)
 
@@ -45,16 +46,19 @@ def _require_several_devices() -> None:
 
 
 def _create(optimizer: optimizers.OptimizerDef, kernel: Any) -> TrainState:
+  """Returns a train state whose only parameter is `kernel`, with named axes."""
   boxed: nn.Partitioned[Any] = nn.Partitioned(kernel, ('embed', 'mlp'))
   return TrainState.create(optimizer, {'params': {'kernel': boxed}})
 
 
 def _make_state(kernel: Any) -> TrainState:
+  """Returns the Adam state on which the device checks train."""
   # With a tiny `eps`, Adam would magnify the rounding of small gradients.
   return _create(optimizers.adam(0.01, eps=0.1), kernel / math.sqrt(_side()))
 
 
 def _train_step(state: TrainState, batch: Any = None) -> TrainState:
+  """Takes an optimizer step on a batch, or with the parameters as gradients."""
   if batch is None:  # Without sums, a step repeats bit for bit even on a GPU.
     return state.apply_gradient(state.params)
 
@@ -69,7 +73,7 @@ def _train_step(state: TrainState, batch: Any = None) -> TrainState:
 def _start(
   job: _job.Job, partitioner: partitioning.PjitPartitioner, *batch: jax.Array
 ) -> tuple[jax.stages.Compiled, TrainState]:
-  """Returns a step that donates its state, and a new state, on every host."""
+  """Returns a compiled train step that donates its state, and a new state."""
   job.sync()  # On GPUs, the hosts also compile together.
   state = partitioner.init(_make_state, _random(0))
   axes = partitioner.get_mesh_axes(state)
@@ -82,7 +86,11 @@ def _start(
 
 
 def _difference(tree: Any, expected: Any) -> float:
-  """Returns the largest error on this host, relative to its leaf's values."""
+  """Returns the largest relative error between a tree and its expected values.
+
+  It looks at this host's shards. Each error is relative to the largest expected
+  value of its leaf.
+  """
   errors = []
   for x, y in zip(*map(jax.tree.leaves, (tree, expected)), strict=True):
     y = np.asarray(y).astype(np.float64)
@@ -94,15 +102,18 @@ def _difference(tree: Any, expected: Any) -> float:
 
 
 def _bits(state: TrainState) -> list[bytes]:
+  """Returns the raw bytes of each shard of a state that is on this host."""
   shards = (s for x in jax.tree.leaves(state) for s in x.addressable_shards)
   return [np.asarray(shard.data).tobytes() for shard in shards]
 
 
 def _mesh(partitioner: partitioning.PjitPartitioner) -> str:
+  """Returns the shape of a partitioner's mesh as text, such as '4x2'."""
   return 'x'.join(map(str, partitioner.mesh.axis_sizes))
 
 
 def sharded_step(job: _job.Job) -> str:
+  """Checks that a sharded train step equals the same step on one device."""
   _require_several_devices()
   kernel, batch, partitioner = _random(0), _random(1), _partitioner()
   expected = jax.jit(lambda k, x: _train_step(_make_state(k), x))(kernel, batch)
@@ -120,6 +131,7 @@ def sharded_step(job: _job.Job) -> str:
 
 
 def resume(job: _job.Job) -> str:
+  """Checks that a state saved on one mesh is restored exactly on another."""
   _require_several_devices()
   first = _partitioner()
   rules = partitioning.standard_logical_axis_rules(
@@ -143,6 +155,7 @@ def resume(job: _job.Job) -> str:
 
 
 def donation(job: _job.Job, offloaded: bool = False) -> str:
+  """Checks that a background save is exact while steps donate the state."""
   partitioner = _partitioner(offload=offloaded)
   step, twin = _start(job, partitioner)
   # Reading the state that is saved would leave JAX a copy of it on the host,
@@ -166,6 +179,7 @@ def donation(job: _job.Job, offloaded: bool = False) -> str:
 
 
 def offload(job: _job.Job) -> str:
+  """Checks that a background save is exact with slots in pinned host memory."""
   memories = jax.local_devices()[0].addressable_memories()
   if 'pinned_host' not in {memory.kind for memory in memories}:
     raise _job.Skipped('This platform has no pinned host memory.')
@@ -173,6 +187,7 @@ def offload(job: _job.Job) -> str:
 
 
 def replicas(job: _job.Job) -> str:
+  """Checks that `check_replicas` passes equal replicas, and no others."""
   _require_several_devices()
   sharding = jax.NamedSharding(_partitioner().mesh, jax.P())
   values = np.ones(1024, np.float32)
@@ -203,6 +218,7 @@ def replicas(job: _job.Job) -> str:
 
 
 def rounding(job: _job.Job) -> str:
+  """Checks that stochastic rounding is unbiased and the same if sharded."""
   # Each update goes a quarter of the way from 1 to the next lower bfloat16.
   optimizer = optimizers.low_precision(optimizers.sgd(2.0**-10))
   ones = np.ones((_side(), _side()), jnp.bfloat16)

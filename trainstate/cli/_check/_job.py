@@ -33,6 +33,8 @@ _SECRET_PATTERNS = (
 
 
 class Row(TypedDict):
+  """The result of one check. `ok` is `None` if the check was skipped."""
+
   name: str
   ok: bool | None
   detail: str
@@ -43,12 +45,13 @@ class Skipped(Exception):
 
 
 def require(condition: object, problem: str) -> None:
+  """Fails the current check with the message `problem`, unless `condition`."""
   if not condition:
     raise ValueError(problem)
 
 
 def _describe(error: Exception, folder: str) -> str:
-  """Returns an error's text and a way out, without any credentials."""
+  """Returns an error's text with advice, and with any credentials masked."""
   text = ' '.join(_errors.reason(error).split())
   values = [
     re.escape(value)
@@ -110,6 +113,11 @@ class Job:
     require(self._outcome is None, 'The check has ended on another host.')
 
   def _share(self, row: Row | None) -> None:
+    """Exchanges the hosts' results of the current check, and keeps the worst.
+
+    A host that is still running the check passes `None`.
+    """
+
     def worst(reports: list[Row | None]) -> Row | None:
       rows = filter(None, reports)
       return min(rows, key=lambda row: row['ok'] is not False, default=None)
@@ -136,6 +144,7 @@ class Job:
     self.rows[name] = self._outcome
 
   def has_passed(self, name: str) -> bool:
+    """Returns whether a check has passed. A single host shares its folder."""
     if name == 'shared folder' and self.hosts == 1:
       return True
     return name in self.rows and self.rows[name]['ok'] is True

@@ -10,7 +10,7 @@ from trainstate.cli._check import _job
 
 
 def _target(job: _job.Job) -> jax.ShapeDtypeStruct:
-  """Describes an array of which each host has `size_mib`, in rows of 4 KiB."""
+  """Returns the shape and sharding of an array with `size_mib` on each host."""
   mesh = jax.sharding.Mesh(jax.devices(), ('data',))
   rows = max(job.size_mib * 256 * job.hosts // mesh.size, 1) * mesh.size
   sharding = jax.NamedSharding(mesh, jax.P('data'))
@@ -27,12 +27,14 @@ def _shard(
 
 
 def _rate(job: _job.Job, began: float) -> str:
+  """Waits for all hosts, and describes the transfer rate since `began`."""
   job.sync()
   seconds, mib = time.monotonic() - began, _target(job).size / 2**18
   return f'{mib / seconds:,.1f} MiB/s: {mib:,.0f} MiB in {seconds:.2f} s'
 
 
 def blocking_time(job: _job.Job) -> str:
+  """Starts a large save, and reports for how long it blocks the caller."""
   target = _target(job)
   array = jax.make_array_from_callback(
     target.shape, target.sharding, lambda index: _shard(target, index)
@@ -49,12 +51,14 @@ def blocking_time(job: _job.Job) -> str:
 
 
 def write_rate(job: _job.Job) -> str:
+  """Waits for the save that `blocking_time` started, and reports its rate."""
   assert job.manager is not None
   job.manager.wait()
   return f'{_rate(job, job.save_began)}.'
 
 
 def read_rate(job: _job.Job) -> str:
+  """Restores the large save, checks its values, and reports the rate."""
   target, began = _target(job), time.monotonic()
   restored = checkpoints.restore(job.folder / 'speed', {'values': target})
   array = jax.block_until_ready(restored.state['values'])

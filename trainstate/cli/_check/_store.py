@@ -19,11 +19,12 @@ _ONE_WRITER = 'Never let two jobs write to one run here, or use other storage.'
 
 
 def _probe(job: _job.Job) -> epath.Path:
-  """Returns the small file with which this host tries its rights."""
+  """Returns the path of the small file on which this host tests its rights."""
   return job.folder / f'process-{job.index}'
 
 
 def write(job: _job.Job) -> str:
+  """Checks that this host can write a file."""
   job.storage.assume_folder(job.folder.parent)
   # Without the right to list, a bucket's placeholder could not be removed.
   if job.is_local:
@@ -35,6 +36,7 @@ def write(job: _job.Job) -> str:
 
 
 def list_folder(job: _job.Job) -> str:
+  """Checks that the folder can be listed, and shows the file just written."""
   names = _files.children(job.folder)
   _job.require(
     _probe(job).name in names or not job.has_passed('write'),
@@ -45,6 +47,7 @@ def list_folder(job: _job.Job) -> str:
 
 
 def read(job: _job.Job) -> str:
+  """Checks that this host can read back the file that it wrote."""
   _job.require(
     job.storage.read(_probe(job)) == _CONTENT,
     'A file did not come back as it was written. Check the right to read, or '
@@ -54,6 +57,7 @@ def read(job: _job.Job) -> str:
 
 
 def shared_folder(job: _job.Job) -> str:
+  """Checks that every host sees the files that the other hosts wrote."""
   if job.hosts == 1:
     raise _job.Skipped('There is only one host.')
   began, hosts = time.monotonic(), range(job.hosts)
@@ -71,6 +75,7 @@ def shared_folder(job: _job.Job) -> str:
 
 
 def delete(job: _job.Job) -> str:
+  """Checks that this host can delete the file that it wrote."""
   job.storage.delete(_probe(job))
   _job.require(
     not (
@@ -82,6 +87,7 @@ def delete(job: _job.Job) -> str:
 
 
 def conditional_write(job: _job.Job) -> str:
+  """Checks that a write is refused if the file has an unexpected version."""
   file, storage = job.folder / f'condition-{job.index}', job.storage
 
   def attempt(content: bytes, version: str, expected: bool) -> None:
@@ -101,6 +107,7 @@ def conditional_write(job: _job.Job) -> str:
 
 
 def second_writer(job: _job.Job) -> str:
+  """Checks that only one of two writers to the same run can go on."""
   run = job.folder / 'two-writers'
   with contextlib.ExitStack() as stack:
     manager = stack.enter_context(checkpoints.CheckpointManager(run))
@@ -127,6 +134,7 @@ def second_writer(job: _job.Job) -> str:
 
 
 def flipped_bit(job: _job.Job) -> str:
+  """Flips one bit in a checkpoint, and checks that loading it then fails."""
   step, values = job.folder / 'flipped', np.full(1 << 20, 0xA5, np.uint8)
   checkpoints.save(step, {'values': values})
   found = 'A checkpoint with one wrong bit is refused as damaged.'
@@ -151,6 +159,7 @@ def flipped_bit(job: _job.Job) -> str:
 
 
 def cleanup(job: _job.Job) -> str:
+  """Deletes the folder in which the checks worked."""
   job.end_save()
   job.sync()
   if job.is_first or not job.has_passed('shared folder'):
