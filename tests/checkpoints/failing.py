@@ -27,7 +27,11 @@ class Failing(_base.Storage):
   """
 
   def __init__(self, inner, *, at=None, lasting=False, after=False, locks=True):
-    """`lasting` also fails all later calls; `after` lets the call act first."""
+    """Wraps `inner`.
+
+    With `lasting`, all later calls fail too. With `after`, a failing call takes
+    effect before it raises.
+    """
     self._inner, self._locks = inner, locks
     self._at, self._lasting, self._after = at, lasting, after
     self._mutex = threading.Lock()
@@ -109,7 +113,10 @@ class Disk:
       self._note(path)
 
   def after_power_cut(self, *, names_survive):
-    """The tree that is left. A journal may save names, and not the data."""
+    """Returns the tree of files that a power cut would leave.
+
+    With `names_survive`, a journal has saved the names but not the data.
+    """
 
     def left(inode, path):
       if not inode[1]:

@@ -8,6 +8,7 @@ from absl.testing import parameterized
 import pytest
 
 from tests import hosts
+from tests import stores
 from tests import support
 from trainstate import checkpoints
 
@@ -27,11 +28,12 @@ from trainstate.checkpoints._save import _write
 
 warnings.simplefilter('ignore')
 go, commit = threading.Event(), _write.commit
-tree = {'w': np.ones(3)}
+tree = {'w': np.ones(1 << 17)}  # In a bucket, the parent uses TensorStore.
 
 def child(manager):
   signal.alarm(60)
   assert manager.all_steps() == [1] and manager.best_step() is None
+  assert manager.last_healthy_step() == 1
   assert manager.restore(tree).step == manager.latest_step() == 1
   manager.wait()
   for write in (
@@ -39,6 +41,7 @@ def child(manager):
     lambda: manager.maybe_save(3, tree),
     lambda: manager.save_if_preempted(3, tree),
     lambda: manager.rewind(0),
+    lambda: manager.roll_back(tree),
     manager.claim,
   ):
     try:
@@ -108,6 +111,12 @@ def fork_during_a_save(index, folder):
   return [status, manager.all_steps()]
 
 
+@stores.everywhere(slow=True)
+class InheritedManagerTest(stores.TestCase):
+  def test_a_child_reads_with_an_inherited_manager_and_never_writes(self):
+    support.finish(support.start_script(INHERITED, self.root))
+
+
 class ForkTest(support.TestCase):
   @pytest.mark.slow
   def test_a_child_of_one_of_several_hosts_does_not_wait_for_the_others(self):
@@ -115,9 +124,6 @@ class ForkTest(support.TestCase):
       self.assertEqual(
         job.call(fork_during_a_save, self.tmp), [[0, [1, 3]]] * 2
       )
-
-  def test_a_child_reads_with_an_inherited_manager_and_never_writes(self):
-    support.finish(support.start_script(INHERITED, self.tmp))
 
   @parameterized.parameters('fork', 'forkserver', 'spawn')
   @pytest.mark.slow

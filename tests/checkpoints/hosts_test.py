@@ -187,7 +187,7 @@ def one_bit_differs(index, folder):
 
 
 def by_the_clock(index, folder):
-  """The second host's clock would have it save at every step."""
+  """Saves by time, with a far shorter interval on the second host."""
   saved = []
   with checkpoints.CheckpointManager(
     folder, every_seconds=[0.2, 1e-6][index]
@@ -265,12 +265,12 @@ class HostsTest(support.TestCase):
     self.assertEqual(checkpoints.all_steps(self.tmp), [1])
     self.assertEqual(self.job.call(restore_own, [self.tmp] * 2), [True, True])
 
-  def test_folders_that_are_not_shared(self):
+  def test_save_raises_if_the_hosts_do_not_share_the_folder(self):
     results = self.job.run(separate_disks, self.tmp)
     self.assertAllSay(results, 'not the folder in which process 0')
     self.assertEmpty(list(self.tmp.glob('*/*')))
 
-  def test_one_folder_under_two_names(self):
+  def test_hosts_may_reach_one_folder_by_different_paths(self):
     (self.tmp / 'mount0').mkdir()
     (self.tmp / 'mount1').symlink_to('mount0')
     self.assertEqual(
@@ -282,7 +282,9 @@ class HostsTest(support.TestCase):
     (lambda path, state: safetensors.numpy.save_file(state, path), True),
     (lambda path, state: ocp.PyTreeCheckpointer().save(path, state), True),
   )
-  def test_other_checkpoints_are_noticed(self, save, twins_pass):
+  def test_restore_raises_if_hosts_open_different_checkpoints(
+    self, save, twins_pass
+  ):
     paths = {name: self.tmp / name for name in ('a', 'twin', 'b')}
     for name, path in paths.items():
       save(path, {'w': hosts.numbers(1 + (name == 'b'), (12, 12))})
@@ -293,7 +295,7 @@ class HostsTest(support.TestCase):
       self.assertEqual(results, [True, True])
 
   @parameterized.parameters(0, 1)
-  def test_none_starts_afresh_if_one_sees_a_run(self, blind):
+  def test_no_host_starts_afresh_if_another_sees_a_run(self, blind):
     self.job.call(save_steps, self.tmp / 'run')
     paths = [self.tmp / ('none' if i == blind else 'run') for i in (0, 1)]
     self.assertAllSay(self.job.run(resume_own, paths), 'Error')
@@ -326,13 +328,13 @@ class HostsTest(support.TestCase):
     self.assertAllSay(results, 'replicas of `w` differ.* of process 1')
     self.assertEqual(checkpoints.all_steps(self.tmp), [1])
 
-  def test_the_first_hosts_clock_counts(self):
+  def test_timed_saves_follow_the_clock_of_the_first_host(self):
     first, second = self.job.call(by_the_clock, self.tmp)
     self.assertEqual(first, second)
     self.assertEqual(checkpoints.all_steps(self.tmp), first)
 
   @pytest.mark.slow
-  def test_a_signal_at_any_phase_to_any_host(self):
+  def test_hosts_save_one_step_after_a_signal_at_any_phase(self):
     # The first is one that `jax.distributed` catches, and the next one that
     # comes between two managers.
     cases = [('before the manager', i, signal.SIGTERM) for i in (1, 0)] + [

@@ -1,3 +1,5 @@
+"""The manager's background saves, pruning and recovery, on every store."""
+
 import contextlib
 import math
 import resource
@@ -116,7 +118,7 @@ class BackgroundTest(ManagerCase):
     second.save(3, tree(3))
     self.assertEqual(second.all_steps(), [1, 2, 3])
 
-  def test_going_back_is_explicit(self):
+  def test_saving_an_earlier_step_needs_a_rewind(self):
     manager = self.manager(0, 10, 20)
     for step in (20, 15):
       with self.assertSays('rewind', error=Error):
@@ -126,7 +128,7 @@ class BackgroundTest(ManagerCase):
     self.assertEqual(manager.all_steps(), [0, 10, 15])
 
   @parameterized.parameters(-1, 1.5, None)
-  def test_bad_step(self, step):
+  def test_save_raises_if_the_step_is_invalid(self, step):
     with self.assertSays('A step is an integer', error=Error):
       self.manager().save(step, {})
 
@@ -140,7 +142,7 @@ class RetentionTest(ManagerCase):
     (dict(keep_best=2), [6, 10, 12]),
     (dict(keep_best=1, best_mode='max', keep=2), [8, 10, 12]),
   )
-  def test_rules(self, options, expected):
+  def test_each_rule_keeps_its_steps(self, options, expected):
     manager = self.manager(best_metric='loss', **options)
     for step, loss in zip(range(2, 14, 2), [math.nan, 5, 1, 9, 2, math.nan]):
       manager.save(step, {}, metrics={'loss': loss})
@@ -174,7 +176,7 @@ class RecoveryTest(ManagerCase):
     manager.save(2, tree(2))
     testing.assert_states_equal(manager.restore(tree(0)).state, tree(2))
 
-  def test_an_empty_or_half_copied_step(self):
+  def test_an_empty_or_half_copied_step_is_skipped(self):
     manager = self.manager(1, 2)
     self.storage.delete(self.root / 'checkpoint_2/manifest.json')
     self.storage.make_folder(self.root / 'checkpoint_3')
@@ -184,7 +186,7 @@ class RecoveryTest(ManagerCase):
     with self.assertSays('unfinished', error=Error):
       checkpoints.load(self.root / 'checkpoint_2')
 
-  def test_all_damaged_never_starts_afresh(self):
+  def test_resume_raises_if_every_step_is_damaged(self):
     self.manager(1, 2)
     self.damage(1)
     self.damage(2)
@@ -198,7 +200,7 @@ class RecoveryTest(ManagerCase):
     with self.assertWarnsRegex(UserWarning, 'Starting from scratch'):
       checkpoints.restore_or_init(self.root, tree, 0)
 
-  def test_restore_or_init_says_which(self):
+  def test_restore_or_init_says_whether_it_restored(self):
     fresh = checkpoints.restore_or_init(self.root / 'none', tree, 5)
     self.assertEqual(
       (fresh.restored, fresh.step, fresh.state['w'][0]), (False, None, 5)

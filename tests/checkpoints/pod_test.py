@@ -1,4 +1,4 @@
-"""Format 2 on many hosts: who writes and reads what, and that it all fits."""
+"""Format 2 on many hosts: which host writes and reads which bytes."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def random_region(rng, shape):
 
 
 def save_as_pod(folder, arrays, shards, count, max_file_bytes=None):
-  """Has each of `count` imagined hosts write its share, one after another."""
+  """Writes the shares of `count` simulated hosts, one after another."""
   leaves = {
     name: _leaves.array_leaf((name,), ('dict',), x.shape, x.dtype, '')
     for name, x in arrays.items()
@@ -78,7 +78,7 @@ def save_as_pod(folder, arrays, shards, count, max_file_bytes=None):
 
 class LayoutTest(support.TestCase):
   @parameterized.parameters(range(4))
-  def test_random_pods(self, seed):
+  def test_random_shardings_on_many_hosts_are_read_back(self, seed):
     rng, count = random.Random(seed), [2, 3, 4, 6][seed]
     arrays, shards = {}, {}
     for i in range(12):
@@ -109,7 +109,7 @@ class LayoutTest(support.TestCase):
         region = random_region(rng, array.shape)
         np.testing.assert_array_equal(source.read(name, region), array[region])
 
-  def test_an_index_of_many_nodes_and_a_large_table(self):
+  def test_a_few_rows_of_many_chunks_are_read_without_the_rest(self):
     arrays = {name: hosts.numbers(i, (5000, 2)) for i, name in enumerate('abc')}
     spread = layout.Shards((1, 2), (np.arange(5000) % 2).reshape(5000, 1, 1))
     save_as_pod(self.tmp, arrays, dict.fromkeys(arrays, spread), 2)
@@ -122,13 +122,13 @@ class LayoutTest(support.TestCase):
     np.testing.assert_array_equal(rows, arrays['b'][70:72])
 
   @parameterized.parameters(50257, 50261, 50304, 2**31 - 1)
-  def test_any_size_has_few_chunks(self, rows):
+  def test_an_array_of_any_length_is_cut_into_few_chunks(self, rows):
     for copies in (1, 4):
       shape = (rows * copies, 768)
       count = math.prod(chunks.grid(shape, chunks.cut(shape, (rows, 768), 5)))
       self.assertLessEqual(count, 80 * copies)
 
-  def test_about_as_many_chunks_as_asked_for(self):
+  def test_cut_makes_about_as_many_chunks_as_asked_for(self):
     rng = random.Random(0)
     for _ in range(2000):
       shape = [
@@ -155,7 +155,7 @@ class LayoutTest(support.TestCase):
     self.assertEqual(own, math.prod(spread.shape))
     self.assertLess(len(json.dumps(plan.places)), 100)
 
-  def test_spans_hold_their_region(self):
+  def test_byte_spans_cover_their_region_once(self):
     rng = random.Random(0)
     for _ in range(300):
       shape = [rng.randint(1, 9) for _ in range(rng.randrange(4))]
@@ -192,7 +192,7 @@ class OneHostTest(support.TestCase):
     )
 
   @parameterized.parameters(np.array, jnp.array)
-  def test_max_host_bytes(self, kind):
+  def test_save_stays_within_max_host_bytes(self, kind):
     state = {f'w{i}': kind(hosts.numbers(i, (1021, 1024))) for i in range(8)}
     limit = 4 << 20
     with checkpoints.CheckpointManager(
@@ -208,7 +208,7 @@ class OneHostTest(support.TestCase):
     expected = {f'w{i}': hosts.numbers(i, (1021, 1024)) for i in range(8)}
     testing.assert_states_equal(checkpoints.load(self.tmp), expected)
 
-  def test_a_slice_on_the_device_under_another_mesh(self):
+  def test_slicing_on_the_device_works_under_another_mesh(self):
     array = hosts.sharded(0, shape=(16, 6))
     with jax.set_mesh(jax.make_mesh((8,), ('other',))):
       part = _arrays.sliced_on_device(
@@ -216,7 +216,7 @@ class OneHostTest(support.TestCase):
       )
     np.testing.assert_array_equal(part(), hosts.numbers(0, (16, 6))[3:4])
 
-  def test_pinned_host_memory_is_free_for_donation(self):
+  def test_pinned_host_memory_is_copied_and_not_viewed(self):
     sharding = hosts.sharded(0, shape=(8,)).sharding.with_memory_kind(
       'pinned_host'
     )
@@ -273,7 +273,7 @@ def on_mesh(spec, kind='device', explicit=False):
 
 
 def bits(shape, dtype):
-  """Random bytes, with NaNs and negative zeros among them."""
+  """Returns an array of random bytes, with NaNs and negative zeros in it."""
   size = math.prod(shape) * np.dtype(dtype).itemsize
   raw = np.random.default_rng(0).choice(
     np.uint8([0, 0x80, 0x7F, 0xFF, 0x3C]), size

@@ -90,7 +90,7 @@ def make_state():
 
 class ProcessesTest(support.TestCase):
   @pytest.mark.slow
-  def test_kill_at_any_moment(self):
+  def test_acknowledged_steps_survive_a_kill_at_any_moment(self):
     rng = random.Random(0)
     for _ in range(6):
       process = support.start_script(SAVE_FOREVER, self.tmp, devices=1)
@@ -122,7 +122,7 @@ class ProcessesTest(support.TestCase):
     self.assertEmpty(checkpoints.all_steps(self.tmp / 'full'))
 
   @pytest.mark.slow
-  def test_two_hosts(self):
+  def test_two_hosts_keep_their_last_step_if_one_is_killed(self):
     address, run = support.free_address(), self.tmp / 'run'
     first, second = (
       support.start_script(TWO_HOSTS, run, address, i, devices=2)

@@ -11,7 +11,7 @@ _GUARD = extras.Guard.create(window=2)
 
 
 def _tree(step):
-  """The tree at a step of a run whose streak begins after step 3."""
+  """Returns the tree at a step of a run whose streak begins after step 3."""
   guard = _GUARD.replace(streak=np.int32(max(step - 3, 0)))
   return {'w': np.full(70_000, step, np.float32), 'guard': guard}
 

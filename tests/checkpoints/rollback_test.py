@@ -43,7 +43,7 @@ def train_step(state, target):
 
 
 def train(manager, state, until, bad=BAD, margin=2, seen=None, **options):
-  """The loop of the manual. With `margin=None` it stops at a divergence."""
+  """Runs the manual's loop. With `margin=None` it stops at a divergence."""
   while state.step < until:
     guard = state.extras.get('guard')
     index = int(state.step) + (0 if guard is None else int(guard.offset))
@@ -106,7 +106,7 @@ class HealthTest(support.TestCase):
       self.assertIs(self.is_healthy(tree), expected)
     self.assertIs(self.is_healthy(bad_slots, select='target/.*'), True)
 
-  def test_the_mark_is_shown_copied_and_warned_of(self):
+  def test_an_unhealthy_step_is_shown_copied_and_restored_as_such(self):
     state = diverged(run := self.tmp / 'run')
     self.assertIn('healthy: false', support.run_cli('inspect', run)[1])
     output = support.run_cli('inspect', run, '--step=12', '--json')[1]
@@ -230,7 +230,7 @@ class RollBackTest(support.TestCase):
     with self.assertWarnsRegex(UserWarning, 'damaged'):
       self.assertEqual(self.manager().roll_back(state).step, 10)
 
-  def test_a_guard_that_was_added_at_a_resume(self):
+  def test_rolls_back_to_a_step_from_before_the_guard_was_added(self):
     with checkpoints.CheckpointManager(self.tmp, every_steps=12) as manager:
       train(manager, make_state(guard=False), 12)
       manager.wait()
@@ -242,7 +242,7 @@ class RollBackTest(support.TestCase):
     for result in (state, resume(self.tmp)):
       testing.assert_states_equal(result.extras['guard'], expected)
 
-  def test_a_tree_without_a_guard(self):
+  def test_rolls_back_a_tree_without_a_guard(self):
     manager = self.manager()
     for step, value in enumerate([1, 2, 3, NAN, NAN]):
       manager.save(step, tree := {'w': np.full(1, value, np.float32)})
@@ -255,7 +255,7 @@ class RollBackTest(support.TestCase):
     self.manager().roll_back(state, allow_missing='state/param_states/.*')
     self.assertEqual(checkpoints.inspect(self.tmp).leaves.keys(), leaves)
 
-  def test_an_iterator_is_not_rewound_nor_is_it_after_a_resume(self):
+  def test_the_iterator_is_not_rewound_even_after_a_resume(self):
     iterator, resumed = support.Position('early'), support.Position()
     state, manager = diverged(self.tmp, iterator=iterator), self.manager()
     with self.assertSays('Pass the iterator as `iterator`'):

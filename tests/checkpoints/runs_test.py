@@ -58,14 +58,16 @@ class MaybeSaveTest(support.TestCase):
     (range(1, 45, 7), [15, 22, 36, 43]),
     ([10, 10, 11], [10]),
   )
-  def test_by_steps(self, steps, expected):
+  def test_saves_at_or_after_each_multiple_of_every_steps(
+    self, steps, expected
+  ):
     with checkpoints.CheckpointManager(self.tmp, every_steps=10) as manager:
       reported = [
         step for step in steps if manager.maybe_save(step, tree(step))
       ]
     self.assertEqual((reported, manager.all_steps()), (expected, expected))
 
-  def test_by_the_time_since_any_save(self):
+  def test_every_seconds_counts_from_the_last_save_of_any_kind(self):
     now = self.enter_context(
       mock.patch.object(time, 'monotonic', return_value=0)
     )
@@ -86,12 +88,12 @@ class MaybeSaveTest(support.TestCase):
     dict(signals='USR1'),
     dict(max_host_bytes=1.5),
   )
-  def test_bad_arguments(self, **options):
+  def test_raises_if_an_argument_is_invalid(self, **options):
     with self.assertSays(*options, error=Error):
       checkpoints.CheckpointManager(self.tmp, **options)
 
   @parameterized.parameters(([10], 1), ([10, 20], 10))
-  def test_steps_of_another_history_are_not_taken_for_saved(self, there, first):
+  def test_raises_if_the_step_is_there_from_another_run(self, there, first):
     saved(self.tmp, *there)
     with (
       checkpoints.CheckpointManager(self.tmp, every_steps=10) as manager,
@@ -100,7 +102,7 @@ class MaybeSaveTest(support.TestCase):
       for step in range(first, 11):
         manager.maybe_save(step, tree(0))
 
-  def test_a_misspelt_option_shows_at_once(self):
+  def test_a_misspelt_option_raises_even_if_no_save_is_due(self):
     with self.assertSays('metric', error=TypeError):
       checkpoints.CheckpointManager(self.tmp).maybe_save(1, {}, metric={})
 
@@ -118,7 +120,7 @@ class MaybeSaveTest(support.TestCase):
     self.assertNotIn('target/base', checkpoints.inspect(self.tmp).leaves)
     testing.assert_states_equal(resumed, state)
 
-  def test_several_iterators(self):
+  def test_several_iterators_are_restored_by_name(self):
     with checkpoints.CheckpointManager(self.tmp) as manager:
       manager.save(
         1,
@@ -135,7 +137,7 @@ class MaybeSaveTest(support.TestCase):
         with self.assertSays("['eval', 'train']", error=Error):
           manager.restore(tree(0), iterator=wrong)
 
-  def test_one_line_for_each_save_pruning_and_restore(self):
+  def test_logs_one_line_for_each_save_pruning_and_restore(self):
     with self.assertLogs('absl', 'INFO') as logs:
       saved(self.tmp, 1, 2, keep=1)
       checkpoints.restore(self.tmp, tree(0))
@@ -156,7 +158,7 @@ class SignalsTest(support.TestCase):
       self.addCleanup(signal.signal, number, old)
 
   @parameterized.parameters(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-  def test_a_signal_before_the_first_step(self, number):
+  def test_a_signal_before_the_first_step_leads_to_a_save(self, number):
     with checkpoints.CheckpointManager(
       self.tmp, signals=[signal.SIGUSR1]
     ) as manager:
@@ -198,7 +200,7 @@ class SignalsTest(support.TestCase):
         break
     self.assertEqual([x.all_steps() for x in managers], [[3 + before]] * 2)
 
-  def test_a_manager_that_was_dropped_swallows_nothing(self):
+  def test_a_garbage_collected_manager_catches_no_signal(self):
     checkpoints.CheckpointManager(self.tmp, every_steps=1)
     signal.raise_signal(signal.SIGTERM)
     self.assertEqual(self.usual, [signal.SIGTERM])
@@ -242,7 +244,7 @@ ENDINGS = """
 
 
 class ThreadsTest(support.TestCase):
-  def test_saves_around_the_end_of_the_main_thread(self):
+  def test_saves_work_after_the_main_thread_has_ended(self):
     output = support.finish(support.start_script(ENDINGS, self.tmp), 1)
     self.assertIn('A background save failed', output)
     self.assertIn('an earlier exit handler ran', output)
@@ -250,32 +252,33 @@ class ThreadsTest(support.TestCase):
     for name in ('late', 'at_exit'):
       self.assertEqual(checkpoints.all_steps(self.tmp / name), [1])
 
-  def test_two_threads_share_a_manager(self):
+  def test_of_two_threads_with_one_manager_one_saves_each_step(self):
     accepted = []
 
-    def work(manager):
+    def work(manager, thread):
       for step in range(12):
         try:
-          manager.save(step, tree(step))
-          accepted.append(step)
+          # Saving the same values twice would be no error.
+          manager.save(step, tree(step + thread))
+          accepted.append((step, step + thread))
         except Error as error:
           assert 'rewind' in str(error), error
 
     with checkpoints.CheckpointManager(self.tmp) as manager:
       threads = [
-        threading.Thread(target=work, args=(manager,)) for _ in range(2)
+        threading.Thread(target=work, args=(manager, x)) for x in (0, 100)
       ]
       for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
-    self.assertCountEqual(accepted, range(12))
-    for step in range(12):
+    self.assertCountEqual([step for step, _ in accepted], range(12))
+    for step, value in accepted:
       testing.assert_states_equal(
-        checkpoints.load(self.tmp, step=step), tree(step)
+        checkpoints.load(self.tmp, step=step), tree(value)
       )
 
   @parameterized.parameters(None, 1 << 16)
   def test_ctrl_c_leaves_no_lock_and_no_wrong_step(self, max_host_bytes):
-    """It comes while `close` waits or, with a limit, while `save` does."""
+    """Ctrl-C comes while `close` waits or, with a limit, while `save` does."""
     storage, go_on = failing.Failing(_storage.of(self.tmp)), threading.Event()
     real = storage.write
 
@@ -328,7 +331,7 @@ class ProofTest(support.TestCase):
     (lambda content: content.update(checksum_algorithm='new'),),
     (lambda content: content.update(version=99),),
   )
-  def test_an_intact_step_that_we_cannot_interpret(self, edit):
+  def test_an_intact_step_of_a_newer_release_is_not_called_damaged(self, edit):
     saved(self.tmp, 1, 2)
     self.edit_manifest(2, edit)
     for use in (lambda: checkpoints.load(self.tmp), lambda: saved(self.tmp, 2)):
@@ -350,7 +353,7 @@ class ProofTest(support.TestCase):
     self.assertEqual([x.name for x in self.tmp.iterdir()], ['checkpoint_1'])
 
   @parameterized.parameters('removed', 'cut', 'flipped', 'verified')
-  def test_incomplete_steps_take_no_place(self, how):
+  def test_incomplete_steps_do_not_count_towards_keep(self, how):
     options = dict(keep=2, keep_best=1, best_metric='loss')
     with checkpoints.CheckpointManager(self.tmp, **options) as manager:
       for step in (1, 2):
@@ -360,7 +363,7 @@ class ProofTest(support.TestCase):
       data = file.read_bytes()
       file.unlink()
       if how != 'removed':
-        file.write_bytes(data[:-1] + b'!' * (how != 'cut'))
+        file.write_bytes(data[:-1] if how == 'cut' else data[:-1] + b'!')
       if how == 'verified':
         checkpoints.verify(self.tmp)
       if how == 'flipped':  # Only a read shows it.
@@ -383,17 +386,17 @@ class ProofTest(support.TestCase):
       checkpoints.save(self.tmp, tree(3))
 
   @parameterized.parameters('disk', 'disk/run')
-  def test_a_link_to_a_missing_disk_is_no_empty_run(self, path):
+  def test_resume_raises_if_the_path_links_to_a_missing_disk(self, path):
     (self.tmp / 'disk').symlink_to(self.tmp / 'not_mounted')
     with self.assertSays('disk', error=Error):
       checkpoints.restore_or_init(self.tmp / path, lambda: tree(0))
 
-  def test_a_looping_link_is_in_nobodys_way(self):
+  def test_a_looping_link_in_the_run_is_ignored(self):
     (self.tmp / 'latest').symlink_to('latest')
     saved(self.tmp, 1, 2, keep=1)
     self.assertEqual(checkpoints.restore(self.tmp, tree(0)).step, 2)
 
-  def test_a_step_with_linked_data_takes_no_place(self):
+  def test_a_step_with_linked_data_does_not_count_towards_keep(self):
     saved(self.tmp, 1, 2)
     data = next(self.tmp.glob('checkpoint_2/data-*'))
     data.symlink_to(data.rename(self.tmp / 'cold'))
@@ -409,7 +412,7 @@ class ProofTest(support.TestCase):
       manager.rewind(1)
     self.assertEqual(os.listdir(self.tmp), ['checkpoint_1'])
 
-  def test_an_export_in_a_rewound_step_is_named(self):
+  def test_rewind_raises_if_an_export_stays_in_a_deleted_step(self):
     saved(self.tmp, 1, 2)
     checkpoints.export(tree(2), self.tmp / 'checkpoint_2')
     with (
@@ -444,7 +447,7 @@ class ProofTest(support.TestCase):
     testing.assert_states_equal(checkpoints.load(self.tmp, step=1), tree(1))
 
   @parameterized.parameters('{"experiment": "baseline"}', '[]', 'not JSON')
-  def test_a_users_own_manifest(self, text):
+  def test_a_manifest_of_the_user_is_ignored_and_never_replaced(self, text):
     for folder in (self.tmp, self.tmp / 'other'):
       folder.mkdir(exist_ok=True)
       (folder / 'manifest.json').write_text(text)
@@ -469,7 +472,7 @@ class ProofTest(support.TestCase):
     self.assertEqual(older.all_steps(), [1, 2])
 
   @parameterized.parameters(3, 100)
-  def test_a_reader_that_pruning_overtakes(self, times):
+  def test_a_reader_tries_the_next_step_if_its_step_is_pruned(self, times):
     saved(self.tmp, 0)
     steps = iter(range(1, times + 1))
 
@@ -485,13 +488,14 @@ class ProofTest(support.TestCase):
           checkpoints.restore_or_init(self.tmp, lambda: tree(0))
 
   @parameterized.parameters(False, True)
-  def test_a_format_1_run_goes_on_and_is_pruned(self, hollow):
+  def test_a_format_1_run_goes_on_and_is_pruned(self, lacks_data):
     shutil.copytree(support.DATA / 'format_1', self.tmp, dirs_exist_ok=True)
     shutil.copytree(self.tmp / 'checkpoint_7', self.tmp / 'checkpoint_8')
-    if hollow:
+    if lacks_data:
       shutil.rmtree(next(self.tmp.glob('checkpoint_8/data-*')))
     saved(self.tmp, 9, keep=2)
-    self.assertEqual(checkpoints.all_steps(self.tmp), [7] * hollow + [8, 9])
+    expected = [7, 8, 9] if lacks_data else [8, 9]
+    self.assertEqual(checkpoints.all_steps(self.tmp), expected)
     saved(self.tmp, 10, keep=2)
     self.assertCountEqual(
       os.listdir(self.tmp), ['checkpoint_9', 'checkpoint_10']
@@ -531,7 +535,7 @@ class FollowTest(stores.TestCase):
   def follow(self, **options):
     return checkpoints.follow(self.root, tree(0), **options)
 
-  def test_the_newest_and_then_each_that_is_left(self):
+  def test_yields_the_newest_step_and_then_each_later_one(self):
     self.assertEmpty(list(self.follow(timeout=0.1)))
     saved(self.root, 1, 2)
     steps = self.follow(timeout=0.1)
@@ -541,7 +545,7 @@ class FollowTest(stores.TestCase):
       [(x.step, x.state['w'][0]) for x in steps], [(4, 4), (5, 5)]
     )
 
-  def test_a_damaged_step_comes_once_it_is_saved_again(self):
+  def test_yields_a_damaged_step_once_it_is_saved_again(self):
     saved(self.root, 1)
     steps = self.follow(timeout=30)
     next(steps)
@@ -552,7 +556,7 @@ class FollowTest(stores.TestCase):
     ):
       self.assertEqual(next(steps).step, 2)
 
-  def test_a_step_is_held_while_it_is_read(self):
+  def test_a_step_is_not_pruned_while_it_is_read(self):
     saved(self.root, 1)
     later = iter([2])
     with before_reads(self.root, lambda: saved(self.root, *later, keep=1)):
@@ -578,7 +582,7 @@ class FollowTest(stores.TestCase):
         self.assertEqual([x.step for x in self.follow(timeout=0)], [2])
 
   @pytest.mark.slow
-  def test_beside_a_real_trainer(self):
+  def test_yields_intact_steps_in_order_beside_a_real_trainer(self):
     trainer = support.start_script(TRAINER, self.root, devices=1)
     self.addCleanup(trainer.communicate)
     self.addCleanup(trainer.kill)
@@ -591,7 +595,7 @@ class FollowTest(stores.TestCase):
     self.assertEqual(seen, sorted(set(seen)))
 
   @pytest.mark.slow
-  def test_a_killed_evaluator_holds_nothing_for_long(self):
+  def test_the_lease_of_a_killed_evaluator_expires(self):
     with checkpoints.CheckpointManager(self.root, keep=1) as manager:
       manager.save(1, tree(1), iterator=support.Position(0))
       manager.wait()

@@ -91,7 +91,7 @@ class EveryStoreTest(SameStepCase):
       save(manager, tree(large=last_changed()))
     self.assertEqual(self.versions(), before)
 
-  def test_a_pending_save_is_compared(self):
+  def test_a_step_is_compared_even_if_its_save_is_pending(self):
     with self.manager(max_host_bytes=100_000) as manager:
       self.assertTrue(manager.maybe_save(5, tree()))
       manager.save(5, tree())
@@ -169,7 +169,7 @@ class SameStepTest(SameStepCase):
       self.assertTrue(manager.maybe_save(5, tree()))
     self.assertEqual(checkpoints.load(self.root)['large'][-1], 99_999)
 
-  def test_an_earlier_step_is_compared_but_does_not_answer_a_preemption(self):
+  def test_a_preemption_at_a_saved_step_raises_if_later_ones_exist(self):
     self.saved(tree())
     self.saved(tree(count=4), step=10)
     self.saved(tree())
@@ -177,7 +177,7 @@ class SameStepTest(SameStepCase):
       by_preemption(manager, tree())
 
   @parameterized.parameters('format_1', 'format_2')
-  def test_a_step_of_an_earlier_release(self, name):
+  def test_a_step_of_an_earlier_release_is_compared(self, name):
     shutil.copytree(support.DATA / name, self.root, dirs_exist_ok=True)
     stored = checkpoints.load(self.root)
     self.saved(stored, step=7)
@@ -185,7 +185,7 @@ class SameStepTest(SameStepCase):
       self.saved({**stored, 'more': 1}, step=7)
 
   @parameterized.parameters('orbax', 'msgpack')
-  def test_a_step_of_another_library(self, library):
+  def test_a_step_of_another_library_is_compared(self, library):
     value = {'w': np.arange(6, dtype='f'), 'pair': (np.ones(2, 'f'), 3)}
     if library == 'orbax':
       with ocp.CheckpointManager(os.fspath(self.root)) as manager:

@@ -80,7 +80,7 @@ class SharedDisksTest(support.TestCase):
     (b'another machine', False, True),
     (b'another machine', True, True),
   )
-  def test_unfinished_data_of_a_writer_that_may_be_alive_stays_for_a_day(
+  def test_data_of_a_writer_that_may_be_alive_stays_for_a_day(
     self, signature, is_shared, stays
   ):
     self.enter_context(

@@ -111,7 +111,7 @@ def rewind(run, promise):
 
 
 def save_again(run, promise):
-  """Must always be refused: no failure may make step 2 look damaged."""
+  """Saves other values at step 2, which no failure may get accepted."""
   with (
     checkpoints.CheckpointManager(run) as manager,
     contextlib.suppress(checkpoints.CheckpointError),
@@ -246,7 +246,7 @@ def sweep(root, operation, mode, *, locks=True, stride=1):
 
 class SweepTest(support.TestCase):
   @parameterized.parameters(*zip(OPERATIONS))
-  def test_a_sample(self, operation):
+  def test_no_step_is_lost_if_one_of_a_sample_of_calls_fails(self, operation):
     for locks, mode in zip(itertools.cycle([True, False]), MODES):
       self.assertGreater(
         sweep(self.tmp, operation, mode, locks=locks, stride=41), 0
@@ -254,23 +254,23 @@ class SweepTest(support.TestCase):
 
   @parameterized.product(operation=OPERATIONS, locks=(True, False))
   @pytest.mark.slow
-  def test_every_call(self, operation, locks):
+  def test_no_step_is_lost_whichever_call_fails(self, operation, locks):
     count = sum(sweep(self.tmp, operation, mode, locks=locks) for mode in MODES)
     print(f'{count} cases')
     self.assertGreater(count, 50)
 
 
 class PlantedFaultsTest(support.TestCase):
-  """The sweep is worth something only if it notices a wrong library."""
+  """Plants bugs in the library, to show that the sweep notices them."""
 
-  def test_a_folder_that_is_not_synced(self):
+  def test_notices_a_folder_that_is_not_synced(self):
     with (
       mock.patch.object(_local, '_sync_folder'),
       self.assertRaisesRegex(AssertionError, 'Lost a step'),
     ):
       sweep(self.tmp, save, 'power cut', stride=10)
 
-  def test_an_error_that_is_taken_for_absence(self):
+  def test_notices_an_error_that_is_taken_for_absence(self):
     real = failing.Failing.list
 
     def forgiving(storage, folder):
@@ -283,7 +283,7 @@ class PlantedFaultsTest(support.TestCase):
     ):
       sweep(self.tmp, restore, 'for good')
 
-  def test_data_that_is_deleted_before_its_manifest(self):
+  def test_notices_data_that_is_deleted_before_its_manifest(self):
     real = step_folder.StepFolder.remove
 
     def hasty(folder, claim):
@@ -297,7 +297,7 @@ class PlantedFaultsTest(support.TestCase):
     ):
       sweep(self.tmp, rewind, KILL, stride=2)
 
-  def test_a_rollback_that_deletes_the_newest_step_first(self):
+  def test_notices_a_rollback_that_deletes_the_newest_step_first(self):
     real = _run_folder.RunFolder.rewind
     with (
       mock.patch.object(

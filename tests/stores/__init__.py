@@ -53,6 +53,7 @@ _CREDENTIALS = {
 
 
 def _redirect(host):
+  """Points every storage client at `host`, with only made-up credentials."""
   url, nowhere = f'http://{host}', os.path.join(os.devnull, 'nothing')
   for name in list(os.environ):
     if name.startswith(('AWS_', 'GOOGLE_', 'GCE_', 'CLOUDSDK_', 'FSSPEC_')):
@@ -97,6 +98,7 @@ def _redirect(host):
 
 @functools.cache
 def _host():
+  """Starts the local server once, and returns its address."""
   server = subprocess.Popen(
     [sys.executable, pathlib.Path(__file__).with_name('server.py'), BUCKET],
     stdin=subprocess.PIPE,
@@ -110,6 +112,7 @@ def _host():
 
 
 def _control(path, argument):
+  """Sends a command to the local server, and returns its answer."""
   with contextlib.closing(http.client.HTTPConnection(_host())) as connection:
     connection.request('POST', path, json.dumps(argument))
     return json.load(connection.getresponse())
@@ -127,7 +130,7 @@ def _start_minio():
 
 
 def fresh_root(store):
-  """A new, empty folder on 'gcs' or 's3'. It starts the servers if need be."""
+  """Returns a new, empty folder on 'gcs' or 's3', and starts the servers."""
   _host()
   if store == 's3':
     _start_minio()
@@ -142,7 +145,8 @@ def requests(*rules, latency=0, per_object=0, rate=0, gather=None):
     *rules: Dicts. `match` is a regex for 'METHOD url'. `do` is an HTTP status,
       a list of a status and a text, 'drop_request', 'drop_reply', 'cut_reply',
       or 'flip_bit' for the request's body. The rule lets `skip` requests pass,
-      and then applies `times` times: by default once, and always if -1.
+      and then applies `times` times: by default once, and always if -1. It
+      ignores requests that have the header `unless_header`.
     latency: Seconds added to each request.
     per_object: GCS answers 429 to writes of one object that are fewer than
       this many seconds apart.
@@ -162,7 +166,7 @@ def requests(*rules, latency=0, per_object=0, rate=0, gather=None):
 
 
 def serial(rows):
-  """The longest chain of requests that do not overlap: the round trips."""
+  """Counts the round trips: the longest chain of non-overlapping requests."""
   count = end = 0
   for row in sorted(rows, key=lambda row: row['end']):
     if row['start'] >= end:
@@ -171,7 +175,7 @@ def serial(rows):
 
 
 def streams(rows, min_bytes=1):
-  """The most requests with a body of that size that were in flight at once."""
+  """Returns the most requests of at least `min_bytes` in flight at once."""
   rows = [row for row in rows if max(row['sent'], row['received']) >= min_bytes]
   return max(
     sum(other['start'] <= row['start'] < other['end'] for other in rows)
@@ -180,12 +184,12 @@ def streams(rows, min_bytes=1):
 
 
 def names(folder):
-  """A folder's children, sorted; none if there is no such folder."""
+  """Returns a folder's sorted children; none if there is no such folder."""
   return sorted(_storage.of(folder).list(folder) or ())
 
 
 def files(folder):
-  """The paths of all files below a folder."""
+  """Returns the paths of all files below a folder."""
   found = []
   for name, entry in sorted((_storage.of(folder).list(folder) or {}).items()):
     found += files(folder / name) if entry.is_folder else [folder / name]

@@ -1,4 +1,4 @@
-"""What only the storage of a bucket has to cope with."""
+"""Failures and features that only the storage of a bucket has to handle."""
 
 import json
 import os
@@ -43,14 +43,14 @@ class BucketTest(stores.TestCase):
     return type(self.storage)(bucket)
 
   @parameterized.parameters(*CALLS)
-  def test_a_missing_bucket_is_not_absence(self, call):
+  def test_each_call_raises_if_the_bucket_is_missing(self, call):
     bucket = f'{stores.SCHEMES[self.store]}://misspelt'
     with self.assertSays(bucket, 'does not exist', error=OSError) as caught:
       CALLS[call](self.new_storage('misspelt'), epath.Path(bucket) / 'a')
     self.assertNotIsInstance(caught.exception, FileNotFoundError)
 
   @parameterized.product(call=list(CALLS), status=[401, 403])
-  def test_a_refusal_is_not_absence(self, call, status):
+  def test_each_call_raises_if_access_is_denied(self, call, status):
     with (
       stores.requests(dict(match='', do=status, times=-1)),
       self.assertSays(f'{self.root}/a', 'denied', error=PermissionError),
@@ -79,7 +79,7 @@ class BucketTest(stores.TestCase):
     self.assertIsNone(storage.stat(folder))
 
   @parameterized.parameters(*FAULTS, 'cut_reply')
-  def test_any_request_may_fail(self, fault):
+  def test_each_request_is_retried_if_it_fails_once(self, fault):
     with stores.requests() as rows:
       self.exercise(self.root)
     # Each fails at its first attempt, and passes at its second.
@@ -89,7 +89,9 @@ class BucketTest(stores.TestCase):
     self.assertGreater(sum(r['fault'] == fault for r in seen), len(rows) / 2)
 
   @parameterized.product(size=[3, 11 * MIB], fault=FAULTS[1:])
-  def test_each_request_of_a_conditional_write_may_fail(self, size, fault):
+  def test_conditional_write_succeeds_if_a_request_fails_once(
+    self, size, fault
+  ):
     self.enter_context(storage_test.small_blocks())
     content = storage_test.noise(size)
     for skip in range(9):
@@ -101,7 +103,7 @@ class BucketTest(stores.TestCase):
         break
     self.assertBetween(skip, 1, 5)
 
-  def test_a_lost_refusal_is_still_a_refusal(self):
+  def test_conditional_write_is_refused_even_if_the_reply_is_lost(self):
     stores.write(file := self.root / 'file', b'theirs')
     with stores.requests(dict(match=WRITES, do='drop_reply')):
       self.assertFalse(self.storage.write(file, [b'ours..'], _base.ABSENT))
@@ -130,7 +132,7 @@ class BucketTest(stores.TestCase):
     self.assertRegex(rows[-1]['line'], '^DELETE .*upload_?[iI]d')
     self.assertIn(rows[-1]['status'], (204, 499))
 
-  def test_placeholders_of_folders(self):
+  def test_placeholder_objects_are_listed_as_folders(self):
     key = self.root.name
     for name in ('/', '/empty/', '/full/', '/full/file', '/full_$folder$'):
       self.storage._put(key + name, b'', None)
@@ -143,7 +145,7 @@ class BucketTest(stores.TestCase):
     self.storage.delete_folder(self.root)
     self.assertFalse(self.exists(self.root))
 
-  def test_the_root_of_a_bucket(self):
+  def test_the_root_of_a_bucket_is_a_folder(self):
     top = self.root.parent
     self.assertTrue(self.storage.stat(top).is_folder)
     self.assertFalse(self.storage.is_file(top))
@@ -153,7 +155,7 @@ class BucketTest(stores.TestCase):
       self.storage.write(top, [b''])
 
   @pytest.mark.slow
-  def test_more_files_than_a_page_holds(self):
+  def test_lists_and_deletes_more_files_than_one_page_holds(self):
     names = [f'{n:04}' for n in range(1005)]
     _threads.map(lambda n: stores.write(self.root / n, b''), names, 4)
     self.assertEqual(self.names(self.root), names)
@@ -161,13 +163,13 @@ class BucketTest(stores.TestCase):
     self.assertFalse(self.exists(self.root))
 
   def without_credentials(self):
-    """The environment of a user who has none. All endpoints stay local."""
+    """Removes the credentials, and leaves all endpoints local."""
     drop = ('AWS_ACCESS', 'AWS_SECRET', 'GOOGLE_APP', 'STORAGE_EMULATOR_HOST')
     kept = {k: v for k, v in os.environ.items() if not k.startswith(drop)}
     return mock.patch.dict(os.environ, kept, clear=True)
 
   @pytest.mark.slow
-  def test_absent_credentials(self):
+  def test_a_denial_says_so_if_no_credentials_were_found(self):
     script = """
       import sys
       from etils import epath
@@ -214,7 +216,7 @@ class BucketTest(stores.TestCase):
     self.assertEqual([row['signed'] for row in rows], [True])
 
   @pytest.mark.slow
-  def test_after_a_fork_and_at_exit(self):
+  def test_writes_work_after_a_fork_and_at_exit(self):
     script = """
       import os, sys, threading
       from etils import epath
@@ -247,7 +249,7 @@ class BucketTest(stores.TestCase):
       with self.assertSays("'.[s3]'", error=OSError):
         _storage.of('s3://another-bucket/run')
 
-  def test_an_emulator_that_tensorstore_does_not_know_of(self):
+  def test_tensorstore_is_not_used_if_its_endpoint_differs(self):
     self.only_on('gcs')
     emulator = os.environ['STORAGE_EMULATOR_HOST']
     with mock.patch.dict(os.environ, TENSORSTORE_GCS_HTTP_URL=f'{emulator}/x'):

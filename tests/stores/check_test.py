@@ -117,7 +117,7 @@ class StorageTest(TestCase):
     result = run_check(self.root, *RIGHTS, 'second writer')
     self.assertFails(result, {'second writer': 'Two writers could use'})
 
-  def test_fails_if_checksums_are_blind(self):
+  def test_fails_if_checksums_do_not_depend_on_the_data(self):
     real = chunks.checksums
     self.patch(chunks, 'checksums', lambda *args: real(*args) * 0)
     result = run_check(self.root, *RIGHTS, 'flipped bit')
@@ -233,7 +233,7 @@ class DiskTest(TestCase):
   @parameterized.product(
     number=(signal.SIGINT, signal.SIGTERM), name=('process-0', 'manifest.json')
   )
-  def test_a_signal_stops_it_and_the_folder_goes(self, number, name):
+  def test_a_signal_stops_it_and_its_folder_is_deleted(self, number, name):
     write, before = self.storage.write, signal.getsignal(number)
 
     def interrupted(file, *args):
@@ -248,7 +248,7 @@ class DiskTest(TestCase):
     self.assertEmpty(os.listdir(self.root))
     self.assertEqual(signal.getsignal(number), before)
 
-  def test_a_second_ctrl_c_stops_it_at_once_and_the_folder_goes(self):
+  def test_a_second_ctrl_c_stops_it_at_once_and_its_folder_is_deleted(self):
     self.mount(
       read=lambda _: [signal.raise_signal(signal.SIGINT) for _ in 'ab']
     )

@@ -40,7 +40,7 @@ class ReadersTest(stores.TestCase):
 
   @parameterized.parameters('flax_legacy', 't5x_orbax_ocdbt')
   @pytest.mark.filterwarnings('ignore:Reading only state')
-  def test_recorded(self, name):
+  def test_recorded_checkpoint_reads_as_from_a_disk(self, name):
     self.assertReadsAsFromDisk(recorded(name))
 
   @parameterized.parameters(
@@ -53,25 +53,25 @@ class ReadersTest(stores.TestCase):
   )
   @pytest.mark.slow
   @pytest.mark.filterwarnings('ignore:Reading only state')
-  def test_recorded_with_many_files(self, name):
+  def test_recorded_checkpoint_of_many_files_reads_as_from_a_disk(self, name):
     self.assertReadsAsFromDisk(recorded(name))
 
   @parameterized.product(use_ocdbt=(False, True), use_zarr3=(False, True))
-  def test_todays_orbax(self, **options):
+  def test_current_orbax_checkpoint_reads_as_from_a_disk(self, **options):
     handler = ocp.PyTreeCheckpointHandler(**options)
     ocp.Checkpointer(handler).save(self.tmp / 'c', TREE)
     self.assertReadsAsFromDisk(self.tmp / 'c')
 
   @parameterized.parameters(429, 503, 'drop_request', 'cut_reply')
   @pytest.mark.slow
-  def test_passing_failures(self, fault):
+  def test_orbax_checkpoint_loads_if_each_request_fails_once(self, fault):
     ocp.PyTreeCheckpointer().save(self.tmp / 'c', TREE)
     stores.copy(self.tmp / 'c', self.root)
     rules = [dict(match='', do=fault, skip=n) for n in range(100)]
     with stores.requests(*rules):
       testing.assert_states_equal(checkpoints.load(self.root), TREE)
 
-  def test_a_chunk_that_is_gone_or_refused(self):
+  def test_a_denied_chunk_is_told_apart_from_a_missing_one(self):
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
     ocp.Checkpointer(handler).save(self.tmp / 'c', TREE)
     stores.copy(self.tmp / 'c', self.root)
@@ -92,7 +92,7 @@ class WritersTest(stores.TestCase):
     return output
 
   @parameterized.parameters('trainstate', 'orbax', 'safetensors', 'msgpack')
-  def test_commands(self, to):
+  def test_convert_verify_diff_and_inspect_commands_work(self, to):
     source, out = self.root / 'source', self.root / 'out'
     checkpoints.save(source, TREE)
     convert = ['convert', source, out, '--to', to]
@@ -126,7 +126,7 @@ class WritersTest(stores.TestCase):
       support.flat(checkpoints.load(self.root)), tensors
     )
 
-  def test_average_convert_and_verify(self):
+  def test_steps_can_be_averaged_converted_and_verified(self):
     steps = [self.root / f'run/checkpoint_{n}' for n in (1, 2)]
     for value, step in enumerate(steps):
       checkpoints.save(step, {'w': np.full(2, value, 'f')})
@@ -141,7 +141,7 @@ class WritersTest(stores.TestCase):
     verdicts = checkpoints.verify(self.root / 'run')
     self.assertEqual([x.status for x in verdicts], ['damaged', 'intact'])
 
-  def test_follow(self):
+  def test_follow_yields_each_new_step(self):
     with checkpoints.CheckpointManager(self.root, keep=1) as manager:
       manager.save(1, TREE)
       manager.wait()
@@ -150,7 +150,7 @@ class WritersTest(stores.TestCase):
       manager.save(2, TREE)
     self.assertEqual([x.step for x in steps], [2])
 
-  def test_t5x_functions(self):
+  def test_t5x_functions_save_pin_find_and_remove_steps(self):
     state, run = support.make_state(), str(self.root)
     checkpointer = checkpoints.Checkpointer(
       support.abstract(state), support.partitioner(2, 4), run, keep=1
@@ -173,7 +173,7 @@ class WritersTest(stores.TestCase):
     self.assertEqual(self.names(self.root), ['checkpoint_3'])
     self.assertEqual(checkpoints.latest_step(run), 3)
 
-  def test_the_best_step_by_tensorboard_files(self):
+  def test_the_best_step_is_found_from_tensorboard_files(self):
     with tensorboardX.SummaryWriter(str(self.tmp / 'eval')) as writer:
       for step, value in {1: 0.1, 2: 0.9, 3: 0.2, 4: 0.3}.items():
         writer.add_scalar('accuracy', value, step)
@@ -190,7 +190,7 @@ class WritersTest(stores.TestCase):
       checkpointer.save(state.replace_step(jnp.int32(step)))
     self.assertEqual(checkpointer.all_steps(), [2, 4])
 
-  def test_gin_files(self):
+  def test_gin_files_are_read_included_and_written(self):
     self.addCleanup(gin.clear_config)
     gin.clear_config()
     stores.write(
@@ -205,7 +205,7 @@ class WritersTest(stores.TestCase):
 
 @stores.on_buckets
 class InputsTest(stores.TestCase):
-  def test_data_and_a_models_config(self):
+  def test_text_data_and_a_model_config_are_read(self):
     plain_files.write(self.root / 'data.txt', b'\xef\xbb\xbfone\r\n\r\ntwo\r\n')
     self.assertEqual(texts.read_text(str(self.root / 'data.txt')), 'one\ntwo')
     sizes = ['vocab_size', 'd_model', 'num_heads', 'num_layers', 'd_kv', 'd_ff']
@@ -213,7 +213,7 @@ class InputsTest(stores.TestCase):
     plain_files.write(self.root / 'config.json', config)
     self.assertEqual(hub.model_config(str(self.root)).emb_dim, 4)
 
-  def test_a_weight_map(self):
+  def test_convert_reads_its_weight_map_from_the_bucket(self):
     checkpoints.save(self.root / 'old', {'a': np.ones(2)})
     table = self.root / 'table.json'
     command = [

@@ -58,13 +58,13 @@ class FaultsTest(stores.TestCase):
     self.assertLen(self.names(run / f'checkpoint_{step}'), 2)
 
   @parameterized.parameters(*CALLS)
-  def test_a_missing_bucket_is_no_empty_run(self, call):
+  def test_each_call_raises_if_the_bucket_is_missing(self, call):
     bucket = f'{stores.SCHEMES[self.store]}://misspelt'
     with self.assertSays(f'The bucket {bucket} does not exist', error=Error):
       CALLS[call](f'{bucket}/run')
 
   @parameterized.parameters(*CALLS)
-  def test_a_refusal_is_no_empty_run(self, call):
+  def test_each_call_raises_if_access_is_denied(self, call):
     with (
       stores.requests(dict(match='', do=403, times=-1)),
       self.assertSays('was denied', 'HTTP 403', error=Error),
@@ -72,7 +72,7 @@ class FaultsTest(stores.TestCase):
       CALLS[call](self.root)
 
   @parameterized.parameters('drop_reply', 'drop_request', 503)
-  def test_the_commit_itself(self, fault):
+  def test_save_succeeds_if_the_manifest_upload_fails_once(self, fault):
     train(self.root, 1)
     rule = dict(match=r'^(PUT|POST) .*/manifest\.json', do=fault)
     with stores.requests(rule) as rows:
@@ -82,7 +82,7 @@ class FaultsTest(stores.TestCase):
 
   @parameterized.parameters(429, 503, 'drop_reply', 'drop_request')
   @pytest.mark.slow
-  def test_every_request_fails_once(self, fault):
+  def test_save_succeeds_if_every_request_fails_once(self, fault):
     train(self.root, 1)
     rules = [dict(match='', do=fault, skip=n) for n in range(300)]
     with stores.requests(*rules) as rows:
@@ -90,7 +90,7 @@ class FaultsTest(stores.TestCase):
       self.assertHoldsOnly(self.root, 2)
     self.assertGreaterEqual(sum(bool(x['fault']) for x in rows), len(rows) // 2)
 
-  def test_one_write_a_second_to_an_object(self):
+  def test_save_succeeds_with_one_write_a_second_to_an_object(self):
     self.only_on('gcs')
     with stores.requests(per_object=1) as rows:
       train(self.root, 1, 2, 3)
@@ -122,7 +122,7 @@ def restore_on_hosts(index, run):
 
 @stores.on_buckets(slow=True)
 class ProcessesTest(stores.TestCase):
-  def test_kill_at_any_moment(self):
+  def test_acknowledged_steps_survive_a_kill_at_any_moment(self):
     rng = random.Random(0)
     for _ in range(3):
       process = support.start_script(
@@ -148,7 +148,7 @@ class ProcessesTest(stores.TestCase):
     support.finish(support.start_script(script, self.root, 'roomy', devices=1))
     self.assertTrue(checkpoints.load(self.root)['w'].all())
 
-  def test_two_hosts(self):
+  def test_two_hosts_keep_their_last_step_if_one_fails_or_dies(self):
     with hosts.Job(2) as job:
       job.call(save_on_hosts, self.root, 1, 2)
       self.assertEqual(job.call(restore_on_hosts, self.root), [[2, True]] * 2)

@@ -67,6 +67,7 @@ class Server(http.server.ThreadingHTTPServer):
         return
 
   def gather(self, size):
+    """Holds a large request back until enough others have arrived."""
     count, least = self.settings.get('gather') or (0, 0)
     if count and size >= least:
       with self.lock:
@@ -77,8 +78,11 @@ class Server(http.server.ThreadingHTTPServer):
         enough.wait(20)
       enough.set()
 
-  def fault(self, line):
+  def fault(self, line, headers):
+    """Returns what the rules do to a request, or `None` to let it pass."""
     for rule in self.settings.get('rules', ()):
+      if rule.get('unless_header', '') in headers:
+        continue
       if rule.setdefault('times', 1) and re.search(rule['match'], line):
         if rule.get('skip'):
           rule['skip'] -= 1
@@ -130,9 +134,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
     return log
 
   def relay(self, start, body):
+    """Answers a request from its store or with a fault, and logs it."""
     line = f'{self.command} {urllib.parse.unquote(self.path)}'
     with self.server.lock:
-      fault = self.server.fault(line)
+      fault = self.server.fault(line, self.headers)
     time.sleep(self.server.settings.get('latency', 0))
     # Google's XML API has S3's URLs, and only S3's are signed in this way.
     is_gcs = '/storage/v1/' in self.path or (

@@ -31,10 +31,10 @@ Error = checkpoints.CheckpointError
 class TestCase(stores.TestCase):
   def setUp(self):
     super().setUp()
-    self.start_afresh()
-    self.addCleanup(self.start_afresh)
+    self.forget_clients()
+    self.addCleanup(self.forget_clients)
 
-  def start_afresh(self):
+  def forget_clients(self):
     """Forgets the clients, and what they have learnt, as a new process does."""
     _storage._bucket.cache_clear()
 
@@ -44,20 +44,20 @@ class TestCase(stores.TestCase):
 
 @stores.on_buckets
 class ServicesTest(TestCase):
-  def test_credentials_that_are_limited_to_a_prefix(self):
+  def test_a_run_works_with_credentials_limited_to_a_prefix(self):
     name = self.root.name
     elsewhere = dict(match=f'^(?!.*({name}/|[?]delete))', do=403, times=-1)
     # S3 denies a read of a missing object, unless the whole bucket is listable.
     missing = dict(match='^HEAD /bkt/[^/]*/(one|run)$', do=403, times=-1)
     with stores.requests(elsewhere, missing):
       checkpoints.save(self.root / 'one', runs_test.tree(1))
-      self.start_afresh()
+      self.forget_clients()
       run = self.root / 'run'
       self.assertFalse(checkpoints.restore_or_init(run, dict).restored)
       runs_test.train(run, 1, 2)
       self.assertEqual(checkpoints.all_steps(run), [2])
 
-  def test_a_run_in_the_very_folder_that_the_policy_names(self):
+  def test_a_run_works_if_its_own_folder_is_the_allowed_prefix(self):
     rule = dict(match=f'^(?!.*({self.root.name}/|[?]delete))', do=403, times=-1)
     with stores.requests(rule):
       self.assertFalse(checkpoints.restore_or_init(self.root, dict).restored)
@@ -65,7 +65,7 @@ class ServicesTest(TestCase):
       self.assertEqual(checkpoints.load(self.root)['w'][0], 1)
 
   @parameterized.parameters(1, 2, 3, 4, 5)
-  def test_a_denial_that_passes_is_not_absence(self, times):
+  def test_a_file_is_not_reported_absent_after_a_brief_denial(self, times):
     stores.write(file := self.root / 'file', b'content')
     with (
       stores.requests(dict(match='', do=403, times=times)),
@@ -76,7 +76,7 @@ class ServicesTest(TestCase):
   @parameterized.product(status=[304, 308, 404, 412], size=[10, MIB, 6 * MIB])
   def test_a_write_that_was_turned_away_is_not_acknowledged(self, status, size):
     for skip in range(4 if size > MIB else 1):
-      self.start_afresh()
+      self.forget_clients()
       file = self.root / str(skip)
       with (
         stores.requests(dict(match='^(PUT|POST) ', do=status, skip=skip)),
@@ -98,13 +98,13 @@ class ServicesTest(TestCase):
     # The first page of a server that knows only the older form of listing.
     '<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>',
   )
-  def test_a_reply_that_is_no_whole_listing_is_no_empty_run(self, body):
+  def test_resume_raises_if_the_reply_is_not_a_whole_listing(self, body):
     self.be_impatient()
     listing = dict(match='prefix=', do=[200, body], times=-1)
     with stores.requests(listing), self.assertSays('endpoint', error=Error):
       checkpoints.restore_or_init(self.root, dict)
 
-  def test_a_denied_read_of_a_listed_object_is_not_absence(self):
+  def test_resume_raises_if_a_listed_manifest_cannot_be_read(self):
     runs_test.train(self.root, 1)
     rule = dict(match=r'^(GET|HEAD) [^?]*manifest\.json', do=403, times=-1)
     with stores.requests(rule), self.assertSays('was denied', error=Error):
@@ -127,7 +127,9 @@ class ServicesTest(TestCase):
     (11 * MIB, iter, None),
     (11 * MIB, iter, _base.ABSENT),
   )
-  def test_damage_on_the_way_is_never_stored(self, size, kind, version):
+  def test_an_upload_corrupted_in_transit_is_never_kept(
+    self, size, kind, version
+  ):
     file, content = self.root / 'file', storage_test.noise(size).tobytes()
     data = r'^(PUT |POST .*uploadType=(media|multipart))'
     self.be_impatient()
@@ -150,7 +152,9 @@ class ServicesTest(TestCase):
     self.assertEqual(sorted(sizes), [2 * MIB] + [5 * MIB] * 3)
 
   @parameterized.parameters((list, 2), (iter, 1))
-  def test_a_conflict_at_the_end_of_an_upload(self, kind, uploads):
+  def test_an_upload_succeeds_after_a_409_at_its_completion(
+    self, kind, uploads
+  ):
     self.only_on('s3')
     self.enter_context(storage_test.small_blocks())
     file, content = self.root / 'file', storage_test.noise(6 * MIB).tobytes()
@@ -172,7 +176,27 @@ class ServicesTest(TestCase):
       found = ['x-amz-checksum-crc32c' in headers for headers in sent]
       self.assertEqual(found, [expected] * 3)
 
-  def test_the_requester_can_pay(self):
+  def test_saves_to_a_bucket_with_object_lock(self):
+    self.only_on('s3')
+    run = f's3://locked-{self.root.name}/run'
+    storage = _storage.of(run)
+    storage.request('create_bucket', ObjectLockEnabledForBucket=True)
+    rule = {'DefaultRetention': {'Mode': 'GOVERNANCE', 'Days': 1}}
+    storage.request(
+      'put_object_lock_configuration',
+      ObjectLockConfiguration={'ObjectLockEnabled': 'Enabled', 'Rule': rule},
+    )
+    # Amazon refuses uploads without a checksum, as from an old TensorStore.
+    refusal = 400, '<Error><Code>InvalidRequest</Code></Error>'
+    unchecked = dict(
+      match='^PUT ', unless_header='x-amz-checksum-crc32c', do=refusal, times=-1
+    )
+    with stores.requests(unchecked):
+      runs_test.train(run, 1, 2)
+    self.assertEqual(checkpoints.all_steps(run), [2])
+    self.assertEqual(checkpoints.load(run)['w'][0], 2)
+
+  def test_both_clients_offer_to_pay_if_the_variable_is_set(self):
     stores.write(file := self.root / 'file', bytes(MIB))
     self.set_variables(
       AWS_REQUEST_PAYER='requester', GOOGLE_CLOUD_QUOTA_PROJECT='requester'
@@ -222,7 +246,7 @@ class ServicesTest(TestCase):
         spec = self.storage.tensorstore_spec(self.root)
       self.assertEqual(spec.get('aws_region'), region if is_kept else None)
 
-  def test_an_outage_of_the_credential_process_passes(self):
+  def test_a_failed_credential_process_is_retried(self):
     self.only_on('s3')
     keys = {
       'Version': 1,
@@ -272,7 +296,7 @@ class GcsTest(TestCase):
       mock.patch.object(google.auth, 'default', side_effect=answers)
     )
 
-  def test_an_outage_of_the_credential_service_passes(self):
+  def test_a_failed_credential_service_is_retried(self):
     busy = google.auth.exceptions.RefreshError('Busy', retryable=True)
     credentials = MadeUpCredentials(metadata_outage(), busy, metadata_outage())
     self.find_credentials((credentials, None))
@@ -317,7 +341,7 @@ class GcsTest(TestCase):
     self.storage.write(file, iter([bytes(6 * MIB)]))
     self.assertTrue(self.storage.is_file(file))
 
-  def test_an_empty_object_for_which_no_size_is_given(self):
+  def test_an_object_without_a_size_is_empty(self):
     stores.write(self.root / 'file', b'')
     self.assertEqual(self.storage.stat(self.root / 'file').size, 0)
     self.assertEqual(self.storage.list(self.root)['file'].size, 0)
@@ -328,6 +352,18 @@ class GcsTest(TestCase):
     parents = {key.rpartition('/')[0] + '/' for key in page}
     self.assertEqual({key for key in page if key.endswith('/')}, parents)
     self.assertLen(parents, 4)
+
+  def test_placeholders_are_written_beside_the_other_requests(self):
+    with checkpoints.CheckpointManager(self.root) as manager:
+      manager.claim()
+      # Neither placeholder is answered before the save's marker has arrived.
+      first = '^POST .*name=.*checkpoint_1/([^/]*/|.*unfinished)?(&|$)'
+      hold = dict(match=first, do='gather', times=-1)
+      with stores.requests(hold, gather=(3, 1 << 30)) as rows:
+        manager.save(1, {'w': 1})
+        manager.wait()
+    held = [row for row in rows if row['fault']]
+    self.assertEqual((len(held), stores.serial(held)), (3, 1))
 
   def test_pruning_deletes_the_files_of_a_step_at_once(self):
     runs_test.train(self.root, 1)

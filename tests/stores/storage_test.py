@@ -21,7 +21,7 @@ def noise(size, seed=0):
 
 
 def small_blocks():
-  """S3 takes no block under 5 MiB."""
+  """Makes uploads use blocks of 5 MiB, the smallest that S3 takes."""
   return mock.patch.object(_objects, 'BLOCK_BYTES', 5 * MIB)
 
 
@@ -30,7 +30,7 @@ class StorageTest(stores.TestCase):
   def version(self, file):
     return self.storage.stat(file).version
 
-  def test_absence(self):
+  def test_each_call_reports_a_missing_path_as_absent(self):
     storage, path = self.storage, self.root / 'no' / 'thing'
     self.assertIsNone(storage.stat(path))
     self.assertIsNone(storage.list(path))
@@ -41,7 +41,7 @@ class StorageTest(stores.TestCase):
     self.assertTrue(storage.delete(path))
     storage.delete_folder(path)
 
-  def test_files_and_folders(self):
+  def test_files_and_folders_are_listed_described_and_deleted(self):
     for name in ('a/b/c', 'a/d', 'ab'):
       stores.write(self.root / name, name.encode())
     listing = self.storage.list(self.root / 'a')
@@ -61,7 +61,7 @@ class StorageTest(stores.TestCase):
   @parameterized.parameters(
     'a b', 'a+b', '100%', '%2F', 'q?x=1&y', '#1', 'é漢', "<&'>", '[a]*', 'a:b'
   )
-  def test_odd_names(self, name):
+  def test_names_with_special_characters_work(self, name):
     file, content = self.root / name / name, noise(MIB).tobytes()
     stores.write(file, content)
     self.assertEqual(self.names(self.root), [name])
@@ -74,7 +74,7 @@ class StorageTest(stores.TestCase):
   @parameterized.product(
     size=[0, 10, MIB, 10 * MIB, 11 * MIB + 1], kind=[list, iter]
   )
-  def test_content_of_any_size(self, size, kind):
+  def test_content_of_any_size_is_read_back(self, size, kind):
     self.enter_context(small_blocks())
     file, content = self.root / 'file', noise(size)
     first, second, third = np.split(content, [size // 7, size // 2])
@@ -88,7 +88,7 @@ class StorageTest(stores.TestCase):
     self.assertEqual(read.tobytes(), content[start:].tobytes())
 
   @parameterized.parameters(10, MIB)
-  def test_reading_past_the_end(self, size):
+  def test_read_into_returns_false_past_the_end(self, size):
     stores.write(file := self.root / 'file', bytes(size))
     for start in (1, size, 2 * size):
       buffers = [np.empty(size, np.uint8)]
@@ -116,7 +116,7 @@ class StorageTest(stores.TestCase):
     self.assertEqual(stores.read(file), b'old')
 
   @parameterized.parameters(1, 6 * MIB)
-  def test_conditional_writes(self, size):
+  def test_write_is_refused_if_the_version_differs(self, size):
     self.enter_context(small_blocks())
     write, file = self.storage.write, self.root / 'file'
     self.assertTrue(write(file, [b'1' * size], _base.ABSENT))
@@ -130,7 +130,7 @@ class StorageTest(stores.TestCase):
     self.assertFalse(write(file, [b'4' * size], second))
     self.assertFalse(self.exists(file))
 
-  def test_conditional_deletes(self):
+  def test_delete_is_refused_if_the_version_differs(self):
     stores.write(file := self.root / 'file', b'1')
     first = self.version(file)
     stores.write(file, b'22')

@@ -36,7 +36,7 @@ class StreamsTest(stores.TestCase):
     )
 
   def streams(self, work, count, size=LARGE):
-    """Asserts that `count` large transfers wait for one another and all end."""
+    """Runs `work`, and asserts that it has `count` large transfers at once."""
     with stores.requests(gather=(count, size)) as rows:
       result = work()
     self.assertGreaterEqual(stores.streams(rows, size), count)
@@ -107,7 +107,7 @@ class StreamsTest(stores.TestCase):
     self.assertTrue(stores.read(file) == content.tobytes())
 
   @parameterized.parameters(503, 'drop_reply')
-  def test_each_request_of_a_multipart_upload_may_fail(self, fault):
+  def test_multipart_upload_succeeds_if_a_request_fails_once(self, fault):
     content = storage_test.noise(6 * MIB)
     for skip in range(4):
       file, rule = self.root / str(skip), dict(match='upload', do=fault)
@@ -130,7 +130,7 @@ class StreamsTest(stores.TestCase):
       ['tensorstore' in row['agent'] for row in rows][-4:], [True] + [False] * 3
     )
 
-  def test_a_short_file_does_not_count_against_tensorstore(self):
+  def test_tensorstore_is_still_used_after_a_file_was_too_short(self):
     self.storage.write(file := self.root / 'file', [bytes(MIB)])
     self.assertFalse(self.storage.read_into(file, 1, [np.empty(MIB, 'u1')]))
     with stores.requests() as rows:

@@ -16,13 +16,13 @@ STRIDE = int(os.environ.get('SWEEP_STRIDE', '23'))
 
 @stores.on_buckets
 class BucketSweepTest(stores.TestCase):
-  def test_a_sample(self):
+  def test_pruning_survives_a_kill_at_a_sample_of_calls(self):
     count = sweep_test.sweep(self.root, sweep_test.prune, 'kill', stride=13)
     self.assertGreater(count, 2)
 
   @parameterized.parameters(*zip(sweep_test.OPERATIONS))
   @pytest.mark.slow
-  def test_each_way_to_fail(self, operation):
+  def test_no_step_is_lost_in_any_mode_of_failure(self, operation):
     modes = (*sweep_test.ERRORS, sweep_test.KILL)
     count = sum(
       sweep_test.sweep(self.root, operation, mode, stride=STRIDE)

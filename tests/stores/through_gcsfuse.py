@@ -188,6 +188,12 @@ class LifeTest(TestCase):
     self.assertHoldsOnly(url, 4)
     self.assertEqual(os.listdir(there), ['checkpoint_4'])
 
+  def test_trainstate_check_passes_and_leaves_nothing(self):
+    here, _, url = self.machines()
+    status, output = support.run_cli('check', here, '--size_mib=1')
+    self.assertEqual(status, 0, output)
+    self.assertEmpty(stores.names(url))
+
   def test_other_files_from_the_url_show_through_a_default_mount(self):
     here, _, url = self.machines()
     checkpoints.save(url / 'a/step', tree(1))
@@ -252,7 +258,9 @@ class TwoWritersTest(TestCase):
     self.assertHoldsOnly(url, 1, 2)
 
   @parameterized.parameters(((), 2), (ENDLESS_CACHES, 1))
-  def test_a_writer_is_overtaken_before_each_rename(self, options, newer_step):
+  def test_no_step_is_lost_if_a_writer_is_overtaken_at_any_rename(
+    self, options, newer_step
+  ):
     def save(acknowledged, run, step, value):
       with contextlib.suppress(Error):
         train(run, step, offset=value - step)

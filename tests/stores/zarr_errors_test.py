@@ -29,7 +29,7 @@ class ServiceErrorsTest(stores.TestCase):
     return self.tmp / 'c'
 
   @parameterized.parameters('zarr', 'sparse zarr 3', 'database', 'format 1')
-  def test_each_read_may_be_refused(self, kind):
+  def test_a_refused_read_is_never_reported_as_damage(self, kind):
     if kind == 'format 1':
       local = support.DATA / 'format_1/checkpoint_7'
     else:
@@ -73,7 +73,7 @@ class ServiceErrorsTest(stores.TestCase):
           self.assertIn('tensorstore>=0.1.86', str(error))
           self.assertLess(_s3._tensorstore_version(), (0, 1, 86))
 
-  def test_names_that_an_old_tensorstore_does_not_escape(self):
+  def test_an_old_tensorstore_is_not_given_names_it_cannot_escape(self):
     self.only_on('s3')
     self.enter_context(
       mock.patch.object(_s3, '_tensorstore_version', lambda: (0, 1, 82))
