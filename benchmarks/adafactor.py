@@ -1,4 +1,4 @@
-"""One Adafactor update of t5-small, against optax's."""
+"""Times one Adafactor update of t5-small, against optax's."""
 
 import importlib.util
 from typing import Any
@@ -16,7 +16,11 @@ from trainstate.experiment import tpu
 
 
 def one_matrix() -> Any:
-  """Too large for a chip's vector memory: copies to that count as traffic."""
+  """Returns an abstract state with one large matrix.
+
+  It must not fit in a TPU's vector memory, since XLA would count the copies
+  into that memory as traffic.
+  """
   return jax.eval_shape(
     lambda: trainstate.TrainState.create(
       adafactor.Adafactor(0.01),
@@ -26,6 +30,7 @@ def one_matrix() -> Any:
 
 
 def rivals(ours: Any) -> dict[str, Any]:
+  """Returns our abstract state, and the same with optax's Adafactor."""
   optimizer = trainstate.optimizers.OptaxWrapper(optax.adafactor(0.01))
   variables = {'params': ours.params, 'params_axes': ours.params_axes}
   theirs = jax.eval_shape(
@@ -49,6 +54,7 @@ def on(devices: Any) -> Any:
 
 
 def timed(partitioner: Any, abstract: Any) -> Any:
+  """Returns a function that runs one update and returns its seconds."""
   step, shardings = (
     update(partitioner, abstract),
     partitioner.get_shardings(abstract),
@@ -64,7 +70,7 @@ def timed(partitioner: Any, abstract: Any) -> Any:
 
 
 def traffic(partitioner: Any, state: Any) -> float:
-  """The bytes that a device reads and writes, over its parameters' bytes."""
+  """Returns the bytes that a device accesses, per byte of its parameters."""
   compiled = partitioner.compile(
     update(partitioner, state), state, state.params
   )

@@ -1,4 +1,4 @@
-"""What the fingerprints of a frozen base add to a save of its adapter."""
+"""Measures what fingerprinting a frozen base adds to its adapter's save."""
 
 from collections.abc import Callable
 import functools
@@ -25,7 +25,7 @@ Clock = Callable[[], float]
 
 
 def make_state() -> Any:
-  """t5-small, frozen, with an adapter of rank 8 for each attention query."""
+  """Returns a frozen t5-small with a rank-8 adapter for each query matrix."""
   base = states.random_like(states.t5_small().params)
   lora = {
     f'query_{i}': {'a': jnp.ones((512, 8)), 'b': jnp.ones((8, 512))}
@@ -37,6 +37,7 @@ def make_state() -> Any:
 
 
 def blocked(state: Any, select: list[str] | None, clock: Clock) -> float:
+  """Returns the seconds for which one save blocks its caller."""
   folder = tempfile.mkdtemp()
   with checkpoints.CheckpointManager(folder) as manager:
     manager.claim()

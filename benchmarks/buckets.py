@@ -1,6 +1,6 @@
-"""Round trips to a bucket, against Orbax, on the tests' local servers.
+"""Counts round trips to a bucket, against Orbax, on the tests' local servers.
 
-A round trip is a link in the longest chain of requests that do not overlap.
+The count is the length of the longest chain of requests that do not overlap.
 Each request is delayed, so that requests made at once are seen to overlap.
 """
 
@@ -45,6 +45,7 @@ def _requests(work: Callable[[], object]) -> Rows:
 
 
 def _save(start: Callable[[], object], wait: Callable[[], None]) -> list[Rows]:
+  """Returns a save's requests until the call returns, and all of them."""
   with stores.requests(latency=LATENCY_SECONDS) as rows:
     start()
     returned = time.time()

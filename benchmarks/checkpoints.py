@@ -1,4 +1,4 @@
-"""Saving and restoring t5-small, against Orbax's defaults and the bare disk."""
+"""Times saves and restores of t5-small, against Orbax and a plain write."""
 
 import os
 import pathlib
@@ -50,7 +50,7 @@ class Orbax:
 
 
 class Raw:
-  """The same bytes into one file, and one fsync."""
+  """The baseline: writes the same bytes to one file, with one fsync."""
 
   def __init__(self, folder: pathlib.Path, state: Any):
     self._path, self._state = folder / 'raw', state

@@ -1,4 +1,4 @@
-"""What happens once in a process: the import, the first save and restore."""
+"""Times the import, the first save and the first restore of a new process."""
 
 import pathlib
 import shutil

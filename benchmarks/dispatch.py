@@ -1,4 +1,4 @@
-"""The cost of passing a state of 385 tiny parameters to a jitted function."""
+"""Times passing a state of 385 tiny parameters to a jitted function."""
 
 import functools
 from typing import Any
@@ -18,8 +18,10 @@ CALLS = 10
 
 
 def caller(step: Any, start: Any) -> Any:
+  """Returns a function that measures the seconds per call of `step`."""
+
   def measure() -> float:
-    # New buffers each time, as where the allocator put them changes the cost.
+    # Use new buffers each time, since their addresses affect the time.
     state = step(jax.device_put(start, may_alias=False))
 
     def calls() -> None:

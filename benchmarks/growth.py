@@ -1,4 +1,4 @@
-"""How much longer things take with ten times the leaves, or the bytes."""
+"""Measures how times grow with ten times the leaves, or the bytes."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from trainstate import checkpoints
 def tasks(
   count: int, shape: tuple[int, int], folder: pathlib.Path
 ) -> dict[str, Any]:
-  """Timed operations on an Adam state, which has three leaves a parameter."""
+  """Returns timers for operations on an Adam state of `count` parameters."""
   variables = states.layers(count, lambda i: jnp.full(shape, float(i)))
   create = functools.partial(
     trainstate.TrainState.create, trainstate.optimizers.adam(0.1), variables

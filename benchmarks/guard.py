@@ -1,4 +1,4 @@
-"""What a guard adds to a step of t5-small, and judging health to a save."""
+"""Measures what a guard adds to a step, and the health check to a save."""
 
 from collections.abc import Callable
 import functools
@@ -61,6 +61,7 @@ def report_memory(label: str, state: Any, compiled: list[Any]) -> None:
 
 
 def real(state: Any) -> Any:
+  """Fills an abstract state with small random parameters and zero slots."""
   zeros = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), state)
   params = states.random_like(state.params)
   return zeros.replace_params(jax.tree.map(lambda x: (x - 0.5) / 16, params))
@@ -123,7 +124,7 @@ def report_save(label: str, state: Any, **options: int) -> None:
 
 
 class NoJudge:
-  """Stands in for the judge of health, and does none of its work."""
+  """Replaces a save's health check with one that does nothing."""
 
   healthy = None
 

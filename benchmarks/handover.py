@@ -1,4 +1,4 @@
-"""Hands a Llama from a trainer's layout to a sampler's, and back again.
+"""Times moving a Llama from a trainer's layout to a sampler's, and back.
 
 The trainer has float32 layers that are stacked, and sharded over both axes of
 the mesh. The sampler has one bfloat16 tensor for each matrix, in PyTorch's

@@ -1,4 +1,4 @@
-"""Peak resident memory above the imports, on a 2 GB state. It needs Linux."""
+"""Measures peak resident memory with a 2 GB state. It needs Linux."""
 
 import contextlib
 import io
@@ -23,6 +23,7 @@ STATE = 3 * COUNT * LEAF  # The parameters, and Adam's two moments.
 
 
 def counter(file: str, name: str) -> int:
+  """Reads a counter from a file in /proc/self, in bytes."""
   text = pathlib.Path('/proc/self', file).read_text()
   match: Any = re.search(rf'{name}:\s*(\d+)( kB)?', text)
   return int(match[1]) * (1024 if match[2] else 1)

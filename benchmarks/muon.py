@@ -1,4 +1,4 @@
-"""One Muon update on 8 simulated devices, beside `optax.contrib.muon`.
+"""Times one Muon update on 8 simulated devices, against optax's Muon.
 
 The devices share two cores, so the time is the process's CPU time: the work of
 all devices together. Bytes and memory come from the compiled program.
@@ -24,7 +24,7 @@ MODELS = {
   'a stack of 12': {'w': (12, EMBED, MLP)},
   '8 unstacked': {f'w{i}': (EMBED, MLP) for i in range(8)},
 }
-# The bytes that a device sends, over those of the collective's result.
+# The bytes that a device sends, per byte of the collective's result.
 SENT = {
   'all-to-all': (DEVICES - 1) / DEVICES,
   'all-gather': (DEVICES - 1) / DEVICES,
@@ -36,7 +36,7 @@ ITERATIONS = 5
 
 
 def bytes_sent(compiled) -> dict[str, float]:
-  """The bytes that a device sends in each kind of collective, over a ring."""
+  """Estimates the bytes that a device sends in each kind of collective."""
   total: dict[str, float] = {}
   for line in compiled.as_text().splitlines():
     if found := re.search(rf' = (.*?) ({"|".join(SENT)})\(', line):
@@ -49,7 +49,7 @@ def bytes_sent(compiled) -> dict[str, float]:
 
 
 def update(optimizer, shapes, fsdp):
-  """Returns a compiled update that donates its state, and a timer for it."""
+  """Returns a compiled update, its timer, and a getter of its parameters."""
   partitioner = partitioning.PjitPartitioner(
     mesh=jax.make_mesh((DEVICES,), ('fsdp',)),
     logical_axis_rules=[

@@ -1,4 +1,4 @@
-"""The cost of a step over NNX modules of 385 tiny parameters."""
+"""Times a training step of NNX models with 385 tiny parameters."""
 
 import functools
 from typing import Any
@@ -20,12 +20,12 @@ class Block(nnx.Module):
 
 
 def blocks() -> nnx.Module:
-  """32 modules with 12 parameters each, and one with a single parameter."""
+  """Returns 32 modules with 12 parameters each, and one with just one."""
   return nnx.List([*(Block(12) for _ in range(32)), Block(1)])
 
 
 def linears() -> nnx.Module:
-  """192 layers with a kernel and a bias, and one with only a kernel."""
+  """Returns 192 layers with a kernel and a bias, and one with only a kernel."""
   rngs = nnx.Rngs(0)
   return nnx.Sequential(
     *(nnx.Linear(2, 2, use_bias=i > 0, rngs=rngs) for i in range(193))

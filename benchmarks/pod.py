@@ -1,4 +1,4 @@
-"""The first host's part of a pod's save, with the other hosts imagined."""
+"""Runs the first host's part of a pod's save, and simulates the others."""
 
 import json
 import math
@@ -22,8 +22,8 @@ from trainstate.checkpoints._save import _snapshot
 from trainstate.checkpoints._save import _write
 
 DEVICES_IN_A_HOST = 8
-# Admitting the step, leaving `save`, comparing the trees, beginning,
-# committing, pruning, and the end.
+# The rounds of messages in a save: to admit the step, return from `save`,
+# compare the trees, begin, commit, prune and finish.
 ROUNDS = 7
 DATA = 'data-000000000000'
 
@@ -31,7 +31,7 @@ DATA = 'data-000000000000'
 def _snapshot_of(
   shapes: dict[str, tuple[int, ...]], grid: tuple[int, ...], count: int
 ) -> _snapshot.Snapshot:
-  """Arrays that are split over all devices, as the first host sees them."""
+  """Returns the first host's snapshot of arrays sharded over all devices."""
   holders = np.arange(math.prod(grid)).reshape(*grid, 1) // DEVICES_IN_A_HOST
   leaves, shards = {}, {}
   for path, shape in shapes.items():
@@ -48,7 +48,7 @@ def _snapshot_of(
 
 
 def trillion(folder: pathlib.Path, count: int, message_seconds: float) -> None:
-  """1T parameters with Adam's slots, unrolled, and split over all devices."""
+  """Times planning and committing a save of 1T parameters with Adam's slots."""
   shapes = {
     f'{part}/layers_{i // 10}/w{i % 10}': (16384, 43008)
     for part in ('target', 'state/param_states/0/mu', 'state/param_states/0/nu')

@@ -1,4 +1,4 @@
-"""AdamW's update in each precision: its peak memory, and its time on CPU."""
+"""Measures the peak memory and CPU time of AdamW's update in each precision."""
 
 from collections.abc import Callable
 import functools
@@ -29,7 +29,7 @@ FORMS = {
 def transformer(
   width: int, layers: int, vocab: int, stacked: bool, dtype: jnp.dtype
 ) -> PyTree:
-  """The shapes of a Llama's parameters."""
+  """Returns the abstract parameters of a Llama."""
   mlp = width * 11 // 4
   layer = {
     **dict.fromkeys(('q', 'k', 'v', 'o'), (width, width)),
@@ -59,7 +59,7 @@ def update(state: PyTree, grads: PyTree) -> PyTree:
 
 
 def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
-  """What XLA allocates for one update, less the gradients."""
+  """Returns the bytes that XLA allocates for an update, less the gradients."""
   sharding = jax.sharding.SingleDeviceSharding(device)
   state = jax.eval_shape(functools.partial(make_state, options), params)
   state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
@@ -77,12 +77,12 @@ def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
 
 def report_memory(name: str, device: jax.Device, stacked: bool = True) -> None:
   billion = functools.partial(transformer, 2048, 17, 32000, stacked)
-  wide = peak_bytes(device, None, billion(jnp.float32))
+  full = peak_bytes(device, None, billion(jnp.float32))
   for form, (dtype, options) in FORMS.items():
     peak = peak_bytes(device, options, billion(dtype))
     print(
       f'Peak for 1B on {name}, {form}: {peak / 1e9:.2f} GB, '
-      f"{peak / wide:.1%} of float32's {wide / 1e9:.2f} GB",
+      f"{peak / full:.1%} of float32's {full / 1e9:.2f} GB",
       flush=True,
     )
 

@@ -1,4 +1,4 @@
-"""What a call of `maybe_save` costs when it does not save."""
+"""Times calls of `maybe_save` that do not save."""
 
 import statistics
 import tempfile
@@ -11,7 +11,7 @@ CALLS = 200_000
 
 
 def microseconds(index: int, folder: str) -> list[float]:
-  """The median, the mean and the 99.9th percentile of the calls."""
+  """Returns the median, mean and 99.9th percentile of the time of a call."""
   times = []
   with checkpoints.CheckpointManager(
     folder, every_steps=10**9, every_seconds=3600

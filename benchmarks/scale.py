@@ -1,4 +1,4 @@
-"""Checkpoints at a pod's scale, on real processes and on simulated hosts."""
+"""Measures checkpoints at a pod's scale, on real and on simulated hosts."""
 
 import pathlib
 import shutil
@@ -46,7 +46,7 @@ def _state(*spec: str | None) -> dict[str, jax.Array]:
 
 
 def saves(index: int, folder: str) -> dict[str, Any]:
-  """Saves a replicated state, in turn with Orbax's replica-parallel save."""
+  """Times saves of a replicated state, against Orbax's replica-parallel one."""
   state, written, numbers = _state(), {}, iter(range(1000))
   handler = ocp.type_handlers.ArrayHandler(use_replica_parallel=True)
   registry = ocp.type_handlers.create_type_handler_registry(
@@ -77,7 +77,7 @@ def saves(index: int, folder: str) -> dict[str, Any]:
 
 
 def reads(index: int, folder: str) -> dict[str, int]:
-  """The bytes that this host reads for each way of restoring."""
+  """Returns the bytes that this host reads for each way of restoring."""
   checkpoints.save(f'{folder}/rows', _state('x'))
   counts = {}
   for path in ('rows', 'model.safetensors'):
@@ -91,7 +91,7 @@ def reads(index: int, folder: str) -> dict[str, int]:
 
 
 def message_seconds(index: int) -> float:
-  """How long the first host takes to fetch one report that is waiting."""
+  """Returns the seconds that host 0 takes to fetch another host's message."""
   client = _hosts.client()
   client.key_value_set(f'benchmark/{index}', 'x' * 200)
   if index:
@@ -137,6 +137,8 @@ def unstacking(folder: pathlib.Path) -> None:
 
 
 def odd_sizes(folder: pathlib.Path) -> None:
+  """Times round trips of arrays whose sizes are not round numbers."""
+
   def round_trip(table: jax.Array) -> float:
     shutil.rmtree(folder, ignore_errors=True)
 

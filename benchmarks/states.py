@@ -30,7 +30,7 @@ def random_like(tree: Any) -> Any:
 
 
 def t5_small() -> Any:
-  """t5-small with Adafactor's slots, abstract."""
+  """Returns an abstract state of t5-small with Adafactor's slots."""
   rules = adafactor.standard_logical_factor_rules()
   optimizer = adafactor.Adafactor(0.01, logical_factor_rules=rules)
   batch = data.Task().pack([((), ())])
@@ -42,7 +42,7 @@ def t5_small() -> Any:
 
 
 def layers(count: int, value: Any) -> dict[str, Any]:
-  """Variables with so many named parameters, five to a layer."""
+  """Returns variables with `count` partitioned parameters, five per layer."""
   params: dict[str, Any] = {}
   for i in range(count):
     boxed = nn.Partitioned(value(i), ('embed', 'mlp'))

@@ -1,4 +1,4 @@
-"""Transfers of one large share beside Orbax, with each connection capped.
+"""Times large transfers against Orbax, with each connection's rate capped.
 
 One connection to a real bucket carries about 90 MB/s, far less than a host's
 network does. The tests' local servers get a cap that is much lower still, and

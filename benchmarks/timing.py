@@ -1,4 +1,4 @@
-"""Runs rivals in turn, and reports the ratios of their times."""
+"""Times competing implementations in alternation, and reports their ratios."""
 
 from collections.abc import Callable, Mapping, Sequence
 import gc
@@ -19,7 +19,7 @@ def seconds(work: Callable[[], object], collect: bool = True) -> float:
 def in_turn(
   rivals: Mapping[str, Callable[[], float]], rounds: int
 ) -> dict[str, list[float]]:
-  """What each rival measures in each round, after one round to warm up."""
+  """Runs the timers alternately, and returns their times after a warm-up."""
   names = list(rivals)
   times: dict[str, list[float]] = {name: [] for name in names}
   for i in range(rounds + 1):

@@ -1,4 +1,4 @@
-"""Loads and exports a Llama of 420 MB through a weight map. It needs Linux."""
+"""Measures loading and exporting a 420 MB Llama. It needs Linux."""
 
 import pathlib
 import subprocess
@@ -84,7 +84,10 @@ def load(file: pathlib.Path, dtype: str = 'bfloat16') -> Params:
 
 
 def load_by_hand(file: pathlib.Path) -> Params:
-  """Leaves each transposition to `device_put`, which is faster than NumPy."""
+  """Loads the model with safetensors and NumPy, as a baseline.
+
+  It leaves each transposition to `device_put`, which is faster than NumPy.
+  """
   with safetensors.safe_open(file, 'numpy') as stored:
 
     def stack(*names: str) -> np.ndarray:
@@ -110,7 +113,7 @@ def counter(file: str, name: str) -> int:
 
 
 def reset_peak() -> int:
-  """The resident size, from which the peak is measured from now on."""
+  """Resets the peak resident size, and returns the current size."""
   pathlib.Path('/proc/self/clear_refs').write_text('5')
   return counter('status', 'VmRSS')
 
@@ -170,7 +173,7 @@ def compare(file: pathlib.Path) -> None:
 
 
 def tiny_tensors(file: pathlib.Path, _: str) -> None:
-  """Times a file in which the work for each tensor is all that counts."""
+  """Times loading 2,000 tiny tensors, where per-tensor overhead dominates."""
   file, rng = file.with_name('tiny.safetensors'), np.random.default_rng(0)
   tensors = {
     f'layers.{n // 10}.w{n % 10}': rng.random((8, 8), np.float32)

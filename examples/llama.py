@@ -60,7 +60,7 @@ RULES = {
 
 
 def param(rngs, axes, scale=0.02, kind=nnx.Param):
-  """A random parameter, given the size of each axis by its name."""
+  """Returns a random, sharded parameter with these named axes and sizes."""
   shape, spec = tuple(axes.values()), jax.P(*map(RULES.get, axes))
   value = scale * jax.random.normal(
     rngs(), shape, jnp.bfloat16, out_sharding=spec
@@ -70,7 +70,7 @@ def param(rngs, axes, scale=0.02, kind=nnx.Param):
 
 
 def einsum(spec, x, weight, *axes):
-  """Computes in float32, with the batch split over `fsdp`."""
+  """Computes an einsum in float32, with the batch sharded over `fsdp`."""
   weight = weight[...].astype(jnp.float32)
   return jnp.einsum(spec, x, weight, out_sharding=jax.P('fsdp', None, *axes))
 
@@ -80,7 +80,7 @@ def rms_norm(x, scale, epsilon):
 
 
 def rotate(x, theta):
-  """Rotary positions, for an array of shape (batch, time, ..., head width)."""
+  """Applies rotary position embeddings to (batch, time, ..., head width)."""
   half = x.shape[-1] // 2
   angle = jnp.arange(x.shape[1])[:, None] * theta ** (-jnp.arange(half) / half)
   angle = jnp.expand_dims(angle, (0, *range(2, x.ndim - 1)))
@@ -89,7 +89,7 @@ def rotate(x, theta):
 
 
 class Layers(nnx.Module):
-  """Every layer's parameters, stacked. A scan calls it with one layer's."""
+  """All layers' parameters, stacked. A scan calls it on one layer at a time."""
 
   def __init__(self, config, rngs):
     d, f = config['hidden_size'], config['intermediate_size']
@@ -139,7 +139,7 @@ class Layers(nnx.Module):
     return x + einsum('btr,rd->btd', low, self.lora_b)
 
   def merge_lora(self):
-    """Moves what the adapter adds into the matrix that it adapts."""
+    """Adds the adapter's update to `down`, and zeroes the adapter."""
     down, a, b = self.down[...], self.lora_a[...], self.lora_b[...]
     sharding = jax.typeof(down).sharding
     update = jnp.matmul(
@@ -182,7 +182,7 @@ def make_mesh(config):
 
 
 def pretrained(folder, config):
-  """A state with the published weights. Only the adapter is initialised."""
+  """Returns a state with the published weights, and a new adapter."""
   return checkpoints.restore_or_init(
     folder,
     lambda: make_state(config),
@@ -209,6 +209,7 @@ def train_step(state, tokens):
 
 
 def fetch(name):
+  """Returns the model's local folder, after downloading it if necessary."""
   if pathlib.Path(name).is_dir():
     return pathlib.Path(name)
   patterns = ['model*.safetensors*', 'config.json', 'tokenizer*.json']
