@@ -239,7 +239,8 @@ class Router:
     axis = _transforms.slot_axis(stacked.shape, stack.shape, stack.axis)
     if axis is None:
       raise _feeds.Misfit(
-        f'Its shape, {stacked.shape}, shows no one axis of layers.'
+        f'Cannot tell which axis of its shape, {stacked.shape}, is the layer '
+        'axis. To start a new optimizer, pass params_only=True.'
       )
     return self._restack(path, feeds, axis, stack.layer)
 
@@ -260,7 +261,8 @@ class Router:
     )
     if swaps is None:
       raise _feeds.Misfit(
-        'The layers are square, and nothing tells rows from columns.'
+        "The layers are square, so Adafactor's row and column statistics "
+        'cannot be told apart. To start a new optimizer, pass params_only=True.'
       )
     return swaps
 

@@ -291,10 +291,10 @@ class Restorer:
     """Yields a warning for each reason why the result may not be right."""
     if changed:
       message = (
-        f'{source.path} was saved with `select`, beside other values of '
-        f'{_trees.listing(changed, 8)} than the target has. Load the values '
-        'that it was trained with first, in the same precision, and restore it '
-        'over them.'
+        f'{source.path} was saved with `select`, from a state with other '
+        f'values of {_trees.listing(changed, 8)} than the target has. First '
+        'load the values that it was trained with, in the same precision, and '
+        'then restore it over them.'
       )
       if self._rules.weight_map or self._rules.restacks:
         message += ' A leaf that a rule rearranges always counts as different.'
