@@ -547,7 +547,7 @@ class JsonTest(Case):
   @parameterized.parameters(
     (b'', 'not JSON'),
     (b'[["a", "b"],]', 'line 1'),
-    (b'[' * 100_000, 'recursion'),
+    (b'[' * 100_000, 'nested too deep'),
     (b'{"rule": []}', 'It needs rules'),
     (b'{"rules": [], "rules": []}', 'twice'),
     (b'{"rules": [], "ignore": 3}', 'regular expression'),
