@@ -101,7 +101,7 @@ class EquinoxTest(support.TestCase):
       ),
     ),
   )
-  def test_a_state_resumes(self, make):
+  def test_state_of_an_equinox_model_resumes(self, make):
     with self.assertNoWarnings():
       state = jax.jit(step)(make())
       checkpoints.save(self.tmp / 'step', state)
@@ -139,7 +139,7 @@ class EquinoxTest(support.TestCase):
     with self.assertSays('`model` is a Network'):
       checkpoints.save(self.tmp / 'model', {'model': Network()})
 
-  def test_new_parameters_bring_their_static_leaves_or_keep_the_old(self):
+  def test_replace_params_keeps_old_static_leaves_only_if_given_none(self):
     state = make_state().replace_params(eqx.nn.inference_mode(Model(1)))
     self.assertIs(jax.jit(lambda s: s)(state).params.dropout.inference, True)
     arrays = eqx.filter(Model(2), eqx.is_array)
@@ -165,7 +165,7 @@ class EquinoxTest(support.TestCase):
     self.assertGreater(memory.per_device(state)['params'], 0)
     self.assertTrue(memory.plan(state, mesh={'data': 4}))
 
-  def test_a_state_is_stacked_and_scanned(self):
+  def test_state_passes_through_vmap_and_fori_loop(self):
     def run(seed):
       return jax.lax.fori_loop(0, 2, lambda _, s: step(s), make_state(seed))
 
@@ -243,7 +243,7 @@ class SlashTest(support.TestCase):
   VARIABLES = {'params': {'mlp/a': {'w': X}, 'mlp/b': {'w': X}}}
 
   @parameterized.parameters('mlp/b/w', 'mlp%2Fb/w', '(?!mlp/a).*', '.*%2Fb/.*')
-  def test_either_spelling_selects_parameters(self, regex):
+  def test_regex_matches_a_slash_in_a_key_plain_or_escaped(self, regex):
     sgd = optimizers.sgd(1.0)
     for state in (
       TrainState.create(sgd, self.VARIABLES, wrt=regex),
@@ -255,7 +255,7 @@ class SlashTest(support.TestCase):
       np.testing.assert_array_equal(params['mlp/a']['w'], X)
       np.testing.assert_array_equal(params['mlp/b']['w'], 0)
 
-  def test_the_escaped_spelling_selects_from_a_checkpoint(self):
+  def test_load_selects_a_key_by_its_escaped_slash(self):
     checkpoints.save(self.tmp / 'step', TrainState.create(None, self.VARIABLES))
     loaded = checkpoints.load(self.tmp / 'step', select='target/mlp%2Fb/w')
     self.assertEqual(list(loaded['target']), ['mlp/b'])

@@ -1,4 +1,4 @@
-"""The public names and signatures, which later releases have to keep.
+"""Checks the public names and signatures, which later releases have to keep.
 
 After an addition, record it with `python -m tests.api_test`.
 """
@@ -24,6 +24,8 @@ def _ours(x):
 
 
 def _signature(function):
+  """Returns a signature without annotations, and with only simple defaults."""
+
   def plain(p):
     simple = isinstance(p.default, int | float | str | tuple | type | None)
     default = p.default if simple else ...
@@ -37,6 +39,7 @@ def _signature(function):
 
 
 def _describe(name, x):
+  """Yields the lines of the record for a public name and its members."""
   if isinstance(x, enum.EnumType):
     yield from (f'{name}.{member.name}' for member in x)
   elif not (callable(x) and _ours(x)) or not _ours(inspect.unwrap(x)):
@@ -58,6 +61,7 @@ def _describe(name, x):
 
 
 def public_surface():
+  """Returns a line for each public name, command-line flag and gin macro."""
   lines = [
     f'trainstate.{name}'
     for name in importlib.import_module('trainstate').__all__
@@ -79,10 +83,10 @@ def public_surface():
 
 
 class ApiTest(support.TestCase):
-  def test_nothing_changed_unnoticed(self):
+  def test_public_names_and_signatures_match_the_record(self):
     self.assertEqual('\n'.join(public_surface()) + '\n', RECORD.read_text())
 
-  def test_the_import_is_light(self):
+  def test_import_does_not_load_orbax_gin_clu_or_tensorflow(self):
     code = 'import sys, trainstate; print(*sys.modules)'
     loaded = {
       x.partition('.')[0]

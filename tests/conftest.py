@@ -1,4 +1,4 @@
-"""Eight CPU devices, quick compilation, and nothing left in the checkout."""
+"""Runs the tests on eight CPU devices, with a temporary folder for absl."""
 
 import os
 import signal

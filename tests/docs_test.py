@@ -33,7 +33,7 @@ class DocsTest(support.TestCase):
     support.finish_quietly('page.py', cwd=self.tmp)
 
   @parameterized.parameters(*PAGES)
-  def test_links_lead_somewhere(self, name):
+  def test_relative_links_point_to_existing_files(self, name):
     page = PAGES[name]
     for target in re.findall(r'\]\(([^)#]+)[^)]*\)', page.read_text()):
       if not target.startswith('https://'):
@@ -42,9 +42,7 @@ class DocsTest(support.TestCase):
 
 class ExamplesTest(support.TestCase):
   @parameterized.parameters('linen_trainer', 'nnx_model', 'lora')
-  def test_learns(self, name):
-    if name == 'nnx_model':
-      support.import_nnx()
+  def test_example_reaches_a_low_loss_without_warnings(self, name):
     with (
       contextlib.redirect_stdout(io.StringIO()) as output,
       self.assertQuiet(),
@@ -54,6 +52,6 @@ class ExamplesTest(support.TestCase):
       float(re.findall(r'loss (\S+)', output.getvalue())[-1]), 0.1
     )
 
-  def test_the_absltest_suite(self):
+  def test_example_test_suite_passes(self):
     output = support.finish_quietly(support.ROOT / 'examples/state_test.py')
     self.assertIn('Ran 4 tests', output)

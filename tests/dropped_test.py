@@ -60,7 +60,7 @@ class WrittenParameterTest(support.TestCase):
     self.assertLen(about, int(writes))
 
   @parameterized.product(name=list(CALLS), writes=[False, True])
-  def test_a_traced_step_warns_only_of_a_write(self, name, writes):
+  def test_traced_step_warns_only_if_a_parameter_is_written(self, name, writes):
     grad = nnx.grad(lambda model: CALLS[name](model, jnp.array(X)).sum())
 
     def step(state, grad=grad):
@@ -77,7 +77,7 @@ class WrittenParameterTest(support.TestCase):
       self.assert_warns_if(writes, lambda: jax.eval_shape(fn, argument))  # noqa: B023
 
   @parameterized.product(name=['plain', 'jit'], writes=[False, True])
-  def test_new_mutables_warn_only_of_a_write(self, name, writes):
+  def test_replace_flax_mutables_warns_only_after_a_write(self, name, writes):
     state = make_state(writes)
     model = state.to_module()
     CALLS[name](model, X)
@@ -85,7 +85,7 @@ class WrittenParameterTest(support.TestCase):
     newer = state.apply_gradient(state.params)
     self.assert_warns_if(False, lambda: newer.replace_flax_mutables(model))
 
-  def test_the_advice_gives_the_result_of_nnx_optimizer(self):
+  def test_following_the_warning_gives_the_result_of_nnx_optimizer(self):
     grad = nnx.grad(lambda model: model(X).sum())
     state, theirs = make_state(True), Layer(jnp.eye(2), True)
     optimizer = nnx.Optimizer(theirs, optax.sgd(0.1), wrt=nnx.Param)
@@ -103,7 +103,7 @@ class WrittenParameterTest(support.TestCase):
   @parameterized.parameters(
     (lambda x: x + 1,), (lambda x: x.astype('bfloat16'),)
   )
-  def test_parameters_given_to_to_module_are_no_write(self, change):
+  def test_no_warning_for_parameters_passed_to_to_module(self, change):
     def step(state):
       def loss(params):
         model = state.to_module(jax.tree.map(change, params))
@@ -116,7 +116,7 @@ class WrittenParameterTest(support.TestCase):
       step(jax.jit(step)(make_state()))
 
   @parameterized.parameters(False, True)
-  def test_a_linen_call_with_mutable_parameters(self, writes):
+  def test_linen_call_warns_only_if_a_parameter_is_written(self, writes):
     class Model(nn.Module):
       @nn.compact
       def __call__(self):
@@ -153,7 +153,7 @@ class GradientShapeTest(support.TestCase):
       optimizers.MultiOptimizer([('w', optimizers.sgd(0.1))]),
     ],
   )
-  def test_another_shape_is_refused(self, shape, optimizer):
+  def test_gradient_of_another_shape_raises(self, shape, optimizer):
     with self.assertSays('`w`', str(shape), '(2, 3)'):
       self.step(optimizer, jnp.ones(shape))
 
@@ -161,6 +161,6 @@ class GradientShapeTest(support.TestCase):
     dpsgd = optimizers.OptaxWrapper(optax.contrib.dpsgd(0.1, 1.0, 0.1, 0))
     self.assertEqual(self.step(dpsgd, jnp.ones((8, 2, 3))).params['w'].ndim, 2)
 
-  def test_a_python_number_warns(self):
+  def test_python_number_as_a_gradient_warns(self):
     with self.assertWarnsRegex(UserWarning, 'gradient of `w`'):
       self.step(optimizers.sgd(0.1), 0.0)

@@ -107,7 +107,7 @@ def pure_schedule(count):
   return 0.1 * jnp.cos(count)
 
 
-# Each is one object for the whole sweep.
+# Functions that read a rate which `set_rate` changes. The tests reuse each one.
 READERS = {
   'global': reads_global,
   'dict': lambda x: CONFIG['rate'],
@@ -244,7 +244,7 @@ class SweepTest(support.TestCase):
     self.check_sweep(lambda: optimizers.sgd(READERS[name]))
 
   @parameterized.product(wrapper=list(WRAPPERS), name=['dict', 'environment'])
-  def test_a_wrapped_schedule_is_not_shared_either(self, wrapper, name):
+  def test_wrapped_schedule_steps_at_the_rate_it_reads(self, wrapper, name):
     self.check_sweep(lambda: WRAPPERS[wrapper](READERS[name]))
 
   def test_a_setting_may_change_between_building_and_stepping(self):
@@ -267,7 +267,7 @@ class SweepTest(support.TestCase):
       self.assertIs(state.to_module().function, model.function)
 
   @parameterized.parameters(*KEEPERS)
-  def test_objects_that_keep_other_settings_do_not_share(self, name):
+  def test_objects_with_different_settings_compile_separately(self, name):
     step, call = jitted_step(), jax.jit(lambda s: s.to_module().function(0))
     for rate in (0.5, 0.25):
       keeper = KEEPERS[name](rate)
@@ -307,7 +307,7 @@ class SharingTest(support.TestCase):
     (lambda: functools.partial(rate_of, TupleConfig(0.5)),),
     (lambda: jnp.array(0.1),),
   )
-  def test_schedules_from_the_same_arguments_share(self, make):
+  def test_schedules_from_the_same_arguments_compile_once(self, make):
     self.assert_shared(lambda: state_of(optimizers.sgd(make())))
 
   @parameterized.parameters(
@@ -316,10 +316,10 @@ class SharingTest(support.TestCase):
     (lambda: optimizers.low_precision(optimizers.adam(0.1)),),
     (lambda: optimizers.MultiOptimizer([('.*', adafactor.Adafactor(0.1))]),),
   )
-  def test_optimizers_from_the_same_arguments_share(self, make):
+  def test_optimizers_from_the_same_arguments_compile_once(self, make):
     self.assert_shared(lambda: support.make_state(make()))
 
-  def test_one_transformation_is_shared_whatever_it_reads(self):
+  def test_the_same_transformation_compiles_once_whatever_it_reads(self):
     MODULE.rate = 0.5
     tx = optax.sgd(READERS['module'])
     self.assert_shared(lambda: state_of(optimizers.OptaxWrapper(tx)))
@@ -335,11 +335,11 @@ class SharingTest(support.TestCase):
     (lambda: Holder(AttributeDict(rate=0.5)),),
     (lambda: Holder(Dense(2)),),
   )
-  def test_modules_from_the_same_arguments_share(self, make):
+  def test_modules_from_the_same_arguments_compile_once(self, make):
     self.assert_shared(lambda: TrainState.create(optimizers.sgd(0.1), make()))
 
   @parameterized.parameters((1, 1.0), (1, True), (0.0, -0.0), ((1,), [1]))
-  def test_captured_values_that_only_look_equal_differ(self, a, b):
+  def test_captured_values_of_another_type_or_sign_are_unequal(self, a, b):
     def optimizer(value):
       return optimizers.sgd(lambda count: value)
 

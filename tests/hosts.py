@@ -30,6 +30,8 @@ TIMEOUT_SECONDS = 240
 
 @dataclasses.dataclass
 class Raised:
+  """The result from a process in which the function raised an exception."""
+
   kind: str
   message: str
   trace: str
@@ -37,11 +39,15 @@ class Raised:
 
 @dataclasses.dataclass
 class Ended:
+  """The result from a process that exited before it answered."""
+
   status: int
   output: str
 
 
 class Job:
+  """Several processes that form one JAX job, and run functions on request."""
+
   def __init__(self, count, devices=1):
     address = support.free_address()
     environment = {
@@ -71,7 +77,7 @@ class Job:
       self._logs.append(log)
 
   def start(self, function, *args):
-    """Starts `function(index, *args)` everywhere. Paths arrive as strings."""
+    """Starts `function(index, *args)` in each process. Paths become strings."""
     module = sys.modules[function.__module__].__spec__.name
     call = json.dumps([module, function.__name__, args], default=os.fspath)
     for process in self.processes:
@@ -88,11 +94,12 @@ class Job:
     return Raised(*answer['raised']) if 'raised' in answer else answer['result']
 
   def run(self, function, *args):
+    """Runs a function in each process, and returns all the results."""
     self.start(function, *args)
     return [self.result(index) for index in range(len(self.processes))]
 
   def call(self, function, *args):
-    """Like `run`, for a function that has to return everywhere."""
+    """Runs a function in each process, and fails unless it returns in all."""
     results = self.run(function, *args)
     for result in results:
       assert not isinstance(result, Raised), result.trace
@@ -121,7 +128,7 @@ def numbers(value, shape):
 
 
 def sharded(value, spec=('x',), shape=(12, 12)):
-  """A global array over all devices, whose elements count up from `value`."""
+  """Returns a global array whose elements count up from `value`."""
   mesh = jax.sharding.Mesh(jax.devices(), ('x',))
   data = numbers(value, shape)
   return jax.make_array_from_callback(
@@ -130,7 +137,7 @@ def sharded(value, spec=('x',), shape=(12, 12)):
 
 
 def holds(array, expected):
-  """Whether this host's shards have exactly the bits of a NumPy array."""
+  """Returns whether this host's shards have exactly a NumPy array's bits."""
   return all(
     np.asarray(shard.data).tobytes() == expected[shard.index].tobytes()
     for shard in array.addressable_shards
@@ -138,6 +145,7 @@ def holds(array, expected):
 
 
 def _serve(address, count, index, descriptor):
+  """Joins the job, and then runs each call that arrives on standard input."""
   jax.distributed.initialize(
     address,
     int(count),

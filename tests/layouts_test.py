@@ -1,4 +1,4 @@
-"""Sharding changes nothing, for each kind of model, mesh and partitioner."""
+"""Sharded training matches one device, for each model, mesh and partitioner."""
 
 import contextlib
 import functools
@@ -47,7 +47,7 @@ INIT = nn.initializers.normal(0.3)
 
 
 def forward(x, up, down, bias):
-  """Two experts, with each contraction's sharding stated where JAX needs it."""
+  """Applies two experts, and states shardings where Explicit axes need them."""
   explicit = jax.sharding.get_abstract_mesh().explicit_axes
   out = dict(out_sharding=P()) if explicit else {}
   hidden = jnp.tanh(jnp.einsum('bd,edf->bef', x, up, **out) + bias)
@@ -115,6 +115,7 @@ def on_one_device(framework):
 
 @contextlib.contextmanager
 def compilations():
+  """Yields a list that collects an event for each trace or compilation."""
   events = []
 
   def listen(event, *_, **__):
@@ -153,7 +154,7 @@ class Checks(support.TestCase):
       )
 
   def set_up(self, framework, mesh, how):
-    """The arguments of `restore_or_init`, the compiled step and the batch."""
+    """Returns `make_state`, the partitioner, the compiled step and a batch."""
     fn = functools.partial(train_step, framework)
     if how == 'no_partitioner':
       self.enter_context(jax.set_mesh(mesh))
@@ -175,6 +176,7 @@ class Checks(support.TestCase):
     return make, partitioner, step, partitioner.make_global_batch(X)
 
   def check(self, framework, types, how, shape):
+    """Trains, saves and resumes, and compares with a run on one device."""
     expected = on_one_device(framework)
     self.enter_context(self.assertNoWarnings())
     mesh = jax.make_mesh(shape, AXES, TYPES[types])
@@ -215,7 +217,7 @@ class Checks(support.TestCase):
 
 class SampleTest(Checks):
   @parameterized.parameters(*QUICK)
-  def test_sample(self, *case):
+  def test_sharded_run_matches_one_device_and_resumes(self, *case):
     self.check(*case)
 
 
@@ -228,7 +230,7 @@ class SweepTest(Checks):
     and ('zero' in case[2]) == (case[3][0] > 1)
     and (case[2] not in ('zero', 'offload') or case[:2] == ('nnx', 'explicit'))
   )
-  def test_sweep(self, *case):
+  def test_sharded_run_matches_one_device_and_resumes(self, *case):
     self.check(*case)
 
 

@@ -47,7 +47,7 @@ def cases(key):
 
 
 class T5xParityTest(support.TestCase):
-  def test_rules(self):
+  def test_standard_rules_match_t5x(self):
     def rules(case):
       dims = (
         case[f'{x}_partitioning_dims'] for x in ('activation', 'parameter')
@@ -63,7 +63,7 @@ class T5xParityTest(support.TestCase):
       self.assertEqual(list(spec), case['mesh'])
 
   @parameterized.named_parameters(*cases('default_mesh'))
-  def test_default_mesh_and_hosts(self, case):
+  def test_default_mesh_and_host_layouts_match_t5x(self, case):
     devices = devices_of(case['topology'])
     arguments = {key: case[key] for key in ARGUMENTS if key in case}
     with testing.use_devices(devices):
@@ -97,7 +97,7 @@ class T5xParityTest(support.TestCase):
       )
 
   @parameterized.named_parameters(*cases('get_mesh'))
-  def test_without_tiling_by_host(self, case):
+  def test_mesh_without_tiling_by_host_matches_t5x(self, case):
     mesh = partitioning.get_mesh(
       case['model_parallel_submesh'],
       devices_of(case['topology']),
@@ -117,7 +117,7 @@ class NewHardwareTest(support.TestCase):
     'v4:2x2x2',
     'v4:2x4x4',
   )
-  def test_each_copy_of_the_model_is_a_solid_tile(self, topology):
+  def test_each_model_replica_is_on_a_contiguous_block(self, topology):
     devices = testing.fake_tpu_devices(topology)
     for count in [n for n in range(1, 65) if len(devices) % n == 0]:
       with testing.use_devices(devices, devices[-1].process_index):
@@ -139,7 +139,7 @@ class NewHardwareTest(support.TestCase):
       [{d.slice_index for d in row} for row in mesh.devices], [{0}, {1}]
     )
 
-  def test_cpu(self):
+  def test_cpu_mesh_is_built_only_if_partitions_divide_devices(self):
     self.assertEqual(
       dict(partitioning.default_mesh(2).shape), {'data': 4, 'model': 2}
     )
@@ -151,7 +151,10 @@ class NewHardwareTest(support.TestCase):
     ):
       partitioning.default_mesh(3)
 
-  def test_coordinates(self):
+  def test_last_device_gives_its_coordinates_and_the_bounds(self):
     last = testing.fake_tpu_devices('v3:4x2')[-1]
     self.assertEqual(partitioning.get_coords(last), (3, 1, 0, 1))
     self.assertEqual(partitioning.bounds_from_last_device(last), (4, 2, 1, 2))
+
+
+"""Meshes and data layouts match T5X's, and suit TPUs that T5X does not know."""

@@ -1,4 +1,4 @@
-"""States that hold an NNX module."""
+"""Tests states that are made from an NNX module."""
 
 import functools
 import pickle
@@ -31,7 +31,7 @@ class Everything(nnx.Module):
     rngs = nnx.Rngs(seed)
     keys = jax.random.split(rngs(), 3)
     self.stack = nnx.vmap(lambda k: nnx.Linear(4, 4, rngs=nnx.Rngs(k)))(keys)
-    # Over ten, as '10' sorts before '2'.
+    # There are more than ten, because '10' sorts before '2'.
     self.gains = nnx.List(
       [nnx.Param(jnp.float32(1 + i / 99)) for i in range(11)]
     )
@@ -70,7 +70,7 @@ def lora(**options):
 
 
 class ModuleTest(support.TestCase):
-  def test_trains_as_nnx_does_and_resumes(self):
+  def test_state_trains_like_nnx_optimizer_and_resumes(self):
     def make_state():
       return TrainState.create(optimizers.sgd(0.1, momentum=0.9), Everything())
 
@@ -101,21 +101,21 @@ class ModuleTest(support.TestCase):
         each.to_module(loaded).gains[2][...], loaded['gains']['2']
       )
 
-  def test_paths_are_those_of_its_state(self):
+  def test_module_and_its_nnx_state_give_the_same_paths(self):
     model, optimizer = Everything(), optimizers.adam(0.1)
     testing.assert_states_equal(
       TrainState.create(optimizer, model),
       TrainState.create(optimizer, nnx.state(model)),
     )
 
-  def test_an_inference_state_gives_the_module(self):
+  def test_inference_state_gives_the_module_back(self):
     model = lora()
     state = TrainState.create(optimizers.adam(0.1), model)
     for each in (state.for_inference(), TrainState.create(None, model)):
       for copy in (each, pickle.loads(pickle.dumps(each))):
         np.testing.assert_array_equal(copy.to_module()(X), model(X))
 
-  def test_the_module_is_a_copy(self):
+  def test_changing_the_module_leaves_the_state_unchanged(self):
     state = TrainState.create(None, nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
     model = state.to_module()
     model(X)
@@ -138,7 +138,7 @@ class ModuleTest(support.TestCase):
     self.assertNotEqual(structure(2), structure(2.0))
     self.assertNotEqual(structure(np.ones(2)), structure(np.zeros(2)))
 
-  def test_a_cache_made_later_is_kept(self):
+  def test_cache_that_is_added_after_create_is_kept(self):
     model = nnx.MultiHeadAttention(1, 4, decode=True, rngs=nnx.Rngs(0))
     state = TrainState.create(None, model)
     model.init_cache((1, 3, 4))
@@ -153,7 +153,7 @@ class ModuleTest(support.TestCase):
     self.assertEqual(decode(decode(state)).to_module().cache_index[...], 2)
     self.assertEqual(decode._cache_size(), 1)
 
-  def test_what_a_call_sows_is_not_kept(self):
+  def test_intermediates_that_a_call_adds_are_not_kept(self):
     class Sowing(nnx.Linear):
       def __call__(self, x):
         self.seen = nnx.Intermediate(x)
@@ -164,14 +164,14 @@ class ModuleTest(support.TestCase):
     )
     self.assertEqual(jax.tree.structure(step(state)), jax.tree.structure(state))
 
-  def test_the_gradient_may_be_a_module_or_of_the_parameters(self):
+  def test_gradient_may_be_a_module_or_a_tree_like_params(self):
     state = TrainState.create(optimizers.sgd(0.1), lora())
     by_module = jax.grad(loss)(state.to_module())
     by_params = jax.grad(lambda p: loss(state.to_module(p)))(state.params)
     for grads in (by_module, by_params):
       testing.assert_states_equal(state.apply_gradient(grads), step(state))
 
-  def test_variables_that_hold_refs(self):
+  def test_refs_become_arrays_in_the_state_and_refs_in_the_module(self):
     with nnx.var_defaults(ref=True):
       model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     state = TrainState.create(optimizers.sgd(0.1), model)
@@ -186,7 +186,7 @@ class ModuleTest(support.TestCase):
 
     self.assertTrue(call(state).to_module().mean[...].any())
 
-  def test_mistakes(self):
+  def test_to_module_raises_without_a_module_or_a_variable(self):
     state = TrainState.create(None, lora())
     with self.assertSays('not made from an NNX module'):
       TrainState.create(None, nnx.state(lora())).to_module()
@@ -195,7 +195,7 @@ class ModuleTest(support.TestCase):
 
 
 class WrtTest(support.TestCase):
-  def test_lora_on_an_explicit_mesh_resumes_as_it_started(self):
+  def test_lora_on_an_explicit_mesh_resumes_without_recompiling(self):
     def make_state():
       model = lora(kernel_metadata=versions.nnx_axes((None, 'tensor')))
       return TrainState.create(optimizers.adamw(0.1), model, wrt=nnx.LoRAParam)
@@ -228,7 +228,7 @@ class WrtTest(support.TestCase):
     (nnx.PathContains('lora'),),
     ([nnx.LoRAParam, nnx.PathContains('nothing')],),
   )
-  def test_the_rest_is_frozen(self, wrt):
+  def test_parameters_that_wrt_does_not_select_are_frozen(self, wrt):
     model = lora()
     optimizer = optimizers.adamw(0.1, weight_decay=0.5)
     state = TrainState.create(optimizer, model, wrt=wrt)
@@ -248,7 +248,7 @@ class WrtTest(support.TestCase):
     (lambda: optimizers.low_precision(optimizers.adam(), master_weights=True),),
     (lambda: optimizers.MultiOptimizer([('.*', optimizers.lion())]),),
   )
-  def test_linen_with_each_kind_of_optimizer(self, optimizer):
+  def test_wrt_freezes_linen_parameters_with_any_optimizer(self, optimizer):
     variables = support.variables(support.SPECS)
     variables = jax.tree.map(lambda x: x.astype(jnp.bfloat16), variables)
     if not hasattr(optimizer(), 'master_weights'):
@@ -270,7 +270,7 @@ class WrtTest(support.TestCase):
     testing.assert_round_trips(new)
 
   @parameterized.parameters('wrt', 'member')
-  def test_low_precision_on_an_explicit_mesh(self, how):
+  def test_int8_slots_of_a_subset_resume_on_an_explicit_mesh(self, how):
     optimizer = optimizers.low_precision(optimizers.adam(0.1), slots='int8')
     if how == 'member':
       optimizer = optimizers.MultiOptimizer([('kernel', optimizer)])
@@ -311,7 +311,7 @@ class WrtTest(support.TestCase):
     with self.assertSays('Without a gradient: lora/lora_b.'):
       step(state, nnx.PathContains('lora_a'))
 
-  def test_mistakes(self):
+  def test_wrt_raises_if_it_selects_nothing_or_a_non_parameter(self):
     class Adapter(nnx.Variable):
       pass
 

@@ -1,5 +1,6 @@
 from absl.testing import parameterized
 from flax import linen as nn
+from flax import nnx
 from flax.linen import partitioning as flax_partitioning
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ class Normed(nn.Module):
 
 class ModelsTest(support.TestCase):
   def train(self, make_state, step):
-    """Checks three sharded steps against plain ones, and gives their result."""
+    """Compares three sharded steps with plain ones, and returns the state."""
     partitioner = partitioning.PjitPartitioner(
       num_partitions=4, strict_axes=True
     )
@@ -64,7 +65,7 @@ class ModelsTest(support.TestCase):
     (Scanned(), 'layers/wi', P(None, None, 'model')),
     (Normed(), 'Dense_0/kernel', P()),
   )
-  def test_linen(self, model, path, spec):
+  def test_sharded_linen_model_trains_as_on_one_device(self, model, path, spec):
     def step(state, x):
       def loss(params):
         y, new = model.apply(state.variables(params), x, mutable='batch_stats')
@@ -86,9 +87,7 @@ class ModelsTest(support.TestCase):
         state.flax_mutables['batch_stats']['BatchNorm_0']['mean'].any()
       )
 
-  def test_nnx(self):
-    nnx = support.import_nnx()
-
+  def test_sharded_nnx_model_trains_as_on_one_device(self):
     def build():
       rngs = nnx.Rngs(0)
       init = nnx.with_partitioning(
@@ -134,7 +133,7 @@ class PartitionTest(support.TestCase):
     self.assertFalse(partitioning.global_mesh_defined())
     self.assertIs(partitioning.with_sharding_constraint(X, P('data')), X)
 
-  def test_two_states_from_one_function_fit_one_step(self):
+  def test_states_from_separate_inits_fit_one_partitioned_step(self):
     partitioner, traces = support.partitioner(2, 4), []
 
     def make_state():
@@ -147,7 +146,7 @@ class PartitionTest(support.TestCase):
     step = partitioner.partition(support.stepped, (axes,), axes)
     testing.assert_states_equal(step(first), step(partitioner.init(make_state)))
 
-  def test_abstract_init_describes_init(self):
+  def test_abstract_init_has_the_shapes_and_shardings_of_init(self):
     partitioner = support.partitioner(2, 4, shard_optimizer_state=True)
     real, abstract = (
       f(support.make_state)
@@ -161,7 +160,7 @@ class PartitionTest(support.TestCase):
         (x.shape, x.dtype, x.sharding), (y.shape, y.dtype, y.sharding)
       )
 
-  def test_static_arguments_and_donation(self):
+  def test_partition_supports_static_and_donated_arguments(self):
     partitioner = support.partitioner(2, 4)
     state = support.make_state()
     axes = partitioner.get_mesh_axes(state)
@@ -177,7 +176,7 @@ class PartitionTest(support.TestCase):
     self.assertTrue(state.params['mlp']['kernel'].is_deleted())
 
   @parameterized.product(zero=(False, True), offload=(False, True))
-  def test_zero_and_offload(self, zero, offload):
+  def test_zero_and_offload_move_slots_and_keep_results(self, zero, offload):
     def run(**options):
       partitioner = support.partitioner(4, 2, **options)
       state = partitioner.init(support.make_state)
@@ -205,7 +204,7 @@ class PartitionTest(support.TestCase):
     )
     testing.assert_round_trips(state)
 
-  def test_t5x_type_names(self):
+  def test_t5x_type_names_are_defined(self):
     fn = support.partitioner(2, 4).partition(jnp.sin, None, None)
     self.assertIsInstance(fn, partitioning.PjittedFnWithContext)
     names = ['HardwareMesh', 'LogicalAxisRules', 'PartitionedCallable']
@@ -217,15 +216,15 @@ class ErrorsTest(support.TestCase):
     state = support.make_state(specs={'mlp/w': (shape, names)})
     return support.partitioner(2, 4, **options).get_mesh_axes(state)
 
-  def test_not_divisible(self):
+  def test_raises_if_the_mesh_does_not_divide_an_axis(self):
     with self.assertSays("'mlp' of `target/mlp/w` has size 6", 'Pad it to 8'):
       self.axes((6,), ('mlp',))
 
-  def test_rank(self):
+  def test_raises_if_the_names_do_not_match_the_rank(self):
     with self.assertSays('`target/mlp/w` has shape (4, 4)', "('mlp',)"):
       self.axes((4, 4), ('mlp',))
 
-  def test_misspelled(self):
+  def test_misspelt_axis_warns_or_raises_if_strict(self):
     with self.assertWarnsRegex(
       UserWarning, "'vocabb' of `target/mlp/w`.*'vocab'"
     ):
@@ -233,14 +232,14 @@ class ErrorsTest(support.TestCase):
     with self.assertSays("'vocabb' of `target/mlp/w`"):
       self.axes((4,), ('vocabb',), strict_axes=True)
 
-  def test_batch(self):
+  def test_raises_if_the_mesh_does_not_divide_the_batch(self):
     with self.assertSays('Batch size (3) must be divisible'):
       support.partitioner(2, 4).make_global_batch(X[:3])
 
 
 class MemoryPlanTest(support.TestCase):
   @parameterized.parameters(optimizers.adamw, adafactor.Adafactor)
-  def test_figures_are_the_real_shard_sizes(self, optimizer):
+  def test_planned_sizes_equal_the_real_shard_sizes(self, optimizer):
     def make_state():
       state = support.make_state(optimizer(0.1))
       return state.replace_extras(
@@ -271,7 +270,7 @@ class MemoryPlanTest(support.TestCase):
         [support.device_bytes(part) for part in parts],
       )
 
-  def test_problems_and_replicated_leaves(self):
+  def test_plan_reports_impossible_layouts_and_replicated_leaves(self):
     params = {'big': jax.ShapeDtypeStruct((6, 1 << 20), jnp.float32)}
     axes = support.axes_collection({'big': ('heads', 'kv')})
     layouts = memory.plan(
@@ -288,7 +287,7 @@ class MemoryPlanTest(support.TestCase):
     self.assertIn('size 6', impossible.problem)
 
   @parameterized.parameters(False, True)
-  def test_a_mesh_of_your_own(self, zero):
+  def test_plan_for_a_custom_mesh_equals_the_real_sizes(self, zero):
     sizes = {'fsdp': 2, 'tensor': 4}
     rules = [
       ('batch', 'fsdp'),
@@ -333,7 +332,7 @@ class MemoryPlanTest(support.TestCase):
     )
     self.assertEqual(memory.plan(state, 1)[0].gradients, 24 * 4)
 
-  def test_mistakes(self):
+  def test_plan_and_per_device_raise_for_invalid_arguments(self):
     state = support.make_state()
     for options in (
       {},
@@ -346,3 +345,6 @@ class MemoryPlanTest(support.TestCase):
         memory.plan(state, **options)
     with self.assertSays('Expected a state', error=TypeError):
       memory.per_device(state.params)
+
+
+"""Tests the partitioner on Linen and NNX models, and the memory planner."""

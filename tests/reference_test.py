@@ -16,7 +16,7 @@ from absl.testing import parameterized
 from tests import api_test
 from tests import support
 
-# Beside `*args` and `**options`, what may be of any type at all.
+# The arguments that may have the type `Any`, besides `*args` and `**options`.
 ANY = {
   'gin_utils.bool_fn': {'var1'},  # Values from a config file.
   'gin_utils.sum_fn': {'var1', 'var2', 'return'},
@@ -24,7 +24,7 @@ ANY = {
 
 
 def _function(member):
-  """The function behind a method or a property, if it is ours."""
+  """Returns the function behind a method or property, or `None` if not ours."""
   for attribute in ('fget', 'func', '__func__'):
     member = getattr(member, attribute, member)
   member = inspect.unwrap(member) if callable(member) else member
@@ -36,7 +36,7 @@ def _ours(x):
 
 
 def _members(cls):
-  """The methods and properties that we wrote, and that users call."""
+  """Yields the name and function of each public method and property of ours."""
   for name in dir(cls):
     if name[0] != '_' or name in ('__init__', '__call__'):
       function = _function(inspect.getattr_static(cls, name, None))
@@ -45,7 +45,7 @@ def _members(cls):
 
 
 def _public():
-  """Our functions and classes. The optax factories have optax's docstrings."""
+  """Returns our public functions and classes by name, but not optax's."""
   found = {}
   for short in api_test.MODULES.split():
     module = importlib.import_module(f'trainstate.{short}')
@@ -57,6 +57,7 @@ def _public():
 
 
 def _syntax(x):
+  """Returns the syntax tree of a function's or class's definition."""
   if inspect.isclass(x) and hasattr(x.__init__, '__wrapped__'):
     # A class that gin knows names its public module, and not its own file.
     module = inspect.getmodule(inspect.unwrap(x.__init__))
@@ -67,20 +68,21 @@ def _syntax(x):
 
 
 def _is_any(annotation):
-  """Whether an annotation, as written, is missing or lets anything pass."""
+  """Returns whether an annotation is missing, or accepts any value."""
   text = ast.unparse(annotation).strip('\'"') if annotation else 'Any'
   outside = re.sub(r'\[.*\]', '', text)
   return not {'Any', 'typing.Any'}.isdisjoint(outside.split(' | '))
 
 
 def _entries(doc, *sections):
-  """The names that a docstring describes in these sections."""
+  """Returns the names that a docstring describes in these sections."""
   pattern = rf'^(?:{"|".join(sections)}):\n((?: .*\n?|\n)*)'
   text = ''.join(re.findall(pattern, doc, re.M))
   return set(re.findall(r'^  \**(\w+)(?: \(.*\))?:\s', text, re.M))
 
 
 def _function_faults(function, doc, any_allowed=(), is_property=False):
+  """Yields what is missing from a function's docstring and annotations."""
   node = _syntax(function)
   if not doc:
     yield 'no docstring'
@@ -102,6 +104,7 @@ def _function_faults(function, doc, any_allowed=(), is_property=False):
 
 
 def _field_faults(cls, any_allowed):
+  """Yields what is missing from the docs and types of a class's fields."""
   bases = [base for base in cls.__mro__ if _ours(base)]
   docs = '\n\n'.join(inspect.cleandoc(base.__doc__ or '') for base in bases)
   types = {
@@ -121,7 +124,7 @@ def _field_faults(cls, any_allowed):
 
 
 def faults(name, x):
-  """What the reference would lack for a function or a class."""
+  """Returns what the reference would lack for a function or a class."""
   doc = inspect.cleandoc(x.__doc__ or '')
   if not inspect.isclass(x):
     return list(_function_faults(_function(x), doc, ANY.get(name, ())))
@@ -145,7 +148,7 @@ def faults(name, x):
 
 
 def _examples():
-  """The docstrings that have examples, each once."""
+  """Returns each docstring that has examples, by the name of its owner."""
   modules = map('trainstate.{}'.format, api_test.MODULES.split())
   things = {name: importlib.import_module(name) for name in modules} | PUBLIC
   for name, x in PUBLIC.items():
@@ -156,7 +159,7 @@ def _examples():
 
 
 def failures(name, doc):
-  """What goes wrong when a docstring's examples run, with no name imported."""
+  """Runs a docstring's examples in an empty namespace, and returns failures."""
   test = doctest.DocTestParser().get_doctest(doc, {}, name, None, 0)
   report = []
   runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
@@ -170,18 +173,16 @@ EXAMPLES = _examples()
 
 class ReferenceTest(support.TestCase):
   @parameterized.named_parameters((name, name) for name in PUBLIC)
-  def test_documents(self, name):
+  def test_arguments_and_results_are_documented_and_typed(self, name):
     self.assertEmpty(faults(name, PUBLIC[name]))
 
   @parameterized.named_parameters((name, name) for name in EXAMPLES)
-  def test_example_of(self, name):
-    if 'nnx' in EXAMPLES[name]:
-      support.import_nnx()
+  def test_docstring_example_runs(self, name):
     with contextlib.chdir(self.tmp):
       if report := failures(name, EXAMPLES[name]):
         self.fail(report)
 
-  def test_the_checks_can_fail(self):
+  def test_checks_report_each_kind_of_fault(self):
     @dataclasses.dataclass
     class Lacking:
       """A class with one fault of each kind."""

@@ -68,7 +68,7 @@ def named(mesh):
   return jax.NamedSharding(mesh, P(*AXES))
 
 
-# Each makes a tree whose 8 by 8 arrays should all be split over both axes.
+# Each makes a tree whose 8 by 8 arrays should all be sharded over both axes.
 WAYS = {
   'nnx_mesh_names': lambda _: create(Holder(out_sharding=AXES)),
   'nnx_spec': lambda _: create(Holder(out_sharding=P(*AXES))),
@@ -116,11 +116,13 @@ WAYS = {
 
 
 class Checks(support.TestCase):
-  def assertSplit(self, tree, shape=(4, 2)):
+  def assertSharded(self, tree, shape=(4, 2)):
     matrices = [x for x in jax.tree.leaves(tree) if x.shape == (8, 8)]
     self.assertEqual({shard_shape(x) for x in matrices}, {shape})
 
   def start_and_resume(self, make, partitioner=None):
+    """Returns the state of a resumed run, after comparing it with the start."""
+
     def run():
       return checkpoints.restore_or_init(
         self.tmp, make, partitioner=partitioner
@@ -138,24 +140,24 @@ class Checks(support.TestCase):
 
 
 class WaysTest(Checks):
-  # Flax takes a variable's own mesh only if none is in force.
+  # Flax takes a variable's own mesh only if there is no current mesh.
   @parameterized.product(
     way=[way for way in WAYS if way != 'nnx_sharding'],
     types=('Auto', 'Explicit'),
   )
   @pytest.mark.slow
-  def test_under_a_mesh(self, way, types):
+  def test_state_starts_and_resumes_sharded_under_set_mesh(self, way, types):
     mesh = mesh_of(types)
     with jax.set_mesh(mesh), self.assertNoWarnings():
-      self.assertSplit(self.start_and_resume(lambda: WAYS[way](mesh)))
+      self.assertSharded(self.start_and_resume(lambda: WAYS[way](mesh)))
 
   @parameterized.product(way=list(WAYS), types=('Auto', 'Explicit'))
-  def test_with_a_partitioner(self, way, types):
+  def test_partitioner_keeps_the_requested_sharding(self, way, types):
     mesh = mesh_of(types)
     partitioner = partitioning.PjitPartitioner(mesh=mesh, explicit=True)
     with self.assertNoWarnings():
       tree = partitioner.init(lambda: WAYS[way](mesh))
-      self.assertSplit(tree)
+      self.assertSharded(tree)
       later = partitioner.get_shardings(tree)
     for x, sharding in zip(jax.tree.leaves(tree), jax.tree.leaves(later)):
       self.assertTrue(x.sharding.is_equivalent_to(sharding, x.ndim))
@@ -164,9 +166,9 @@ class WaysTest(Checks):
     way=('device_put', 'jit_out_shardings', 'nnx_sharding', 'plain_tree'),
     types=('Auto', 'Explicit'),
   )
-  def test_with_no_mesh_in_force(self, way, types):
+  def test_own_sharding_is_kept_without_a_current_mesh(self, way, types):
     mesh = mesh_of(types)
-    self.assertSplit(self.start_and_resume(lambda: WAYS[way](mesh)))
+    self.assertSharded(self.start_and_resume(lambda: WAYS[way](mesh)))
 
   @parameterized.product(
     way=(
@@ -177,24 +179,24 @@ class WaysTest(Checks):
     ),
     types=('Auto', 'Explicit'),
   )
-  def test_an_abstract_target_is_bound_to_the_mesh_in_force(self, way, types):
+  def test_abstract_target_restores_onto_the_current_mesh(self, way, types):
     mesh = mesh_of(types)
     with jax.set_mesh(mesh):
       checkpoints.save(self.tmp, WAYS[way](mesh))
       target = jax.eval_shape(lambda: WAYS[way](mesh))
-      self.assertSplit(checkpoints.restore(self.tmp, target).state)
+      self.assertSharded(checkpoints.restore(self.tmp, target).state)
 
   @parameterized.parameters('Auto', 'Explicit')
-  def test_a_state_of_an_abstract_module_is_a_target(self, types):
+  def test_state_of_an_abstract_module_restores_sharded(self, types):
     def make():
       return Holder(out_sharding=AXES)
 
     with jax.set_mesh(mesh_of(types)):
       checkpoints.save(self.tmp, create(make()))
       target = create(nnx.eval_shape(make))
-      self.assertSplit(checkpoints.restore(self.tmp, target).state)
+      self.assertSharded(checkpoints.restore(self.tmp, target).state)
 
-  def test_an_abstract_target_needs_a_mesh_of_its_shape(self):
+  def test_abstract_target_raises_without_a_mesh_of_its_shape(self):
     checkpoints.save(self.tmp, {'w': ones()})
     sharding = named(mesh_of('Auto').abstract_mesh)
     target = {'w': jax.ShapeDtypeStruct((8, 8), 'float32', sharding=sharding)}
@@ -207,11 +209,11 @@ class WaysTest(Checks):
     ):
       checkpoints.restore(self.tmp, target)
 
-  def test_arguments_that_lie_on_a_mesh(self):
+  def test_state_made_from_a_sharded_array_stays_sharded(self):
     w = jax.device_put(ones(), named(mesh_of('Auto')))
-    self.assertSplit(self.start_and_resume(lambda: create(w + 1)))
+    self.assertSharded(self.start_and_resume(lambda: create(w + 1)))
 
-  def test_host_memory(self):
+  def test_host_memory_is_kept_or_the_partitioner_warns(self):
     mesh = mesh_of('Explicit')
     host = named(mesh).with_memory_kind('pinned_host')
 
@@ -231,7 +233,7 @@ class WaysTest(Checks):
       state = checkpoints.restore_or_init(
         self.tmp, lambda: create(Holder(out_sharding=AXES)), params_only=True
       ).state
-    self.assertSplit(state)
+    self.assertSharded(state)
     self.assertEqual(np.asarray(state.params['w'])[0, 0], 3)
 
   @parameterized.parameters('Auto', 'Explicit')
@@ -259,7 +261,7 @@ class WaysTest(Checks):
 
 
 class OtherTreesTest(Checks):
-  def test_a_flax_train_state_with_boxes(self):
+  def test_flax_train_state_with_boxes_starts_and_resumes_sharded(self):
     def make():
       params = {'w': nn.LogicallyPartitioned(ones(), NAMES)}
       return flax_state.TrainState.create(
@@ -269,7 +271,7 @@ class OtherTreesTest(Checks):
     options = dict(mesh=mesh_of('Auto'), logical_axis_rules=RULES)
     partitioner = partitioning.PjitPartitioner(**options)
     state = self.start_and_resume(make, partitioner)
-    self.assertSplit(state)
+    self.assertSharded(state)
     self.assertEqual(
       memory.per_device(state),
       {'params': 32, 'slots': 68, 'mutables': 0, 'extras': 4},
@@ -280,7 +282,9 @@ class OtherTreesTest(Checks):
       )
 
   @parameterized.product(partitioned=(False, True), ref=(False, True))
-  def test_a_module_with_an_optimizer_trains_on(self, partitioned, ref):
+  def test_nnx_module_and_optimizer_train_after_a_resume(
+    self, partitioned, ref
+  ):
     def make():
       model = Holder(out_sharding=AXES, ref=ref)
       model.tied, model.table = model.w, jnp.arange(3.0)
@@ -301,13 +305,13 @@ class OtherTreesTest(Checks):
       for model, *optimizer in (fresh, run().state):
         self.assertIs(model.tied, model.w)
         self.assertEqual(isinstance(model.w.get_raw_value(), jax.Ref), ref)
-        self.assertSplit(model.w[...])
+        self.assertSharded(model.w[...])
         self.assertEqual((model.w[...].mean(), model.table.sum()), (3, 3))
         for each in optimizer:
           each.update(model, nnx.grad(lambda m: m.w[...].sum())(model))
           self.assertLess(model.tied[...].mean(), 3)
 
-  def test_refs(self):
+  def test_refs_are_restored_as_sharded_refs(self):
     with jax.set_mesh(mesh := mesh_of('Explicit')):
 
       def make(value=1):
@@ -319,17 +323,17 @@ class OtherTreesTest(Checks):
         checkpoints.restore_or_init(self.tmp, make),
       ):
         self.assertIsInstance(result.state['w'], jax.Ref)
-        self.assertSplit(result.state['w'][...])
+        self.assertSharded(result.state['w'][...])
         self.assertEqual(result.state['w'][...].mean(), 3)
 
-  def test_an_abstract_module_gets_its_refs(self):
+  def test_restore_into_an_abstract_module_makes_refs(self):
     checkpoints.save(self.tmp, Holder(ones() * 3, ref=True))
     target = support.partitioner(2, 4).abstract_init(lambda: Holder(ref=True))
     w = checkpoints.restore(self.tmp, target).state.w
     self.assertIsInstance(w.get_raw_value(), jax.Ref)
     self.assertEqual(w[0, 0], 3)
 
-  def test_a_module_that_is_no_pytree(self):
+  def test_module_that_is_not_a_pytree_resumes(self):
     class Loose(nnx.Module, pytree=False):
       def __init__(self, value):
         self.layers = [nnx.Param(ones() * value)]
@@ -341,7 +345,7 @@ class OtherTreesTest(Checks):
 
 class StepTest(Checks):
   @parameterized.parameters('named', 'placed', 'moved_later')
-  def test_auto_axes_do_not_drift(self, how):
+  def test_step_keeps_shardings_on_auto_axes(self, how):
     def step(state):
       model = state.to_module()
       grads = nnx.grad(lambda model: (model(ones()) ** 2).sum())(model)
@@ -362,7 +366,7 @@ class StepTest(Checks):
       stepped = jax.jit(step)(state)
     self.assertEqual(*(jax.tree.map(shard_shape, x) for x in (stepped, state)))
 
-  def test_a_numpy_batch_gets_the_type_of_its_spec(self):
+  def test_numpy_batch_is_resharded_on_explicit_axes(self):
     partitioner = partitioning.PjitPartitioner(2, explicit=True)
     fn = partitioner.partition(
       lambda n, x: x * n, (P('data'),), None, static_argnums=0
@@ -372,7 +376,7 @@ class StepTest(Checks):
 
 class SlotsTest(Checks):
   @parameterized.product(types=('Auto', 'Explicit'), partitioned=(False, True))
-  def test_optimizer_sharding(self, types, partitioned):
+  def test_optimizer_sharding_applies_only_to_slots(self, types, partitioned):
     def make():
       return create(
         Holder(
@@ -393,26 +397,26 @@ class SlotsTest(Checks):
     else:
       with jax.set_mesh(mesh):
         state = jax.jit(step)(self.start_and_resume(make))
-    self.assertSplit(state.params, (8, 2))
-    self.assertSplit(state.param_states)
+    self.assertSharded(state.params, (8, 2))
+    self.assertSharded(state.param_states)
 
-  def test_adafactor_keeps_the_logical_names(self):
+  def test_adafactor_shards_variables_that_have_their_own_rules(self):
     rules = adafactor.standard_logical_factor_rules()
     optimizer = adafactor.Adafactor(0.1, beta1=0.9, logical_factor_rules=rules)
     with jax.set_mesh(mesh_of('Auto')):
       state = TrainState.create(
         optimizer, Holder(out_sharding=NAMES, sharding_rules=RULES)
       )
-    self.assertSplit(state)
+    self.assertSharded(state)
 
-  def test_an_optimizer_without_axes(self):
+  def test_optimizer_without_axes_raises_only_for_optimizer_sharding(self):
     class Plain(optimizers.OptimizerDef):
       def init_state(self, params):
         return optimizers.OptimizerState(0, None)
 
     with jax.set_mesh(mesh_of('Auto')):
       variables = {'params': nn.Partitioned(ones(), AXES)}
-      self.assertSplit(TrainState.create(Plain(None), variables).params)
+      self.assertSharded(TrainState.create(Plain(None), variables).params)
       with self.assertSays('derive_logical_axes'):
         TrainState.create(Plain(None), Holder(optimizer_sharding=AXES))
 
@@ -428,7 +432,7 @@ class NamesTest(Checks):
     return partitioning.PjitPartitioner(mesh=mesh_of('Explicit'), **options)
 
   @parameterized.product(names=(NAMES, AXES), stack=('vmap', 'scan'))
-  def test_stacked_layers(self, names, stack):
+  def test_stacked_layers_need_a_name_for_the_new_dimension(self, names, stack):
     def make(**options):
       transform = (
         nnx.vmap
@@ -448,11 +452,11 @@ class NamesTest(Checks):
     self.assertEqual(shard_shape(state.params['w']), (4, 4, 2))
 
   @parameterized.parameters('fsdp', 'embed')
-  def test_names_for_the_first_dimensions(self, name):
+  def test_too_few_nnx_names_apply_to_the_first_dimensions(self, name):
     state = self.partitioner().init(
       lambda: create(Holder(out_sharding=(name,)))
     )
-    self.assertSplit(state, (4, 8))
+    self.assertSharded(state, (4, 8))
     self.partitioner().get_mesh_axes(state)
 
   @parameterized.product(
@@ -466,7 +470,9 @@ class NamesTest(Checks):
     ],
     form=('box', 'nnx', 'collection'),
   )
-  def test_quantised_parts(self, scale, shard, form):
+  def test_scales_are_sharded_along_their_codes_dimensions(
+    self, scale, shard, form
+  ):
     def make():
       kernel = Quantised(jnp.ones((16, 8), jnp.int8), jnp.ones(scale))
       if form == 'nnx':
@@ -494,7 +500,7 @@ class NamesTest(Checks):
     ):
       make()
 
-  def test_a_placement_that_is_not_kept_is_reported(self):
+  def test_partitioner_warns_if_it_drops_a_requested_sharding(self):
     partitioner = self.partitioner()
     for value in (
       lambda x: nn.LogicallyPartitioned(x, NAMES[::-1]),
@@ -505,15 +511,15 @@ class NamesTest(Checks):
           lambda value=value: create(value(jax.device_put(ones(), P(*AXES))))
         )
 
-  def test_names_overrule_where_a_state_lies_now(self):
+  def test_axis_names_override_the_existing_sharding(self):
     state = self.partitioner().init(lambda: create(Holder(out_sharding=NAMES)))
     other = self.partitioner(
       logical_axis_rules=[('embed', 'tensor'), ('mlp', None)]
     )
     with self.assertNoWarnings():
-      self.assertSplit(other.init(lambda state: state, state), (2, 8))
+      self.assertSharded(other.init(lambda state: state, state), (2, 8))
 
-  def test_explicit_code_without_the_flag_gets_a_note(self):
+  def test_error_suggests_explicit_true_for_code_that_needs_it(self):
     def make():
       return jnp.ones(8, out_sharding=P('fsdp'))
 
@@ -529,14 +535,14 @@ class NamesTest(Checks):
       shard_shape(self.partitioner(explicit=True).init(make)), (4,)
     )
 
-  def test_linen_boxes_on_explicit_axes(self):
+  def test_linen_boxes_are_sharded_on_explicit_axes(self):
     dense = nn.Dense(
       8, kernel_init=nn.with_partitioning(nn.initializers.ones, AXES)
     )
     state = self.partitioner(explicit=True).init(
       lambda: TrainState.create(None, dense.init(jax.random.key(0), ones()))
     )
-    self.assertSplit(state)
+    self.assertSharded(state)
     self.assertEqual(jax.typeof(state.params['kernel']).sharding.spec, P(*AXES))
 
 
@@ -548,7 +554,7 @@ class BatchTest(support.TestCase):
     (('replica', 'data'), 'data', 8),
     (('x', 'y'), ('y', 'x'), 8),
   )
-  def test_the_rule_splits_the_batch_and_the_slots(self, names, rule, parts):
+  def test_batch_rule_shards_batches_and_slots(self, names, rule, parts):
     partitioner = partitioning.PjitPartitioner(
       mesh=mesh_of('Auto', names=names),
       logical_axis_rules=[('batch', rule)],
@@ -561,7 +567,7 @@ class BatchTest(support.TestCase):
     state = partitioner.abstract_init(lambda: create(ones()))
     self.assertEqual(memory.per_device(state)['slots'], 4 + 2 * 256 // parts)
 
-  def test_mistakes(self):
+  def test_misspelt_batch_rule_raises_and_a_missing_one_warns(self):
     make = functools.partial(partitioning.PjitPartitioner, mesh=mesh_of('Auto'))
     with self.assertSays("'batch' maps to 'fspd'"):
       make(logical_axis_rules=[('batch', 'fspd')]).make_global_batch(ones())

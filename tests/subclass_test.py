@@ -94,7 +94,7 @@ class SubclassTest(support.TestCase):
       state.target_params['w'].sharding, state.params['w'].sharding
     )
 
-  def test_a_class_with_values_of_its_own_only_declares_the_interface(self):
+  def test_class_with_its_own_storage_inherits_only_the_interface(self):
     class Plain(TrainState):
       def __init__(self):
         self.params = 1

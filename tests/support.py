@@ -42,6 +42,7 @@ class TestCase(parameterized.TestCase):
 
   @contextlib.contextmanager
   def assertSays(self, *parts, error=ValueError):
+    """Asserts that the block raises an error whose message has each part."""
     with self.assertRaises(error) as caught:
       yield caught
     for part in parts:
@@ -49,6 +50,7 @@ class TestCase(parameterized.TestCase):
 
   @contextlib.contextmanager
   def assertNoWarnings(self):
+    """Turns each `UserWarning` in the block into an error."""
     with warnings.catch_warnings():
       warnings.simplefilter('error', UserWarning)
       yield
@@ -61,7 +63,7 @@ class TestCase(parameterized.TestCase):
 
 
 def import_nnx():
-  """NNX, which every supported pair of Flax and JAX has: no test skips it."""
+  """Imports and returns `flax.nnx`."""
   from flax import nnx
 
   return nnx
@@ -69,7 +71,7 @@ def import_nnx():
 
 @functools.cache
 def reference():
-  """The folder of T5X's recorded outputs."""
+  """Unpacks T5X's recorded outputs, and returns their folder."""
   folder = tempfile.mkdtemp()
   atexit.register(shutil.rmtree, folder)
   with tarfile.open(DATA / 't5x_reference.tar.xz') as archive:
@@ -97,12 +99,13 @@ def nested(leaves):
 
 
 def axes_collection(names):
+  """Builds a `params_axes` collection from `{path: axis names}`."""
   metadata = flax_partitioning.AxisMetadata
   return nested({f'{k}_axes': metadata(tuple(v)) for k, v in names.items()})
 
 
 def variables(specs, seed=0):
-  """Random parameters from `{path: (shape, axis names)}`."""
+  """Returns random Linen variables from `{path: (shape, axis names)}`."""
   rng = np.random.default_rng(seed)
   params = {
     k: jnp.asarray(rng.normal(size=v[0]), 'float32') for k, v in specs.items()
@@ -125,7 +128,7 @@ def make_state(optimizer=None, specs=SPECS, seed=0):
 
 @jax.jit
 def stepped(state):
-  """The state after a step, so that its slots are not all zeros."""
+  """Returns the state after one step, so that its slots are not all zeros."""
   return state.apply_gradient(jax.tree.map(jnp.sin, state.params))
 
 
@@ -140,11 +143,12 @@ def abstract(tree):
 
 
 def device_bytes(tree):
+  """Returns the bytes that a tree's arrays take on one device."""
   return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(tree))
 
 
 class Position:
-  """A data iterator that is only its position."""
+  """A stand-in for a data iterator, which holds only its position."""
 
   def __init__(self, value=None):
     self.value = value
@@ -157,7 +161,7 @@ class Position:
 
 
 class Mlp(nn.Module):
-  """Names its axes in the way of T5X, or with boxes."""
+  """A small model that names its axes in `params_axes`, or with boxes."""
 
   boxes: bool = False
 
@@ -174,7 +178,7 @@ class Mlp(nn.Module):
 
 
 def start(*args, devices=8, cwd=None, **variables):
-  """Starts Python, in a process of its own, with its output piped."""
+  """Starts Python in a new process, with its output piped."""
   environment = {
     **os.environ,
     **variables,
@@ -207,7 +211,7 @@ def finish_quietly(*args, **options):
 
 
 def finish(process, status=0):
-  """The output of a process that has to end with this status."""
+  """Waits for a process, checks its exit status, and returns its output."""
   try:
     output, _ = process.communicate(timeout=240)
   finally:
@@ -217,6 +221,7 @@ def finish(process, status=0):
 
 
 def wait_for(condition, process):
+  """Waits until `condition()` holds, and fails if the process ends first."""
   deadline = time.monotonic() + 240
   while not condition():
     assert process.poll() is None, process.stdout.read()
@@ -225,13 +230,14 @@ def wait_for(condition, process):
 
 
 def free_address():
+  """Returns a loopback address with a port that is not in use."""
   with socket.socket() as listener:
     listener.bind(('127.0.0.1', 0))
     return f'127.0.0.1:{listener.getsockname()[1]}'
 
 
 def run_cli(*args):
-  """The exit status and all the output of a command, run in this process."""
+  """Runs a command in this process, and returns its status and output."""
   from trainstate import cli
 
   output = io.StringIO()
@@ -241,7 +247,7 @@ def run_cli(*args):
 
 
 def bytes_read():
-  """How much this process has read from files so far."""
+  """Returns the number of bytes that this process has read so far."""
   counters = pathlib.Path('/proc/self/io')
   if not counters.exists():
     raise unittest.SkipTest('Counting reads needs Linux.')

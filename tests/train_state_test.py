@@ -44,7 +44,7 @@ class Counted(train_state.FlaxOptimTrainState):
 
 
 class CreateTest(support.TestCase):
-  def test_kinds(self):
+  def test_create_gives_an_inference_state_without_an_optimizer(self):
     variables = support.variables(support.SPECS)
     training = TrainState.create(optimizers.sgd(0.1), variables)
     inference = TrainState.create(None, variables)
@@ -58,7 +58,7 @@ class CreateTest(support.TestCase):
     self.assertNotIsInstance({}, TrainState)
 
   @parameterized.parameters(dict, core.freeze)
-  def test_containers_read_back_as_given(self, container):
+  def test_create_keeps_the_container_types(self, container):
     variables = container(with_mutables())
     optimizer = adafactor.Adafactor(logical_factor_rules=RULES)
     state = TrainState.create(optimizer, variables)
@@ -71,7 +71,7 @@ class CreateTest(support.TestCase):
     self.assertIsInstance(state.flax_mutables, core.FrozenDict)
     self.assertCountEqual(state.flax_mutables, ['stats', 'counter'])
 
-  def test_factor_map_is_per_state(self):
+  def test_reusing_an_optimizer_keeps_an_earlier_factor_map(self):
     optimizer = adafactor.Adafactor(logical_factor_rules=RULES)
     first = support.make_state(optimizer)
     stored = first._optimizer.optimizer_def
@@ -85,7 +85,7 @@ class CreateTest(support.TestCase):
     support.make_state(optimizer, {'other': ((2,), ('mlp',))})
     self.assertEqual(stored.hyper_params.factor_map, expected)
 
-  def test_t5x_messages(self):
+  def test_missing_axis_names_raise_with_t5x_messages(self):
     params = {'dense': {'kernel': np.ones((2, 4)), 'bias': np.ones(4)}}
     with self.assertRaisesWithLiteralMatch(
       ValueError,
@@ -111,13 +111,13 @@ class CreateTest(support.TestCase):
     ):
       support.make_state(Plain(None)).as_logical_axes()
 
-  def test_common_mistakes(self):
+  def test_create_raises_for_bare_optax_or_without_params(self):
     with self.assertSays('OptaxWrapper', error=TypeError):
       support.make_state(optax.adam(0.1))
     with self.assertSays("no 'params' collection"):
       TrainState.create(None, {'dense': {}})
 
-  def test_boxes_are_taken_off(self):
+  def test_create_unboxes_variables_and_keeps_their_names(self):
     x = jnp.ones((2, 8))
     boxed = support.Mlp(boxes=True).init(jax.random.key(0), x)
     boxed['params']['unnamed'] = jnp.ones(3)
@@ -166,7 +166,7 @@ class MethodsTest(support.TestCase):
       support.make_state().state_dict(), ['target', 'state']
     )
 
-  def test_restore_state(self):
+  def test_restore_state_takes_values_and_keeps_the_structure(self):
     fresh = TrainState.create(optimizers.adam(0.1), with_mutables())
     later = support.stepped(fresh)
     restored = fresh.restore_state(later.state_dict())
@@ -175,7 +175,7 @@ class MethodsTest(support.TestCase):
     nones = jax.tree.map(lambda _: None, later.state_dict())
     self.assertEmpty(jax.tree.leaves(fresh.restore_state(nones)))
 
-  def test_restore_state_refuses_what_does_not_fit(self):
+  def test_restore_state_raises_for_a_wrong_shape_or_key(self):
     state = support.make_state()
     wrong = state.state_dict()
     wrong['target']['mlp']['kernel'] = np.ones((2, 16))
@@ -217,7 +217,7 @@ class MethodsTest(support.TestCase):
       outer.extras['inner'].params['critic'].sharding.spec, P('model')
     )
 
-  def test_inference_state(self):
+  def test_inference_state_has_no_optimizer_and_adopts_any_params(self):
     state = (
       support.stepped(support.make_state()).replace_extras(a=1).for_inference()
     )
@@ -233,7 +233,7 @@ class MethodsTest(support.TestCase):
     )
     self.assertIsInstance(adopted.params, core.FrozenDict)
 
-  def test_logical_axes(self):
+  def test_as_logical_axes_covers_mutables_and_extras(self):
     variables = core.freeze(with_mutables())
     state = TrainState.create(optimizers.adam(0.1), variables)
     state = state.replace_extras(copy=state.params, count=jnp.zeros(()))
@@ -284,14 +284,14 @@ class MethodsTest(support.TestCase):
     self.assertEqual(state.state_dict()['fields'], {'seen': 1})
     testing.assert_round_trips(state)
 
-  def test_flax_serialization_and_pickle(self):
+  def test_state_survives_flax_serialization_and_pickle(self):
     state = support.make_state(adafactor.Adafactor(0.1))
     later = support.stepped(state)
     restored = serialization.from_bytes(state, serialization.to_bytes(later))
     testing.assert_states_equal(restored, later)
     testing.assert_states_equal(pickle.loads(pickle.dumps(later)), later)
 
-  def test_prints_as_a_summary(self):
+  def test_repr_is_a_summary_without_values(self):
     self.assertEqual(
       repr(support.make_state()),
       'FlaxOptimTrainState(step=0, optimizer=adam, params=<3 arrays, 344 '
@@ -317,8 +317,8 @@ class StepTest(support.TestCase):
     with jax.set_mesh(versions.explicit_mesh((8,), ('data',))):
       variables = {'params': jnp.ones(8), 'stats': jnp.ones(8)}
       state = TrainState.create(optimizers.sgd(0.1), variables)
-      split = jnp.ones(8, out_sharding=P('data'))
-      new = state.apply_gradient(split, flax_mutables={'stats': split})
+      sharded = jnp.ones(8, out_sharding=P('data'))
+      new = state.apply_gradient(sharded, flax_mutables={'stats': sharded})
     for leaf in jax.tree.leaves(new):
       self.assertTrue(leaf.is_fully_replicated)
 
@@ -339,7 +339,7 @@ class StepTest(support.TestCase):
       state.apply_gradient(state.params)
 
   @parameterized.parameters('alone', 'member', 'wrt')
-  def test_inference_takes_the_weights_to_evaluate(self, how):
+  def test_for_inference_gives_the_schedule_free_average(self, how):
     optimizer = optimizers.OptaxWrapper(optax.contrib.schedule_free_sgd(0.1))
     variables = support.variables(support.SPECS)
     expected = support.stepped(support.stepped(support.make_state(optimizer)))
@@ -360,7 +360,7 @@ class StepTest(support.TestCase):
       self.assertIs(each.for_inference().params, each.params)
 
   @parameterized.parameters('member', 'wrt')
-  def test_members_say_whether_a_step_updated(self, how):
+  def test_statistics_skip_steps_on_which_a_member_accumulates(self, how):
     optimizer = optimizers.OptaxWrapper(optax.MultiSteps(optax.sgd(0.1), 2))
     if how == 'member':
       optimizer = optimizers.MultiOptimizer([('mlp/.*', optimizer)])
@@ -378,7 +378,7 @@ class StepTest(support.TestCase):
 
 
 class UtilitiesTest(support.TestCase):
-  def test_paths(self):
+  def test_state_dicts_flatten_to_paths_with_slashes(self):
     spec = {'driver': 'zarr', 'kvstore': {}, 'metadata': {}}
     tree = {'a': {'b': 1, 'spec': spec}, 'empty': {}}
     self.assertEqual(
@@ -394,7 +394,7 @@ class UtilitiesTest(support.TestCase):
       utils.flatten_dict_string_keys({'a': {'b': 1}}), {'a/b': 1}
     )
 
-  def test_intersect_and_merge(self):
+  def test_intersect_drops_keys_and_merge_adds_them(self):
     one, other = {'a': {'b': 1, 'c': 2}}, {'a': {'b': 3}, 'd': 4}
     self.assertEqual(state_utils.intersect_state(one, other), {'a': {'b': 1}})
     self.assertEqual(
@@ -404,7 +404,7 @@ class UtilitiesTest(support.TestCase):
       state_utils.merge_state(one, other, True)['a'], {'b': 3, 'c': 2}
     )
 
-  def test_assignment_map(self):
+  def test_assignment_map_renames_drops_and_checks_its_rules(self):
     stored = {'target': {'old': {'w': 1}, 'gone': 2, 'same': 3}}
     wanted = {'target': {'new': {'w': 0}, 'gone': 0, 'same': 0}}
 
@@ -419,7 +419,7 @@ class UtilitiesTest(support.TestCase):
     with self.assertSays("Parameter 'x' does not exist in restore checkpoint."):
       apply([('target/same', 'x')])
 
-  def test_override_params_axes_names(self):
+  def test_override_replaces_axis_names_and_checks_the_rank(self):
     variables = support.variables(support.SPECS)
     changed = utils.override_params_axes_names(
       variables, [('mlp/k.*', ('a', 'b'))]
@@ -434,7 +434,7 @@ class UtilitiesTest(support.TestCase):
     ):
       utils.override_params_axes_names(variables, [('mlp/kernel', ('embed',))])
 
-  def test_log_model_info(self):
+  def test_log_model_info_writes_shapes_and_the_total(self):
     utils.log_model_info(
       self.tmp / 'info', support.make_state(), support.partitioner(2, 2)
     )
@@ -442,7 +442,7 @@ class UtilitiesTest(support.TestCase):
     self.assertIn('Variable target/mlp/kernel size 192 shape (8, 24)', text)
     self.assertIn('Total number of parameters: 344', text)
 
-  def test_assert_states_equal_lists_paths(self):
+  def test_assert_states_equal_lists_the_paths_that_differ(self):
     state = support.make_state()
     other = support.stepped(state).replace_extras(x=1)
     with self.assertSays(
@@ -453,3 +453,6 @@ class UtilitiesTest(support.TestCase):
       testing.assert_states_equal(state, other)
     with self.assertSays('float32[1] against int32[1]', error=AssertionError):
       testing.assert_states_equal([jnp.ones(1)], [jnp.ones(1, int)])
+
+
+"""Tests how states are created, stepped, converted and restored."""

@@ -1,4 +1,4 @@
-"""What differs among the supported releases of JAX and Flax."""
+"""Helpers for what differs among the supported releases of JAX and Flax."""
 
 import unittest
 
