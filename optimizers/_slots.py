@@ -189,10 +189,11 @@ def accumulated_gradients(
   rule, params = optimizer.optimizer_def, optimizer.target
   grads = _trees.conform(grads, _base.differentiated(params))
   found: set[Names] = set()
+  declared = accumulators(optimizer)
 
   def combine(params: PyTree, state: Any, grads: PyTree) -> tuple[PyTree, Any]:
     step = _Step.trace(rule, params, state, grads, options)
-    totals = step.accumulated() if step else {}
+    totals = step.accumulated(declared) if step else {}
     found.update(totals)
     return _trees.map_with_names(totals.get, params), state
 
@@ -280,10 +281,11 @@ class _Step:
         slots[names] = Slot(kind, parameter, is_applied, corrected_by)
     return slots
 
-  def accumulated(self) -> dict[Names, jax.Array]:
+  def accumulated(self, accumulators: set[Names]) -> dict[Names, jax.Array]:
     """Computes the accumulated gradient of each parameter that has one.
 
-    That is the sum or the mean of this step's gradient and the stored ones.
+    That is the sum or the mean of this step's gradient and those that are
+    stored in the slots `accumulators`.
     """
     slots = self.slots()
     found: dict[Names, Value] = {}
@@ -298,7 +300,8 @@ class _Step:
       and _is_whole_number(x.operands[1])
     }
     for names, (kind, parameter, *_) in slots.items():
-      if kind != Kind.ACCUMULATOR or parameter not in self._grads:
+      is_accumulator = kind == Kind.ACCUMULATOR and names in accumulators
+      if not is_accumulator or parameter not in self._grads:
         continue
       path = self._path(names)
       total = max((x for x in path if x.op == 'add'), key=position)

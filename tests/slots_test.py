@@ -249,6 +249,13 @@ class StatisticsTest(support.TestCase):
       values = self.statistics(ACCUMULATING['clipped'][0], weights, step)
     np.testing.assert_allclose(values['grad_mean'], 5, rtol=1e-6)
 
+  def test_master_weights_are_not_taken_for_an_accumulator(self):
+    # Without a learning rate, they too are a plain sum of gradients.
+    tx = optax.MultiSteps(optax.identity(), 2)
+    optimizer = optimizers.low_precision(wrap(tx), master_weights=True)
+    values = self.statistics(optimizer, jnp.full(4, 8, jnp.bfloat16))
+    np.testing.assert_allclose(values['grad_mean'], 58, rtol=1e-5)
+
   def test_accumulated_gradient_is_found_outside_jit(self):
     values = self.statistics(ACCUMULATING['sum'][0], jnp.zeros(4))
     np.testing.assert_allclose(values['grad_mean'], 100, rtol=1e-6)
