@@ -11,7 +11,11 @@ def check_fields(
   may_be_zero: tuple[str, ...] = (),
   unbounded: tuple[str, ...] = (),
 ) -> None:
-  """Raises unless each `int`, `float`, `bool` and `str` field holds one."""
+  """Raises unless each scalar field of a dataclass has a valid type and value.
+
+  By default integers start at 1, and floats are from 0 to below 1. Integers in
+  `may_be_zero` start at 0, and fields in `unbounded` take any positive number.
+  """
   for field in dataclasses.fields(config):
     value = getattr(config, field.name)
     kinds: Any = getattr(field.type, '__args__', (field.type,))

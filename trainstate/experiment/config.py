@@ -1,4 +1,4 @@
-"""An experiment's settings, and how gin files and flags make them."""
+"""Defines an experiment's settings, and loads them from gin files and flags."""
 
 from collections.abc import Callable, Sequence
 import dataclasses
@@ -79,8 +79,8 @@ class Experiment:
       )
     if self.master_weights and self.param_dtype == 'float32':
       raise ValueError(
-        "MASTER_WEIGHTS copies narrow parameters. Set PARAM_DTYPE = 'bfloat16' "
-        'as well, or leave it out.'
+        'MASTER_WEIGHTS keeps float32 copies of low-precision parameters. '
+        "Set PARAM_DTYPE = 'bfloat16' as well, or leave it out."
       )
 
 
@@ -128,6 +128,7 @@ def load(
 
 
 def _attempt(action: str, work: Callable[..., Any], *args: Any) -> Any:
+  """Calls `work`, and turns any error into a `ValueError` about `action`."""
   logging.disable()  # Gin logs what it is about to raise.
   try:
     return work(*args)
@@ -138,6 +139,7 @@ def _attempt(action: str, work: Callable[..., Any], *args: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
+  """Returns a short explanation of an error that gin raised, with advice."""
   if isinstance(error, RecursionError):
     return 'it includes itself, or is nested too deep.'
   if isinstance(error, UnicodeError):
@@ -156,15 +158,17 @@ def _reason(error: Exception) -> str:
 
 
 def _macros() -> list[str]:
+  """Returns the names of all macros in the current gin config."""
   return re.findall(r'^([\w/]+) = ', gin.config_str(), re.MULTILINE)
 
 
 def _unused(known: Sequence[str]) -> list[str]:
-  """New macros that nothing refers to, which gin itself lets pass."""
+  """Returns the macros that are neither in `known` nor used, such as typos."""
   used = re.findall(r'%([\w/]+)', gin.config_str())
   return [name for name in _macros() if name not in (*known, *used)]
 
 
 def _unused_message(name: str, known: Sequence[str]) -> str:
+  """Returns the message for an unused macro, with the nearest known name."""
   nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]
   return f'Nothing uses the gin macro {name}. Did you mean {nearest}?'

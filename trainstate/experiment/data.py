@@ -19,7 +19,7 @@ EOS = 1
 _FIRST_BYTE, _BYTE_VOCABULARY = 3, 384
 _SENTINELS = 100
 _NOISE_DENSITY, _MEAN_SPAN = 0.15, 3
-_HELD_OUT = 20  # One part in so many is kept for evaluation.
+_HELD_OUT = 20  # One twentieth of the data is kept for evaluation.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Task:
       raise ValueError('Task.input_length and target_length start at 4.')
 
   def pack(self, examples: Sequence[Example]) -> Batch:
-    """Cuts or pads each side to its length, with an end token."""
+    """Returns a batch of the examples, cut or padded, and ended with `EOS`."""
 
     def rows(side: int, length: int) -> np.ndarray:
       result = np.zeros((len(examples), length), np.int32)
@@ -64,7 +64,7 @@ class Task:
 
 
 class Dataset:
-  """A task's data, in memory."""
+  """Holds a task's tokenized data in memory, and makes batches from it."""
 
   def __init__(self, task: Task):
     self._task = task
@@ -94,6 +94,7 @@ class Dataset:
     self._splits = train, held_out if len(held_out) else train
 
   def _warn_of_cuts(self, pairs: Sequence[Any]) -> None:
+    """Warns if any example is longer than the task's input or target length."""
     limits = self._task.input_length, self._task.target_length
     count = sum(any(len(x) >= n for x, n in zip(p, limits)) for p in pairs)
     if count:
@@ -104,7 +105,7 @@ class Dataset:
       )
 
   def batch(self, seed: int, positions: range, held_out: bool = False) -> Batch:
-    """The examples at these positions of an endless, shuffled stream."""
+    """Returns the examples at these positions of an endless shuffled stream."""
     items = self._splits[held_out]
     examples = []
     for position in positions:
@@ -117,7 +118,11 @@ class Dataset:
     return self._task.pack(examples)
 
   def _corrupt(self, tokens: np.ndarray, rng: np.random.Generator) -> Example:
-    """Moves spans of a random window to the target, each behind a sentinel."""
+    """Makes one example of T5's span corruption from a random window of text.
+
+    Random spans are replaced by sentinel tokens in the input. The target lists
+    each sentinel, followed by the span that it replaced.
+    """
     length = self._task.input_length - 1
     start = rng.integers(len(tokens))
     window = tokens.take(np.arange(start, start + length), mode='wrap')
@@ -126,6 +131,7 @@ class Dataset:
     spans = min(max(noise // _MEAN_SPAN, 1), _SENTINELS)
 
     def parts(total: int) -> np.ndarray:
+      """Splits `total` into `spans` random positive lengths."""
       cuts = 1 + np.sort(rng.choice(total - 1, spans - 1, replace=False))
       return np.diff([0, *cuts, total])
 
@@ -141,11 +147,12 @@ class Dataset:
 
 @functools.lru_cache(4)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+  """Returns the shuffled order of the examples in one epoch."""
   return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def _tokenizer(name: str | None) -> tuple[Callable[[str], np.ndarray], int]:
-  """A function from text to tokens, and the size of its vocabulary."""
+  """Returns a function from text to tokens, and the size of its vocabulary."""
   if name is None:
 
     def encode(text: str) -> np.ndarray:

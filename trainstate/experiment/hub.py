@@ -17,7 +17,7 @@ from trainstate import checkpoints
 from trainstate.checkpoints._storage import plain_files
 from trainstate.experiment import t5
 
-# Ours, and theirs.
+# The name of each size in `T5Config`, and in transformers' config.
 _SIZES = {
   'vocab_size': 'vocab_size',
   'emb_dim': 'd_model',
@@ -49,7 +49,7 @@ _BLOCKS = (
   ),
   ('decoder', 2, 'DenseReluDense', 'mlp', 'mlp'),
 )
-# Theirs, and ours.
+# The patterns for a module's kernels in transformers, and here.
 _KERNELS = {
   'attention': ('{k:q,k,v,o}', '{k:query,key,value,out}'),
   'mlp': ('{k:wi,wi_0,wi_1,wo}', '{k:wi,wi_0,wi_1,wo}'),
@@ -61,6 +61,7 @@ _REDUNDANT = re.compile(
 
 
 def _optional(module: str) -> Any:
+  """Imports a module of the `hub` extra, or raises with how to install it."""
   try:
     return importlib.import_module(module)
   except ImportError:
@@ -72,7 +73,7 @@ def _optional(module: str) -> Any:
 
 @functools.cache
 def _folder(name: str, pattern: str) -> epath.Path:
-  """A folder as it is, or else these files of a model on the hub."""
+  """Returns `name` if it is a folder, or else downloads files from the hub."""
   if os.path.isdir(name) or not plain_files.is_local(name):
     return plain_files.absolute(name)
   if not re.fullmatch(r'\w[\w.-]*(/\w[\w.-]*)?', name):
@@ -90,6 +91,7 @@ def _folder(name: str, pattern: str) -> epath.Path:
 
 
 def _read_json(file: epath.Path) -> dict[str, Any]:
+  """Reads a file that holds a JSON object, or raises a `ValueError`."""
   try:
     if (data := plain_files.read(file)) is None:
       raise ValueError('there is no such file.')
@@ -102,7 +104,7 @@ def _read_json(file: epath.Path) -> dict[str, Any]:
 
 
 def tokenizer(name: str) -> Any:
-  """The tokenizer of a model, set to neither pad nor truncate.
+  """Loads the tokenizer of a model, set to neither pad nor truncate.
 
   Args:
     name: A model on the hub, or a folder.
@@ -116,14 +118,14 @@ def tokenizer(name: str) -> Any:
   file = _folder(name, 'tokenizer.json') / 'tokenizer.json'
   text = json.dumps({**_read_json(file), 'truncation': None, 'padding': None})
   result = _optional('tokenizers').Tokenizer.from_str(text)
-  # Version 1 needs this step, and transformers still holds users to version 0.
+  # Version 1 needs this step, but transformers still requires version 0.
   return result.compile() if hasattr(result, 'compile') else result
 
 
 def model_config(
   name: str, dropout_rate: float = 0.1, dtype: str = 'float32'
 ) -> t5.T5Config:
-  """The architecture of a pretrained T5.
+  """Reads the architecture of a pretrained T5 from its `config.json`.
 
   Args:
     name: A model on the hub, or a folder.
@@ -161,7 +163,7 @@ def model_config(
 
 
 def weight_map(root: str = 'target') -> checkpoints.WeightMap:
-  """How the tensors of `transformers`'s T5 relate to this one's parameters.
+  """Returns the map from the tensors of `transformers`'s T5 to our parameters.
 
   Args:
     root: The path of the parameters in the state.
@@ -196,7 +198,7 @@ def weight_map(root: str = 'target') -> checkpoints.WeightMap:
 
 
 def weights(name: str) -> epath.Path:
-  """The folder with the safetensors of a model, fetched if it is not local.
+  """Returns the folder with a model's safetensors, and downloads it if needed.
 
   Args:
     name: A model on the hub, or a folder.
@@ -256,6 +258,7 @@ def export(
 
 
 def _param_paths(config: t5.T5Config) -> list[str]:
+  """Returns the paths of the parameters of a T5 with this config."""
   tokens = jax.ShapeDtypeStruct((1, 1), 'int32')
   batch = {'encoder_input_tokens': tokens, 'decoder_input_tokens': tokens}
   variables = jax.eval_shape(t5.T5(config).init, jax.random.key(0), batch)
@@ -263,6 +266,7 @@ def _param_paths(config: t5.T5Config) -> list[str]:
 
 
 def _their_config(config: t5.T5Config) -> dict[str, object]:
+  """Returns the content of transformers' `config.json` for this model."""
   mlp = [name for name, x in _MLPS.items() if x == config.mlp_activations]
   if not mlp:
     raise ValueError(

@@ -20,10 +20,10 @@ _UPLOAD_SECONDS = 10
 
 
 class Records:
-  """`config.gin`, `metrics.jsonl`, `statistics.log` and `tensorboard/`."""
+  """Writes a run's config, metrics, statistics and TensorBoard events."""
 
   def __init__(self, workdir: epath.PathLike, step: int, tensorboard: bool):
-    """Forgets what was recorded after `step`, which is about to run again."""
+    """Opens the files, and deletes the records of the steps after `step`."""
     workdir = plain_files.absolute(workdir)
     self._statistics = checkpoints.PytreeLog(workdir / 'statistics.log')
     self._active = jax.process_index() == 0
@@ -41,20 +41,21 @@ class Records:
     self._truncate(step)
 
   def rewind(self, step: int) -> None:
-    """Forgets what was recorded after `step`, to which the run rolled back."""
+    """Deletes the records after `step`, to which the run has rolled back."""
     if not self._active:
       return
     self._truncate(step)
     self._rewinds += 1
     if self._events is not None:
       self._events.close()
-      # A file's name has the time in seconds, which may not have moved on.
+      # A file's name has the time in seconds, so it may not be unique yet.
       folder, suffix = self._events.logdir, f'.{self._rewinds:06}'
       self._events = _event_writer(folder, step, suffix)
     if self._mirror:
       self._mirror.upload()
 
   def _truncate(self, step: int) -> None:
+    """Removes the rows after `step` from the metrics and the statistics."""
     self._statistics.truncate(step)
     self._metrics.touch()
     keep = 0
@@ -65,6 +66,7 @@ class Records:
     os.truncate(self._metrics, keep)
 
   def write(self, step: int, values: dict[str, float], statistics: Any) -> None:
+    """Appends one step's metrics and statistics to the files."""
     if not self._active:
       return
     # JSON has no NaN.
@@ -107,6 +109,7 @@ class _Mirror:
     return time.monotonic() >= self._next
 
   def upload(self) -> None:
+    """Uploads the files whose size has changed, and sets the next deadline."""
     began = time.monotonic()
     for file in sorted(self.local.rglob('*')):
       if file.is_file() and file.stat().st_size != self._sizes.get(file):
@@ -123,13 +126,15 @@ class _Mirror:
 
 
 def _step_of(line: bytes) -> int:
+  """Returns the step in a line of `metrics.jsonl`, or 0 if it has none."""
   try:
     return int(json.loads(line)['step'])
   except (ValueError, LookupError, TypeError):
-    return 0  # Someone else's line, which stays.
+    return 0  # We did not write this line, so it is kept.
 
 
 def _event_writer(folder: pathlib.Path, step: int, suffix: str = '') -> Any:
+  """Opens a TensorBoard writer that hides earlier events after `step`."""
   try:
     import tensorboardX
   except ImportError:

@@ -19,14 +19,14 @@ RESUME_RULES: dict[str, Any] = dict(
 
 
 def model_metadata(experiment: config.Experiment) -> dict[str, Any]:
-  """The model's settings, as a checkpoint's metadata has them."""
+  """Returns the model's settings as JSON, for a checkpoint's metadata."""
   return json.loads(json.dumps(dataclasses.asdict(experiment.model)))
 
 
 def first_state(
   experiment: config.Experiment, manager: checkpoints.CheckpointManager
 ) -> tuple[steps.State, dict[str, Any]]:
-  """The state, and the metadata of the step that it resumes from."""
+  """Returns the state to start from, and its metadata if it is resumed."""
   make_state = functools.partial(steps.make_state, experiment)
   if manager.latest_step() is not None:
     info = checkpoints.inspect(manager.directory)
@@ -44,7 +44,7 @@ def first_state(
 
 
 def _warm_start(experiment: config.Experiment) -> steps.State:
-  """A state at step 0, with the parameters of another model."""
+  """Returns a state at step 0 with the parameters of a pretrained model."""
   name = experiment.pretrained
   try:
     return checkpoints.restore_or_init(
@@ -70,7 +70,10 @@ def _warm_start(experiment: config.Experiment) -> steps.State:
 def _check_model(
   experiment: config.Experiment, info: checkpoints.CheckpointInfo
 ) -> None:
-  """Also catches the changes that leave every shape as it was."""
+  """Raises if the model or optimizer differs from the checkpoint's.
+
+  This also catches changes that leave every shape as it was.
+  """
   old = info.metadata.get('model', {})
   changes = [
     f'{name} was {old[name]} and is now {value}'

@@ -82,7 +82,11 @@ def token_loss(
 def _gradients(
   experiment: config.Experiment, state: State, batch: Batch
 ) -> Any:
-  """The loss and gradient, the next loss scale, and whether all is finite."""
+  """Computes a batch's loss and gradient, accumulated over its microbatches.
+
+  It returns `(loss, gradient)`, the next loss scale or `None`, and whether the
+  scaled gradient was finite.
+  """
   tokens = jnp.sum(batch['decoder_target_tokens'] > 0)
   keys = jax.random.split(extras.step_rng(state), experiment.batch_size)
   scale = state.extras.get('loss_scale')
@@ -213,10 +217,8 @@ def partition(
     `train_step` and `eval_step`, as functions of the state and a batch.
   """
   partitioner = experiment.partitioner
-  axes, replicated = (
-    partitioner.get_mesh_axes(state),
-    jax.sharding.PartitionSpec(),
-  )
+  axes = partitioner.get_mesh_axes(state)
+  replicated = jax.sharding.PartitionSpec()
   arguments = axes, partitioner.data_partition_spec
   train = functools.partial(train_step, experiment)
   return (

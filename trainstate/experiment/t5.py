@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class T5Config:
-  """The defaults are those of T5 1.1 base. Parameters are always float32."""
+  """The sizes of a T5 model. The defaults are those of T5 1.1 base."""
 
   vocab_size: int = 32128
   dtype: str = 'float32'
@@ -76,6 +76,7 @@ class Dropout:
 def _dense(
   x: jax.Array, size: int, axes: Any, name: str, gain: float = 1
 ) -> jax.Array:
+  """Applies a linear layer without bias, with these logical kernel axes."""
   init = nn.initializers.variance_scaling(gain, 'fan_in', 'normal')
   y = nn.Dense(
     size,
@@ -88,24 +89,32 @@ def _dense(
 
 
 def _norm(x: jax.Array, name: str) -> jax.Array:
+  """Applies T5's RMS normalisation, with a learned scale."""
   ones = nn.with_logical_partitioning(nn.initializers.ones, ('embed',))
   return nn.RMSNorm(EPSILON, dtype=x.dtype, scale_init=ones, name=name)(x)
 
 
 def _buckets(length: int, two_sided: bool) -> np.ndarray:
-  """Near positions have a bucket each, and far ones share by the logarithm."""
+  """Returns the relative position bucket for each pair of query and key.
+
+  Small distances have a bucket each. Larger ones share buckets on a logarithmic
+  scale.
+  """
   offset = np.arange(length)[None, :] - np.arange(length)[:, None]
   count = BUCKETS // 2 if two_sided else BUCKETS
   distance = np.abs(offset) if two_sided else np.maximum(-offset, 0)
   near = count // 2
   share = np.log2(np.maximum(distance, 1) / near) / np.log2(MAX_DISTANCE / near)
   far = np.minimum(near + (share * near).astype(int), count - 1)
-  return np.where(distance < near, distance, far) + count * (
-    two_sided & (offset > 0)
-  )
+  buckets = np.where(distance < near, distance, far)
+  if two_sided:  # Keys after the query use the second half of the buckets.
+    return np.where(offset > 0, buckets + count, buckets)
+  return buckets
 
 
 class RelativeBias(nn.Module):
+  """Computes the learned attention bias for each head and relative position."""
+
   config: T5Config
 
   @nn.compact
@@ -122,6 +131,8 @@ class RelativeBias(nn.Module):
 
 
 class Attention(nn.Module):
+  """Multi-head attention from `x` to `memory`."""
+
   config: T5Config
 
   @nn.compact
@@ -146,6 +157,8 @@ class Attention(nn.Module):
 
 
 class Mlp(nn.Module):
+  """The feed-forward block, which is gated if it has several activations."""
+
   config: T5Config
 
   @nn.compact
@@ -204,7 +217,7 @@ class Stack(nn.Module):
 
 
 class T5(nn.Module):
-  """Gives logits for `batch`. Token 0 is padding."""
+  """The whole model, which returns a batch's logits. Token 0 is padding."""
 
   config: T5Config
 
@@ -224,10 +237,8 @@ class T5(nn.Module):
       embedding_init=init,
       name='token_embedder',
     )
-    inputs, previous = (
-      batch['encoder_input_tokens'],
-      batch['decoder_input_tokens'],
-    )
+    inputs = batch['encoder_input_tokens']
+    previous = batch['decoder_input_tokens']
     padding = jnp.where(inputs > 0, 0, -1e10)[:, None, None, :]
     future = jnp.where(jnp.tri(previous.shape[1]), 0, -1e10)
     memory = Stack(c, name='encoder')(embed(inputs), padding, None, drop)

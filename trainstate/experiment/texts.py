@@ -10,7 +10,7 @@ MAX_FILE_BYTES = 1 << 30
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
-  """The lines that are not blank, with their numbers."""
+  """Yields each non-blank line of a UTF-8 file, with its line number."""
   if not plain_files.is_file(path):
     raise ValueError(f'The data file {path} does not exist, or is not a file.')
   if plain_files.size(path) > MAX_FILE_BYTES:
@@ -35,6 +35,7 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def _is_unicode(text: str) -> bool:
+  """Returns whether text has no lone surrogates, and so can be encoded."""
   try:
     text.encode()
   except UnicodeEncodeError:
@@ -43,14 +44,14 @@ def _is_unicode(text: str) -> bool:
 
 
 def read_text(path: str | None) -> str:
-  """The file's text or, without one, Python's language reference."""
+  """Returns a file's text or, without a path, Python's language reference."""
   if path is None:
     return '\n'.join(text for _, text in sorted(topics.topics.items()))
   return '\n'.join(line for _, line in _lines(path))
 
 
 def read_pairs(path: str) -> list[tuple[str, str]]:
-  """Each line's `input` and `target`."""
+  """Returns the `input` and the `target` of each line of a JSON Lines file."""
   pairs = []
   for number, line in _lines(path):
     try:
@@ -65,6 +66,7 @@ def read_pairs(path: str) -> list[tuple[str, str]]:
 
 
 def _pair(record: object) -> tuple[str, str]:
+  """Returns a parsed line's `input` and `target`, which have to be text."""
   if not isinstance(record, dict):
     raise ValueError('this is not an object')
   for key in ('input', 'target'):

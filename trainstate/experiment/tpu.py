@@ -1,4 +1,4 @@
-"""Compiles the training step for a TPU slice that is only described."""
+"""Compiles the training step for a TPU slice, without needing the hardware."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from trainstate.experiment import steps
 
 
 def describe_devices(topology: str) -> list[Any]:
-  """libtpu's description of the devices of a slice such as `v5e:4x4`."""
+  """Returns compile-only devices for a TPU topology such as `v5e:4x4`."""
   if not re.fullmatch(r'\w+:[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}', topology):
     raise ValueError(
       f'{topology!r} is not a topology such as v5e:4x4 or v4:2x2x4.'
@@ -44,7 +44,11 @@ def describe_devices(topology: str) -> list[Any]:
 def compile_step(
   experiment: config.Experiment, devices: list[Any]
 ) -> dict[str, Any]:
-  """The mesh, and the peak bytes on a device or why the step does not fit."""
+  """Compiles the training step for `devices`, and reports its memory use.
+
+  The result has the `mesh`, and either a device's `peak_bytes` or the `problem`
+  if the step does not fit.
+  """
   partitioner = experiment.partitioner._on(devices)
   experiment = dataclasses.replace(experiment, partitioner=partitioner)
   steps.check_batch_size(experiment)

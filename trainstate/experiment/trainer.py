@@ -27,6 +27,8 @@ class DivergedError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+  """The first and last step of a training job, and whether it was preempted."""
+
   first_step: int
   step: int
   preempted: bool
@@ -158,6 +160,7 @@ class _Batches:
       )
 
   def get(self, step: int, held_out: bool = False) -> Any:
+    """Returns the sharded batch for a step, of training or held-out data."""
     partitioner, size = self.experiment.partitioner, self.experiment.batch_size
     share = size // partitioner.data_shards
     first = step * size + partitioner.data_shard_id * share
@@ -169,6 +172,7 @@ class _Batches:
 def _evaluate(
   eval_step: Any, state: steps.State, batches: _Batches
 ) -> dict[str, float]:
+  """Returns the evaluation metrics, averaged over the held-out batches."""
   totals: dict[str, Any] = {}
   for i in range(batches.experiment.eval_batches):
     results = jax.device_get(eval_step(state, batches.get(i, held_out=True)))

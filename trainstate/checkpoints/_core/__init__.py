@@ -1,1 +1,1 @@
-"""Errors, leaves, regions and patterns, which every other floor uses."""
+"""Errors, leaves, regions and patterns, which all checkpoint code uses."""

@@ -1,7 +1,7 @@
-"""Reads the role of each leaf from the types of a live tree.
+"""Finds each leaf's role, such as parameter or slot, from a tree's types.
 
-A state declares roles by where its state dict has each leaf. Flax's
-`TrainState`, NNX's types and optax's states have an adapter each.
+In our states, the role follows from the leaf's place in the state dict. Flax's
+`TrainState`, NNX's types and optax's states each have a rule of their own.
 """
 
 from collections.abc import Mapping
@@ -20,14 +20,14 @@ _FOLLOWERS = (_leaves.SLOT, _leaves.EXTRA)
 
 
 class Declared(NamedTuple):
-  """The role and the owner of each path that has one."""
+  """The role of each leaf, and the parameter that owns each slot, by path."""
 
   roles: dict[str, str]
   owners: dict[str, str]
 
 
 def declare(flat: _serialization.FlatTree, leaves: Leaves) -> Declared:
-  """The roles and owners that a tree's types declare.
+  """Returns the roles and owners that follow from the types in a tree.
 
   Args:
     flat: The tree.
@@ -62,7 +62,8 @@ def declare(flat: _serialization.FlatTree, leaves: Leaves) -> Declared:
 
 
 def _is_a(node: object, module: str, *names: str) -> bool:
-  # Whoever holds such an object has imported its module. Others need not.
+  """Returns whether `node` is an instance of a named class of `module`."""
+  # If such an object exists, its module is loaded, so we need not import it.
   found = sys.modules.get(module)
   return found is not None and any(
     isinstance(node, getattr(found, name, ())) for name in names
@@ -70,7 +71,7 @@ def _is_a(node: object, module: str, *names: str) -> bool:
 
 
 def is_flax_state(node: object) -> bool:
-  """Whether `node` is the `TrainState` of Linen or of NNX."""
+  """Returns whether `node` is the `TrainState` of Linen or of NNX."""
   return _is_a(node, 'flax.training.train_state', 'TrainState') or _is_a(
     node, 'flax.nnx', 'TrainState'
   )
@@ -82,6 +83,7 @@ def _is_optax_state(node: object) -> bool:
 
 
 def _declares(node: object) -> bool:
+  """Returns whether a node's type determines the roles of its leaves."""
   return type(node) is not dict and (
     _serialization.is_state(node)
     or is_flax_state(node)
@@ -91,7 +93,7 @@ def _declares(node: object) -> bool:
 
 
 def _parts(flat: _serialization.FlatTree) -> dict[_leaves.Keys, list[str]]:
-  """The outermost nodes that declare roles, each with the paths below it."""
+  """Returns the outermost nodes that declare roles, with the paths in each."""
   if _declares(flat.nodes.get(())):
     return {(): list(flat.entries)}
   found = {keys for keys, node in flat.nodes.items() if _declares(node)}
@@ -108,7 +110,7 @@ def _parts(flat: _serialization.FlatTree) -> dict[_leaves.Keys, list[str]]:
 def _params_key(
   node: object, paths: list[str], flat: _serialization.FlatTree, depth: int
 ) -> str | None:
-  """Where a state has its parameters, if its layout is T5X's or Flax's."""
+  """Returns the key of a T5X or Flax state's parameters, and else `None`."""
   if is_flax_state(node):
     key = 'params'
   elif _serialization.is_state(node):
@@ -124,6 +126,7 @@ def _params_key(
 def _state_roles(
   flat: _serialization.FlatTree, paths: list[str], depth: int, params_key: str
 ) -> dict[str, str]:
+  """Returns the role of each leaf of a state with T5X's or Flax's layout."""
   roles = {}
   for path in paths:
     role = _state_keys.role(_leaves.names_of(path)[depth:], params_key)
@@ -140,7 +143,10 @@ def _state_roles(
 def _interface_roles(
   flat: _serialization.FlatTree, paths: list[str], state: object
 ) -> dict[str, str]:
-  """For a state with a layout of its own: what its attributes say."""
+  """Returns the roles in a custom state, from attributes such as `params`.
+
+  Each leaf of the state dict is looked up by identity in those attributes.
+  """
   by_id = {}
   for name, role in (
     ('flax_mutables', _leaves.MUTABLE),
@@ -156,14 +162,14 @@ def _interface_roles(
   roles = {
     p: by_id.get(id(flat.entries[p].value), _leaves.EXTRA) for p in paths
   }
-  # A state dict of copies says nothing in this way, and is left to the guess.
+  # If the state dict holds copies, nothing matches, and roles are guessed.
   return roles if _leaves.PARAMETER in roles.values() else {}
 
 
 def _variable_role(
   flat: _serialization.FlatTree, keys: _leaves.Keys
 ) -> str | None:
-  """The role of the NNX variable that holds a leaf, if one does."""
+  """Returns the role of the NNX variable that holds a leaf, if there is one."""
   nnx = sys.modules.get('flax.nnx')
   if nnx is None:
     return None
@@ -181,7 +187,7 @@ def _variable_role(
 
 
 def _loose_role(flat: _serialization.FlatTree, path: str, depth: int) -> str:
-  """The role of a leaf in one of NNX's containers, or in an optax state."""
+  """Returns the role of a leaf in an NNX container or in an optax state."""
   keys = flat.entries[path].keys
   above = (flat.nodes.get(keys[:n]) for n in range(depth, len(keys)))
   if any(map(_is_optax_state, above)):
@@ -197,7 +203,10 @@ def _is_copy(
   keys: _leaves.Keys,
   roles: Mapping[str, str],
 ) -> bool:
-  """Whether a plain tree has these parameters beside its own, as an average."""
+  """Returns whether the parameters at `keys` are only a copy of the model's.
+
+  An example is a moving average that a plain dict holds beside the model.
+  """
   params = [p for p, role in roles.items() if role == _leaves.PARAMETER]
   if not params or guess.role(params[0]) not in _FOLLOWERS:
     return False
@@ -212,6 +221,7 @@ def _is_copy(
 def _state_owners(
   leaves: Leaves, roles: Mapping[str, str], keys: _leaves.Keys, params_key: str
 ) -> Mapping[str, str]:
+  """Returns the parameter that each slot or extra of one state belongs to."""
   params, followers, depth = [], {}, len(keys)
   for path, role in roles.items():
     if role == _leaves.PARAMETER and leaves[path].kind != 'none':
@@ -227,7 +237,7 @@ def _loose_owners(
   flat: _serialization.FlatTree,
   parts: Mapping[_leaves.Keys, Mapping[str, str]],
 ) -> Mapping[str, str]:
-  """Pairs optimizers with the models that lie beside them."""
+  """Returns each slot's parameter, for optimizers beside their models."""
   roles = {path: r for part in parts.values() for path, r in part.items()}
   slots = {path: 0 for path, role in roles.items() if role == _leaves.SLOT}
   if not slots:

@@ -1,4 +1,4 @@
-"""The one kind of error that checkpoint functions raise."""
+"""`CheckpointError` and its subclasses, and helpers that raise them."""
 
 from collections.abc import Iterator, Mapping
 import contextlib
@@ -21,9 +21,9 @@ class CheckpointError(ValueError):
 
 
 class DamagedError(CheckpointError):
-  """Stored bytes were found to be wrong or gone, so an older step may stand in.
+  """Stored data is wrong or missing, so an older step may be used instead.
 
-  A failure of the storage is never this: it says nothing about the bytes.
+  A failure of the storage never raises this, since the data may be intact.
   """
 
 
@@ -58,7 +58,7 @@ MALFORMED = (
 
 
 def reason(error: BaseException) -> str:
-  """An error's text, without the debugging details that TensorStore adds."""
+  """Returns an error's text, without the debugging details of TensorStore."""
   text = str(error).split(' [source locations=')[0].split(' [tensorstore_')[0]
   if isinstance(error, ValueError | OSError) and text:
     return text
@@ -79,7 +79,7 @@ def translated(action: str, subject: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def parsing(file: object) -> Iterator[None]:
-  """Reports a file whose content is not as its format prescribes."""
+  """Turns errors from parsing a malformed file into a `DamagedError`."""
   try:
     yield
   except CheckpointError:

@@ -57,9 +57,11 @@ class Guess:
     ]
 
   def _top(self) -> str | None:
+    """Returns `target` or `params`, if the tree has that key at its root."""
     return next((k for k in ('target', 'params') if (k,) in self._nodes), None)
 
   def _find_states(self) -> dict[_trees.Names, str]:
+    """Returns the path of each training state, and its parameters' key."""
     leaves = set(self._names.values())
     found = {}
     for *above, key in sorted(filter(None, self._nodes)):
@@ -78,7 +80,11 @@ class Guess:
     }
 
   def _rival_keys(self, root: _trees.Names) -> list[str]:
-    """`target` is also the usual name for a delayed copy of a network."""
+    """Returns the keys of a root that could each hold the parameters.
+
+    The list is empty unless there are several. That happens because `target` is
+    also the usual name for a delayed copy of a network.
+    """
     if self.roots[root] != 'target':
       return []
     depth = len(root)
@@ -95,12 +101,12 @@ class Guess:
     return sorted(keys) if len(keys) > 1 else []
 
   def root_of(self, path: str) -> _trees.Names | None:
-    """The root that a path lies under, if any."""
+    """Returns the one of `roots` that contains `path`, or `None`."""
     names = _leaves.names_of(path)
     return _trees.find_prefix(self.roots, names[:-1]) if names else None
 
   def role(self, path: str) -> str | None:
-    """A leaf's role, or `None` if its path does not tell."""
+    """Returns a leaf's role, or `None` if its path does not show it."""
     leaf, names = self._leaves[path], self._names[path]
     if any(_leaves.is_under(path, f'{rival}/') for rival in self.rivals):
       return None
@@ -117,6 +123,7 @@ class Guess:
   def _role_outside(
     self, names: _trees.Names, leaf: _leaves.Leaf
   ) -> str | None:
+    """Guesses the role of a leaf that is not inside any recognised state."""
     if names in (('step',), ('state', 'step')) and not leaf.shape:
       counts = getattr(leaf.dtype, 'kind', None) in ('i', 'u')
       return _leaves.STEP if counts else None
@@ -130,7 +137,7 @@ class Guess:
 
   @functools.cached_property
   def owners(self) -> dict[str, str]:
-    """The parameter to which each slot or extra belongs."""
+    """Maps the path of each slot or extra to the path of its parameter."""
     result: dict[str, str] = {}
     for root, key in self.roots.items():
       params, followers = [], {}
@@ -149,7 +156,7 @@ class Guess:
 
 
 def is_random(path: str, leaf: _leaves.Leaf) -> bool:
-  """Whether a leaf is a PRNG key, or the plain integers of a random stream."""
+  """Returns whether a leaf is a PRNG key, its raw data or an RNG counter."""
   if leaf.kind == 'key':
     return True
   if leaf.dtype != np.uint32:
@@ -160,12 +167,19 @@ def is_random(path: str, leaf: _leaves.Leaf) -> bool:
 
 
 def is_weight_copy(slot_name: _trees.Names) -> bool:
-  """Whether a slot copies the weights, if its optimizer is not at hand."""
+  """Guesses from a slot's name whether it holds a copy of the parameters.
+
+  This is for checkpoints whose optimizer is not available to ask.
+  """
   return bool(slot_name) and slot_name[-1] in _WEIGHT_COPIES
 
 
 def counted_with(path: str) -> list[str] | None:
-  """The counts that go up with such a slot, or `None` if it is no count."""
+  """Returns the paths of the counters that advance with an optax `count`.
+
+  The list is empty if it advances with the training step. The result is `None`
+  if `path` is not a `count`.
+  """
   if path.rpartition('/')[2] != 'count':
     return None
   # Inside `optax.MultiSteps`, a count sees only the real updates.
@@ -174,6 +188,6 @@ def counted_with(path: str) -> list[str] | None:
 
 
 def schedule_free_states(leaves: Mapping[str, _leaves.Leaf]) -> list[str]:
-  """The paths at which a checkpoint holds optax's `ScheduleFreeState`."""
+  """Returns the paths at which a checkpoint has optax's `ScheduleFreeState`."""
   nodes = [path.removesuffix('/b1') for path in leaves if path.endswith('/b1')]
   return [x for x in nodes if all(f'{x}/{k}' in leaves for k in _SCHEDULE_FREE)]

@@ -8,7 +8,7 @@ from trainstate._tree import _serialization
 
 
 def loads(text: bytes | str) -> Any:
-  """Like `json.loads`, but raises a `ValueError` if a key occurs twice.
+  """Parses JSON, and raises a `ValueError` if an object has a key twice.
 
   Parsers disagree on which of the two values counts, so another program could
   see other weights in such a file than we do.
@@ -43,6 +43,7 @@ def check_depth(value: Any) -> None:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+  """Builds a dict from a JSON object's pairs, and refuses a repeated key."""
   result = dict(pairs)
   if len(result) < len(pairs):
     ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)

@@ -1,4 +1,4 @@
-"""What every format supplies: a description of its leaves, and their data."""
+"""Describes the leaves of a checkpoint, and casts and nests their values."""
 
 from collections.abc import Collection, Mapping, Sequence
 import contextlib
@@ -26,7 +26,7 @@ PARAMETER = 'parameter'
 SLOT = 'slot'  # Part of an optimizer's state.
 MUTABLE = 'mutable'  # Part of the model that is not trained by gradients.
 RANDOM = 'random'  # The key or the counter of a random stream.
-CACHE = 'cache'  # What a call of the model left behind.
+CACHE = 'cache'  # Written by a call of the model, such as a decoding cache.
 EXTRA = 'extra'
 STEP = 'step'
 
@@ -52,7 +52,7 @@ class Leaf:
     value: A Python leaf's value, a key's implementation, or the name of an
       empty container's type.
     weak: Whether JAX typed it weakly.
-    role: What it is to the state that holds it, if a state declared that.
+    role: Its role in a state, such as `parameter` or `slot`, if that is known.
     owner: The path of the parameter to which a slot or an extra belongs.
   """
 
@@ -77,7 +77,7 @@ class Leaf:
 
   @property
   def data_shape(self) -> tuple[int, ...]:
-    """The shape of what is stored: a key is a few integers."""
+    """The shape of the stored data. A PRNG key is stored as a few integers."""
     return self.shape + (_key_shape(self.dtype) if self.kind == 'key' else ())
 
   @property
@@ -99,6 +99,7 @@ class Leaf:
 
 @functools.cache
 def _key_shape(dtype: Any) -> tuple[int, ...]:
+  """Returns the shape of the integers that make up one key of this type."""
   key = jax.ShapeDtypeStruct((), dtype)
   return jax.eval_shape(jax.random.key_data, key).shape
 
@@ -114,6 +115,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def python_leaf(keys: Keys, containers: tuple[str, ...], value: Any) -> Leaf:
+  """Returns the `Leaf` for a Python scalar, string or bytes."""
   dtype = np.dtype(type(value))
   return Leaf(keys, containers, 'python', (), dtype, None, value)
 
@@ -131,7 +133,11 @@ def named_dtype(name: Any) -> np.dtype:
 def array_leaf(
   keys: Keys, containers: tuple[str, ...], shape: Any, dtype: Any, file: Any
 ) -> Leaf:
-  """A leaf from what a header claims, checked before anything is allocated."""
+  """Returns a `Leaf` for the shape and dtype in a file's header.
+
+  It raises `DamagedError` if they are invalid or over the limits, so that no
+  memory is allocated for them.
+  """
   shape = tuple(shape)
   dtype = dtype if isinstance(dtype, np.dtype) else named_dtype(dtype)
   sized = all(type(n) is int and 0 <= n <= MAX_LEAF_BYTES for n in shape)
@@ -148,7 +154,7 @@ def array_leaf(
 
 
 def describe(path: str, entry: _serialization.Entry) -> Leaf:
-  """The leaf for an entry of a live tree."""
+  """Returns the `Leaf` for a value, or raises if it cannot be saved."""
   keys, containers, x, is_empty = entry
   if is_empty:
     kind = 'empty_mapping' if isinstance(x, Mapping) else 'empty'
@@ -177,11 +183,12 @@ def describe(path: str, entry: _serialization.Entry) -> Leaf:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
+  """Returns an array's data as flat `uint8`, copying it only if needed."""
   return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def void_value(leaf: Leaf) -> Any:
-  """What an entry that holds nothing stands for."""
+def empty_value(leaf: Leaf) -> Any:
+  """Returns the `None`, `UNUSED` or empty container that a leaf stands for."""
   if leaf.kind in ('none', 'unused'):
     return None if leaf.kind == 'none' else _serialization.UNUSED
   types: Any = {'FrozenDict': core.FrozenDict, 'list': list, 'tuple': tuple}
@@ -189,7 +196,10 @@ def void_value(leaf: Leaf) -> Any:
 
 
 def foreign_container(leaf: Leaf, depth: int) -> str | None:
-  """The first type, from `depth` down, that only a target could rebuild."""
+  """Returns the name of the first custom container type in a leaf's path.
+
+  It looks from `depth` down. Such a type can only be rebuilt from a target.
+  """
   names = list(leaf.containers[depth:])
   if leaf.kind in ('empty', 'empty_mapping'):
     names.append(leaf.value)
@@ -235,22 +245,22 @@ def first_clash(all_keys: Collection[Keys]) -> tuple[str, ...] | None:
 
 
 def names_of(path: str) -> _trees.Names:
-  """The keys in a path, escaped as `_serialization.path_of` has them."""
+  """Splits a path into its keys, which stay escaped."""
   return tuple(path.split('/')) if path else ()
 
 
 def prefix_of(keys: Keys) -> str:
-  """What the path of everything below `keys` starts with."""
+  """Returns the prefix that the paths of all leaves below `keys` share."""
   return f'{_serialization.path_of(keys)}/' if keys else ''
 
 
 def is_under(path: str, root: str) -> bool:
-  """Whether `path` is, or lies below, a `root` that is empty or ends in `/`."""
+  """Returns whether `path` is at or below `root`, a prefix from `prefix_of`."""
   return f'{path}/'.startswith(root)
 
 
 def cast(path: str, array: np.ndarray, dtype: Any) -> np.ndarray:
-  """Converts numbers, and refuses those that the new type cannot hold."""
+  """Casts an array, and raises if a value does not fit in the new dtype."""
   if array.dtype == dtype:
     return array
   with np.errstate(all='ignore'):
@@ -259,19 +269,20 @@ def cast(path: str, array: np.ndarray, dtype: Any) -> np.ndarray:
   if not fits:
     raise _errors.CheckpointError(
       f'`{path}` holds values that do not fit in {np.dtype(dtype)}. Use a '
-      'wider type.'
+      'dtype with a larger range.'
     )
   return result
 
 
 @functools.cache
 def _always_fits(old: np.dtype, new: np.dtype) -> bool:
+  """Returns whether `new` can hold every value of the float dtype `old`."""
   wide = new in (np.float32, np.float64)
   return wide and is_float(old) and old.itemsize < new.itemsize
 
 
 def _fits(array: np.ndarray, result: np.ndarray) -> bool:
-  """Whether a conversion lost no more than precision."""
+  """Returns whether casting `array` to `result` at most rounded its values."""
   if not is_float(result.dtype) and result.dtype.kind != 'c':
     return result.tolist() == array.tolist()
   if not np.isfinite(np.array(np.inf).astype(result.dtype)):
@@ -288,7 +299,7 @@ def _fits(array: np.ndarray, result: np.ndarray) -> bool:
 
 
 def float_type(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
-  """A user's `dtype` argument, which has to be a type of floats or `None`."""
+  """Returns a user's `dtype` argument as a float dtype or `None`, or raises."""
   if dtype is None:
     return None
   with contextlib.suppress(TypeError):

@@ -1,4 +1,4 @@
-"""What saves and restores both ask of live objects."""
+"""Describes a tree in memory, for saving it or for restoring into it."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -13,12 +13,13 @@ from trainstate.checkpoints._core import _declared
 from trainstate.checkpoints._core import _leaves
 
 _ARRAY_TYPES = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
-# The last few descriptions. A run saves the same form again and again, and its
-# training waits for this.
+# Caches the last few descriptions. A run saves the same structure again and
+# again, and training is blocked while it is being described.
 _recent = collections.deque[tuple[object, dict[str, _leaves.Leaf]]](maxlen=4)
 
 
 def optimizer_name(states: Mapping[Any, Any]) -> str | None:
+  """Returns the names of the states' optimizers, joined by commas, if any."""
   names = []
   for state in states.values():
     optimizer = getattr(state, '_optimizer', state)
@@ -28,7 +29,7 @@ def optimizer_name(states: Mapping[Any, Any]) -> str | None:
 
 
 def states(flat: _serialization.FlatTree) -> dict[_leaves.Keys, Any]:
-  """The states in a tree, by the keys that lead to each."""
+  """Returns the training states in a tree, by the keys that lead to each."""
   return {k: x for k, x in flat.nodes.items() if _serialization.is_state(x)}
 
 
@@ -57,6 +58,7 @@ def leaves(
 
 
 def _equal(a: object, b: object) -> bool:
+  """Returns `a == b`, or false if the two cannot be compared."""
   try:
     return a == b
   except (TypeError, ValueError):  # A state's static field holds an array.
@@ -80,8 +82,10 @@ def _described(
   paths: Iterable[str],
   axes: Mapping[str, tuple[Any, ...]],
 ) -> dict[str, _leaves.Leaf]:
+  """Returns a `Leaf` for each path, with its axis names, role and owner."""
   plain = {path: _leaves.describe(path, flat.entries[path]) for path in paths}
-  # What is left out may be of any type, and still shows what the rest is.
+  # Entries that are not selected may have any type. They get placeholders,
+  # since their paths help to find the roles of the others.
   everything = {
     path: plain.get(path) or _leaves.Leaf(entry.keys, entry.containers, 'empty')
     for path, entry in flat.entries.items()
@@ -99,6 +103,7 @@ def _described(
 
 
 def _logical_axes(states: Mapping[Any, Any]) -> dict[str, tuple[Any, ...]]:
+  """Returns the logical axis names of the states' arrays, by path."""
   axes = {}
   for keys, state in states.items():
     if not (hasattr(state, 'params_axes') and hasattr(state, 'for_inference')):

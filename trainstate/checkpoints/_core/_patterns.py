@@ -1,4 +1,4 @@
-"""Regexes that match whole paths: reading them, and suggesting them."""
+"""Compiles, applies and suggests regexes that match whole paths."""
 
 import collections
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ Patterns = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
 
 
 def compile_one(pattern: Any, argument: str) -> re.Pattern[str]:
+  """Compiles a user's regex, or raises an error that names `argument`."""
   try:
     regex = re.compile(pattern)
     regex.match('')  # A regex of bytes compiles, and fails on every path.
@@ -23,6 +24,7 @@ def compile_one(pattern: Any, argument: str) -> re.Pattern[str]:
 
 
 def compile_all(patterns: Any, argument: str) -> list[re.Pattern[str]]:
+  """Compiles one regex, or each of a sequence of them, into a list."""
   if not isinstance(patterns, Iterable) or isinstance(patterns, str):
     patterns = [patterns]
   return [compile_one(pattern, argument) for pattern in patterns]
@@ -31,12 +33,12 @@ def compile_all(patterns: Any, argument: str) -> list[re.Pattern[str]]:
 def idle(
   regexes: Iterable[re.Pattern[str]], paths: Collection[str]
 ) -> list[str]:
-  """The patterns that match none of the paths."""
+  """Returns the patterns that match none of the paths."""
   return [r.pattern for r in regexes if not any(map(r.fullmatch, paths))]
 
 
 def select(paths: Collection[str], patterns: Patterns | None) -> list[str]:
-  """The paths that any pattern matches; all if there is no selection."""
+  """Returns the paths that match any pattern, or all of them for `None`."""
   if patterns is None:
     return list(paths)
   regexes = compile_all(patterns, 'select')
@@ -49,14 +51,14 @@ def select(paths: Collection[str], patterns: Patterns | None) -> list[str]:
 
 
 def ancestors(path: str) -> Iterator[str]:
-  """The paths above `path`, nearest first."""
+  """Yields the paths of the containers above `path`, nearest first."""
   while '/' in path:
     path = path.rpartition('/')[0]
     yield path
 
 
 def covering(paths: Collection[str], among: Iterable[str]) -> list[str]:
-  """Few patterns that match `paths`, and nothing else `among` the others."""
+  """Returns a few regexes that match `paths`, and no other path of `among`."""
   size = collections.Counter(a for path in among for a in ancestors(path))
   hits = collections.Counter(a for path in paths for a in ancestors(path))
   result: dict[str, None] = {}

@@ -26,7 +26,11 @@ _LOCAL_AHEAD_BYTES, _REMOTE_AHEAD_BYTES = 128 << 20, 1 << 30
 def ahead(
   reads: Iterable[tuple[int, Callable[[], T]]], concurrency: int
 ) -> Generator[T, None, None]:
-  """Yields the results of `(bytes, read)` pairs, while the next ones run."""
+  """Yields the results of reads in order, while the next ones are running.
+
+  `reads` has the size in bytes and the function of each read. `concurrency` is
+  the storage's, and is above 1 for a bucket.
+  """
   remote = concurrency > 1
   return _threads.ahead(
     reads,
@@ -52,7 +56,7 @@ def assemble(
       taken as they are needed, so a false shape fails at the first missing one.
     fill: Takes a piece's key and region, the part of that which is needed, and
       the array to read this part into. Regions count from the array's origin.
-    concurrency: That of the storage.
+    concurrency: How many requests the storage serves at once.
   """
   result = np.empty(_regions.extent(region), dtype)
 
@@ -72,7 +76,10 @@ def assemble(
 
 
 def from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
-  """Returns a region that this process's shards cover. It may be read-only."""
+  """Copies a region of a JAX array to the host, from this process's shards.
+
+  Those shards have to cover the region. The result may be read-only.
+  """
   if _trees.is_key(array):
     array = jax.random.key_data(array)
   shards = {}
@@ -96,9 +103,9 @@ def from_shards(array: jax.Array, region: _regions.Region) -> np.ndarray:
 
 
 class Cursor:
-  """Hands out the bytes of consecutive arrays, in the sizes that are asked for.
+  """Reads a sequence of arrays as one stream of bytes.
 
-  What it returns never keeps a large array alive.
+  It returns copies, so that a result never keeps a large array alive.
   """
 
   def __init__(self, arrays: Iterator[np.ndarray]):

@@ -10,42 +10,46 @@ Region = tuple[slice, ...]
 
 
 def entire(shape: Iterable[int]) -> Region:
+  """Returns the region that covers a whole array of this shape."""
   return tuple([slice(0, n) for n in shape])
 
 
 def extent(region: Region) -> tuple[int, ...]:
+  """Returns the shape of a region."""
   return tuple([s.stop - s.start for s in region])
 
 
 def bounded(index: Any, shape: tuple[int, ...]) -> Region:
-  """A shard's index with its ends spelled out, over all of `shape`."""
+  """Turns a shard's index into a region with explicit starts and stops."""
   index = (*index, *[slice(None)] * (len(shape) - len(index)))
   return tuple([slice(*s.indices(n)[:2]) for s, n in zip(index, shape)])
 
 
 def overlap(a: Region, b: Region) -> Region:
+  """Returns the intersection of two regions, which may be empty."""
   starts = [max(x.start, y.start) for x, y in zip(a, b)]
   stops = [min(x.stop, y.stop) for x, y in zip(a, b)]
   return tuple([slice(lo, max(lo, hi)) for lo, hi in zip(starts, stops)])
 
 
 def within(inner: Region, outer: Region) -> Any:
-  """An index that takes `inner` out of an array that holds `outer`."""
+  """Returns the index that selects `inner` from an array that holds `outer`."""
   pairs = zip(inner, outer)
   return (*[slice(i.start - o.start, i.stop - o.start) for i, o in pairs], ...)
 
 
 def view(array: np.ndarray, region: Region) -> np.ndarray:
-  """A region of an array, which is an array even if it has no axes."""
+  """Returns a view of a region of an array; for no axes, a 0-d array."""
   return array[within(region, entire(array.shape))]
 
 
 def size(region: Region) -> int:
+  """Returns the number of elements in a region."""
   return math.prod(extent(region))
 
 
 def hull(regions: Iterable[Region]) -> Region:
-  """The smallest region that holds all of them."""
+  """Returns the smallest region that contains all of the given ones."""
   return tuple(
     slice(min(s.start for s in sides), max(s.stop for s in sides))
     for sides in zip(*regions)
@@ -53,7 +57,7 @@ def hull(regions: Iterable[Region]) -> Region:
 
 
 def cells(region: Region, chunks: Sequence[int]) -> Region:
-  """The part of a grid of chunks that `region` touches."""
+  """Returns the range of chunk indices that `region` touches on each axis."""
   pairs = zip(region, chunks)
   return tuple([slice(s.start // n, -(-s.stop // n)) for s, n in pairs])
 
@@ -61,9 +65,10 @@ def cells(region: Region, chunks: Sequence[int]) -> Region:
 def chunks_in(
   region: Region, chunks: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], Region]]:
-  """The grid position and the region of each chunk that `region` touches."""
+  """Yields the grid index and the region of each chunk that meets `region`."""
   sides = [range(s.start, s.stop) for s in cells(region, chunks)]
-  # Not `itertools.product`, which would first list the sides of a false header.
+  # `itertools.product` would first build a list for each axis, and a damaged
+  # header can claim a huge one.
   for number in range(math.prod(map(len, sides))):
     backwards = []
     for side in reversed(sides):
@@ -87,7 +92,7 @@ def slabs(region: Region, size: int) -> Iterator[Region]:
 
 
 def position(cell: Sequence[int], grid: Sequence[int]) -> int:
-  """A cell's number in C order."""
+  """Returns the flat index, in C order, of a cell in a grid of this shape."""
   number = 0
   for i, n in zip(cell, grid):
     number = number * n + i
@@ -97,14 +102,14 @@ def position(cell: Sequence[int], grid: Sequence[int]) -> int:
 def spans(
   shape: Sequence[int], region: Region, itemsize: int, block: int
 ) -> list[tuple[int, int]]:
-  """The byte ranges of an array in C order that hold `region`.
+  """Returns the byte ranges that hold `region` in an array in C order.
 
-  They are widened to multiples of `block` bytes, or to the array's end, and
-  joined where they then touch.
+  Each range is extended to multiples of `block` bytes, or to the array's end,
+  and ranges that then touch are merged.
   """
   total = math.prod(shape) * itemsize
   strides = [math.prod(shape[i + 1 :]) * itemsize for i in range(len(shape))]
-  # Gaps of less than a block are read along, which keeps the ranges few.
+  # Gaps of less than a block are read too, which keeps the ranges few.
   gaps = [(n - m) * s for n, m, s in zip(shape, extent(region), strides)]
   last = max((i for i, gap in enumerate(gaps) if gap >= block), default=None)
   if last is None:

@@ -20,7 +20,7 @@ from trainstate.checkpoints._core import _reading
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _threads
 
-# How many slabs `scan` reads at once.
+# How many slabs (contiguous parts of an array) `scan` reads at once.
 _LOCAL_SLABS, _REMOTE_SLABS = 3, 32
 
 
@@ -51,15 +51,15 @@ class CheckpointInfo:
 
 
 class Source:
-  """An open checkpoint. Formats fill in `entries` and write `_read`.
+  """An open checkpoint. Each format fills `entries` and implements `_read`.
 
   Attributes:
     left_out: The fingerprint of each parameter that `select` left out.
     iterators: Each process's encoded data position, or its positions by name.
     iterator_folder: The folder with the files that those positions list.
     identity: A checksum that covers all of it, if the format has one.
-    watched: The version, when it was opened, of each file whose replacement
-      would make this another checkpoint.
+    watched: The version that each index file had when it was opened. If one of
+      them changes, the checkpoint has been replaced or pruned.
     concurrency: How many small reads are worth making at once.
     reads_parts: Whether `cost` is accurate, and a part of an array is verified
       as well as the whole, so that the tools may read arrays in parts.
@@ -87,10 +87,11 @@ class Source:
     self.concurrency = 1
 
   def add(self, leaf: _leaves.Leaf) -> str:
+    """Adds a leaf to `entries` and returns its path, which has to be new."""
     path = _serialization.path_of(leaf.keys)
     if path in self.entries or len(leaf.keys) > _serialization.MAX_DEPTH:
       raise _errors.DamagedError(
-        f'{self.path} is damaged: `{path:.200}` occurs twice, or lies over '
+        f'{self.path} is damaged: `{path:.200}` occurs twice, or is over '
         f'{_serialization.MAX_DEPTH} levels deep.'
       )
     self.entries[path] = leaf
@@ -123,7 +124,7 @@ class Source:
   def read(
     self, path: str, region: _regions.Region | None = None
   ) -> np.ndarray:
-    """A value's data, or a region of it. The result may be read-only."""
+    """Reads a value, or a region of it. The result may be read-only."""
     leaf = self.entries[path]
     if leaf.kind == 'python':
       return np.asarray(leaf.value)
@@ -132,15 +133,16 @@ class Source:
       return np.zeros(_regions.extent(region), leaf.data_dtype)
     try:
       return np.asarray(self._read(path, region))
-    except Exception:  # To word the message takes longer than a small read.
+    except Exception:  # Building the message first would slow small reads.
       with _errors.translated('read', f'`{path}` from {self.path}'):
         raise
 
   def _read(self, path: str, region: _regions.Region) -> np.ndarray:
+    """Reads a non-empty region of an array. Each format implements this."""
     raise NotImplementedError
 
   def cost(self, path: str, region: _regions.Region) -> int:
-    """How many bytes `read` takes from storage for a region."""
+    """Returns how many bytes `read` fetches from storage for a region."""
     return _regions.size(region) * self.entries[path].data_dtype.itemsize
 
   def read_many(self, paths: Sequence[str]) -> Iterator[np.ndarray]:
@@ -151,7 +153,7 @@ class Source:
     return _reading.ahead(reads, self.concurrency)
 
   def scan(self, paths: Iterable[str]) -> Iterator[np.ndarray]:
-    """Yields the data of values in C order, and holds little of it at once."""
+    """Yields the data of values in slabs, in C order and in bounded memory."""
     remote = self.concurrency > 1
     slabs = _REMOTE_SLABS if remote else _LOCAL_SLABS
     if remote and not self.reads_parts:
@@ -173,7 +175,11 @@ class Source:
     )
 
   def _slabs(self, path: str) -> Iterable[_regions.Region]:
-    """Cuts an array into the smallest parts that cost little more to read."""
+    """Splits an array into contiguous regions for `scan` to read.
+
+    They are as small as they can be without fetching much more from storage
+    than one read of the whole array would.
+    """
     leaf, size = self.entries[path], _reading.SLAB_BYTES
     whole = _regions.entire(leaf.data_shape)
     while self.reads_parts and size < leaf.nbytes:
@@ -188,12 +194,12 @@ class Source:
     return [whole]
 
   def check(self, path: str) -> None:
-    """Reads a value and keeps nothing."""
+    """Reads a value and discards it, which raises if its data is damaged."""
     collections.deque(self.scan([path]), maxlen=0)
 
 
 class MemorySource(Source):
-  """A tree in memory, seen as a checkpoint."""
+  """Presents a tree in memory through the interface of a checkpoint."""
 
   def __init__(self, path: epath.Path, tree: Any):
     super().__init__(path)

@@ -21,7 +21,7 @@ LINEN_CACHES = ('cache', 'intermediates', 'perturbations')
 
 
 def role(names: _trees.Names, params_key: str) -> str:
-  """The role of the leaf at `names` in a state.
+  """Returns the role of the leaf at `names` in a state.
 
   Args:
     names: The leaf's path from the state down.
@@ -42,14 +42,14 @@ def role(names: _trees.Names, params_key: str) -> str:
 
 
 def path_in_model(path: str) -> str | None:
-  """A variable's path in its model, given its path in one of our states."""
+  """Returns a variable's path in its model, given its path in a state."""
   names = path.split('/')
   depth = {'target': 1, 'flax_mutables': 2}.get(names[0], len(names))
   return '/'.join(names[depth:]) or None
 
 
 def collection_role(name: str) -> str:
-  """The role of the variables in a collection other than `params`."""
+  """Returns the role of the variables in a collection other than `params`."""
   if name in LINEN_CACHES:
     return _leaves.CACHE
   if name in _NNX_ROLES or name == 'batch_stats':
@@ -62,6 +62,7 @@ def collection_role(name: str) -> str:
 
 
 def _subclass_names(cls: type[object]) -> Iterator[str]:
+  """Yields the names of all direct and indirect subclasses of `cls`."""
   for subclass in cls.__subclasses__():
     yield subclass.__name__
     yield from _subclass_names(subclass)
@@ -81,7 +82,7 @@ def owners(
     homes: The path of each tree of parameters that may be mirrored.
     params: The paths of the parameters.
     followers: The paths of the slots and extras, each with the number of
-      leading keys that only say where in the state it lies.
+      leading keys that only say where it is in the state.
 
   Returns:
     The owner of each follower that has exactly one. Do not change the result.
@@ -89,14 +90,14 @@ def owners(
   return _owners(tuple(homes), tuple(params), tuple(followers.items()))
 
 
-@functools.lru_cache(
-  32
-)  # A restore asks this of both sides, and more than once.
+# A restore asks this for the checkpoint and for the target, more than once.
+@functools.lru_cache(32)
 def _owners(
   homes: tuple[str, ...],
   params: tuple[str, ...],
   followers: tuple[tuple[str, int], ...],
 ) -> dict[str, str]:
+  """Computes the result of `owners`, from arguments that can be hashed."""
   by_inside = collections.defaultdict(list)
   for home in homes:
     depth = len(_leaves.names_of(home))
@@ -125,5 +126,5 @@ def _owners(
 
 
 def follower_depth(names: _trees.Names) -> int:
-  """How many keys of a state lead to the tree that holds a slot or an extra."""
+  """Returns how many leading keys lead to a state's tree of slots or extras."""
   return 2 if names[0] == 'state' else 1

@@ -15,7 +15,7 @@ U = TypeVar('U')
 
 
 class Future(Generic[T]):
-  """The result of `work`, which starts at once on a thread of its own."""
+  """Runs `work` at once on a new thread, and holds its result or its error."""
 
   def __init__(self, work: Callable[[], T], *, daemon: bool = True):
     self._work: Callable[[], T] | None = work
@@ -71,6 +71,7 @@ def ahead(
   pending, held, running = collections.deque(), 0, 0
 
   def take() -> T:
+    """Waits for the oldest pending task, and returns its result."""
     nonlocal held, running
     size, task = pending[0]
     result = task.result() if isinstance(task, Future) else task()
@@ -83,7 +84,7 @@ def ahead(
       while pending and (
         running >= workers
         or held + size > max_bytes
-        or len(pending) >= 8 * workers  # There may be no end of tiny tasks.
+        or len(pending) >= 8 * workers  # Limit the queue of tiny tasks too.
       ):
         yield take()
       threaded = workers > 1 and size >= min_bytes
@@ -101,6 +102,6 @@ def ahead(
 def map(
   function: Callable[[T], U], items: Iterable[T], workers: int
 ) -> list[U]:
-  """The results for all items, of which up to `workers` are made at once."""
+  """Returns `function` of each item, running up to `workers` calls at once."""
   tasks = [(0, functools.partial(function, item)) for item in items]
   return list(ahead(tasks, workers=min(workers, len(tasks))))

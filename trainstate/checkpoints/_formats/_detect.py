@@ -1,4 +1,4 @@
-"""Tells a checkpoint's format, and opens it."""
+"""Detects a checkpoint's format, and opens it."""
 
 from collections.abc import Callable, Mapping
 import functools
@@ -38,14 +38,14 @@ confirm = _versions.confirm
 
 
 class _Found(NamedTuple):
-  """A checkpoint: the versions of its indexes, and how to open it."""
+  """A detected checkpoint: its index files' versions, and how to open it."""
 
   watched: dict[epath.Path, str]
   open: Callable[[], _source.Source]
 
 
 def step_number(name: str) -> int | None:
-  """The step that a child of a run is named after, if any."""
+  """Returns the step in a name such as `checkpoint_7` or `7`, or `None`."""
   if match := _STEP.fullmatch(name):
     return int(match[1])
   # Orbax's own manager names a step by its bare number.
@@ -55,6 +55,7 @@ def step_number(name: str) -> int | None:
 def _open_file(
   path: epath.Path, entry: _base.Entry, siblings: _Listing | None
 ) -> _source.Source:
+  """Opens a single file with the reader that its content or name calls for."""
   file = flat_file.File.open(path, entry)
   unsupported.check_file(path, file.head)
   if npz.looks_like(file):
@@ -73,7 +74,7 @@ def _open_file(
 def _find(
   path: epath.Path, entry: _base.Entry | None, siblings: _Listing | None = None
 ) -> _Found | None:
-  """The checkpoint at `path`, if it is one and not a run or nothing."""
+  """Detects the checkpoint at `path`. Returns `None` if there is none."""
   if entry is None:
     return None
   if not entry.is_folder and path.name != manifest.FILE:
@@ -103,6 +104,7 @@ def _find(
 
 
 def _contained(folder: epath.Path, name: str, names: _Listing) -> _Found | None:
+  """Detects the checkpoint in the file or subfolder `name` of `folder`."""
   found = _find(folder / name, names[name], names)
   if found is None:
     return None
@@ -118,6 +120,7 @@ def _contained(folder: epath.Path, name: str, names: _Listing) -> _Found | None:
 
 
 def _item_folders(names: _Listing) -> list[str]:
+  """Returns the subfolders that could be items of an Orbax step."""
   return [
     name
     for name, entry in names.items()
@@ -128,7 +131,7 @@ def _item_folders(names: _Listing) -> list[str]:
 
 
 def _orbax_items(folder: epath.Path, names: _Listing) -> list[str]:
-  """The subfolders that hold a tree."""
+  """Returns the names of the subfolders that hold an Orbax tree."""
   candidates = _item_folders(names)
   indexes = [
     folder / name / index
@@ -140,7 +143,7 @@ def _orbax_items(folder: epath.Path, names: _Listing) -> list[str]:
 
 
 def _is_early_step(folder: epath.Path, items: list[str]) -> bool:
-  """Whether these are the items of a step that Orbax has left unmarked."""
+  """Returns whether a folder is an unmarked step that an old Orbax wrote."""
   found = _names.numbered(folder.name)
   if found is None or found.prefix[-1:] not in ('', '_'):
     return False
@@ -154,7 +157,7 @@ def _is_early_step(folder: epath.Path, items: list[str]) -> bool:
 def _find_items(
   folder: epath.Path, items: list[str], names: _Listing
 ) -> _Found | None:
-  """The usual item of an Orbax step or, if it has none, all of its trees."""
+  """Detects an Orbax step's `state` or `default` item, or else all items."""
   is_step = orbax.STEP_FILE in names or _is_early_step(folder, items)
   taken = [name for name in ('state', 'default') if name in items][:1] or items
   if len(taken) > 1 and not is_step:
@@ -189,13 +192,13 @@ def is_checkpoint(path: epath.Path, entry: _base.Entry | None) -> bool:
 
 
 def has_own_index(names: _Listing) -> bool:
-  """Whether a folder is one checkpoint, be its children named as they may."""
+  """Returns whether a listing has the index file of a single checkpoint."""
   files = {name for name, entry in names.items() if not entry.is_folder}
   return not files.isdisjoint([_INDEX, orbax_tree.FILE, orbax.STEP_FILE])
 
 
 def is_foreign_step(path: epath.Path, entry: _base.Entry) -> bool:
-  """Whether this is what Orbax's manager or Flax writes for a step."""
+  """Returns whether `path` is a step written by Orbax's manager or by Flax."""
   if not entry.is_folder:
     return _weights.is_state_dict(_weights.first_bytes(path, entry))
   folder = step_folder.StepFolder(path)
@@ -205,7 +208,7 @@ def is_foreign_step(path: epath.Path, entry: _base.Entry) -> bool:
 
 
 def open_one(path: epath.Path) -> _source.Source:
-  """Opens a step folder or a file."""
+  """Opens a step folder or a file in any format that we can read."""
   with _errors.translated('read', path):
     found = _find(path, _files.stat(path))
     if found is None:
@@ -225,7 +228,11 @@ def open_one(path: epath.Path) -> _source.Source:
 
 
 def _step(source: _source.Source) -> int | None:
-  """The step in a `checkpoint_` name; else the stored one, or the name's."""
+  """Returns a checkpoint's step, from its name or from its content.
+
+  A name such as `checkpoint_7` takes precedence over the stored step. Other
+  numbered names are used only if no step is stored.
+  """
   found = _names.numbered(source.path.name)
   if found is None:
     return source.step
@@ -237,7 +244,7 @@ def _step(source: _source.Source) -> int | None:
 
 
 def is_damaged(path: epath.Path) -> bool:
-  """Reads all of a checkpoint to find out."""
+  """Reads a whole checkpoint, and returns whether any of it is damaged."""
   try:
     source = open_one(path)
     arrays = [name for name, leaf in source.entries.items() if leaf.is_array]

@@ -1,4 +1,4 @@
-"""What the name of a folder or a file says about the step that it holds."""
+"""Parses the names of folders and files that hold steps."""
 
 import re
 from typing import NamedTuple
@@ -18,17 +18,19 @@ _NO_STEP = re.compile(r'\..*|.*tfevents.*|ocdbt\..*')
 
 
 class Numbered(NamedTuple):
+  """The two parts of a name such as `checkpoint_7`."""
+
   prefix: str
   step: Step
 
 
 def is_unfinished(name: str) -> bool:
-  """Whether this is the name that some writer uses until it has finished."""
+  """Returns whether a name is the temporary name of an unfinished save."""
   return _UNFINISHED.fullmatch(name) is not None
 
 
 def numbered(name: str) -> Numbered | None:
-  """Splits a name that ends in a number, as that of a step does."""
+  """Splits a name into its prefix and its final number, or returns `None`."""
   if is_unfinished(name) or _NO_STEP.fullmatch(name):
     return None
   for start in range(len(name)):

@@ -20,12 +20,13 @@ from trainstate.checkpoints._storage import _files
 
 T = TypeVar('T')
 
-#: How often a reader starts again when a writer has overtaken it.
+#: How often a reader starts again if a writer prunes or replaces its step.
 MAX_ATTEMPTS = 10
 
 _PREFIX = 'checkpoint_'
 _OURS = re.compile(rf'{_PREFIX}[0-9]+')
-# So many of the last children with a prefix are looked into, and the first.
+# To tell whether a prefix names steps, we open its first child and this many of
+# its last ones.
 _SAMPLES = 3
 
 _Steps = list[tuple[int, epath.Path]]
@@ -36,7 +37,7 @@ def folder_name(step: int) -> str:
 
 
 class Run:
-  """What a run folder held when it was listed.
+  """A listing of a run folder, which finds the steps in it.
 
   Whether a step is finished is asked only when needed, since in a bucket
   each answer costs a request.
@@ -78,7 +79,7 @@ class Run:
     )
 
   def _foreign_runs(self, named: dict[str, _Steps]) -> dict[str, _Steps]:
-    """Those prefixes that Orbax or Flax has written under, unlike `logs_1`."""
+    """Keeps the prefixes whose children are Orbax or Flax steps, not logs."""
     samples = [
       (prefix, child)
       for prefix, steps in named.items()
@@ -92,7 +93,11 @@ class Run:
     return {x: sorted(named[x]) for (x, _), yes in zip(samples, answers) if yes}
 
   def _chosen(self, usual: _Steps, runs: dict[str, _Steps]) -> _Steps:
-    """The steps under another prefix that belong to this run."""
+    """Returns the steps with another prefix that count as part of this run.
+
+    `usual` has the steps that are named as ours or by a bare number, and `runs`
+    has the others by prefix. It raises if several prefixes could be the run.
+    """
     if not runs:
       return []
     finished = (
@@ -126,12 +131,12 @@ class Run:
 
   @functools.cached_property
   def is_checkpoint(self) -> bool:
-    """Whether the folder is one checkpoint of ours, and so no run."""
+    """Whether the folder is itself a trainstate checkpoint, and not a run."""
     with _errors.translated('list', self.path):
       return step_folder.StepFolder(self.path, self.entries).is_ours
 
   def is_finished(self, child: epath.Path) -> bool:
-    """Whether a numbered child holds a checkpoint, be it intact or damaged."""
+    """Returns whether a numbered child holds a checkpoint, even if damaged."""
     if child not in self._finished:
       entry = self.entries[child.name]
       with _errors.translated('list', child):
@@ -147,7 +152,7 @@ class Run:
     return self._finished[child]
 
   def steps(self, start: float = -math.inf) -> dict[int, epath.Path]:
-    """The finished steps from `start` on, in order."""
+    """Returns the path of each finished step from `start` on, in order."""
     pairs = [(step, child) for step, child in self.numbered if step >= start]
     children = [child for _, child in pairs]
     finished = _threads.map(
@@ -156,7 +161,7 @@ class Run:
     return dict(pair for pair, found in zip(pairs, finished) if found)
 
   def newest_first(self) -> Iterator[tuple[int, epath.Path]]:
-    """Like `steps`, from the last one back, and only as far as it is taken."""
+    """Yields the finished steps, newest first, and checks each one lazily."""
     seen = set()
     for step, child in reversed(self.numbered):
       if step not in seen and self.is_finished(child):
@@ -164,7 +169,7 @@ class Run:
         yield step, child
 
   def own_folders(self) -> dict[int, epath.Path]:
-    """The real folders with the names that our steps have, finished or not."""
+    """Returns the `checkpoint_N` folders, finished or not, without links."""
     return {
       step: child
       for step, child in self.numbered
@@ -174,7 +179,7 @@ class Run:
     }
 
   def unfinished(self, start: int = 0) -> dict[int, epath.Path]:
-    """The step folders from `start` on that hold no checkpoint."""
+    """Returns the step folders from `start` on that hold no checkpoint."""
     finished = self.steps(start)
     return {
       step: child
@@ -184,9 +189,9 @@ class Run:
 
 
 def find(path: epath.Path) -> Run:
-  """The run at `path`, or inside it if that is a trainer's working folder.
+  """Lists the run at `path`, or the one in its subfolder `checkpoints`.
 
-  One checkpoint of ours is a run without steps, whatever else lies in it.
+  If `path` is itself a trainstate checkpoint, the result has no steps.
   """
   run = Run(path)
   if run.is_checkpoint:
@@ -198,14 +203,14 @@ def find(path: epath.Path) -> Run:
 
 
 def finished(path: epath.Path) -> dict[int, epath.Path]:
-  """The steps of the run at `path`, in order."""
+  """Returns the path of each finished step of the run at `path`, in order."""
   return settled(path, Run.steps)
 
 
 def latest(
   path: epath.Path, look: Callable[[epath.Path], Run] = find
 ) -> int | None:
-  """The last finished step of the run at `path`."""
+  """Returns the last finished step of the run at `path`, or `None`."""
   found = settled(path, lambda run: next(run.newest_first(), None), look)
   return None if found is None else found[0]
 
@@ -215,10 +220,10 @@ def settled(
   ask: Callable[[Run], T],
   look: Callable[[epath.Path], Run] = find,
 ) -> T:
-  """The answer to a question about a run, which is empty only if that is true.
+  """Returns `ask(run)`, and lists the run again if the answer is empty.
 
-  A writer may add a step and prune the last between a listing and the look into
-  a step, so that the run seems to have none.
+  A writer may add a step and prune the previous one after we have listed the
+  folder and before we look into a step. The run would then seem to be empty.
   """
   run, before = look(path), None
   for _ in range(MAX_ATTEMPTS):
@@ -229,6 +234,7 @@ def settled(
 
 
 def overtaken(path: epath.Path) -> _errors.ChangedError:
+  """Returns the error for a checkpoint that changed each time it was read."""
   return _errors.ChangedError(
     f'Gave up on {path}: {MAX_ATTEMPTS} times, a writer pruned or replaced the '
     'checkpoint before it was read. Keep more steps, pin one, or read with '

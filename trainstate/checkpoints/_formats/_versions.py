@@ -1,4 +1,4 @@
-"""Makes sure that all that was read comes from one version of a checkpoint."""
+"""Detects that a checkpoint was replaced or pruned while it was being read."""
 
 from collections.abc import Iterator, Mapping
 import contextlib
@@ -26,16 +26,16 @@ def check(path: epath.Path, watched: Mapping[epath.Path, str]) -> None:
 
 
 def confirm(source: _source.Source) -> None:
-  """Raises `ChangedError` if what was opened is no longer what lies there.
+  """Raises `ChangedError` if a checkpoint has changed since it was opened.
 
-  What was read before this returns is all of one version. Damage that was found
-  before it returns is real, and not the trace of a step being pruned.
+  If this returns, all earlier reads were of one version, and any damage that
+  they found is real and was not caused by pruning.
   """
   check(source.path, source.watched)
 
 
 def confirm_reads(source: _source.Source) -> None:
-  """`confirm`, unless checksums have vouched for each read already."""
+  """Calls `confirm`, unless checksums have already verified every read."""
   if source.identity is None:
     confirm(source)
 
@@ -44,7 +44,7 @@ def confirm_reads(source: _source.Source) -> None:
 def damage_confirmed(
   path: epath.Path, watched: Mapping[epath.Path, str]
 ) -> Iterator[None]:
-  """Lets a `DamagedError` out only if no watched file has changed."""
+  """Turns a `DamagedError` into a `ChangedError` if a watched file changed."""
   try:
     yield
   except _errors.DamagedError:

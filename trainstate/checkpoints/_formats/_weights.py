@@ -22,7 +22,7 @@ MAX_DEPTH = 8
 MAX_FOLDERS = 20_000
 
 _FLAGS = re.IGNORECASE
-# Files that only a checkpoint has, and that stand for their folder.
+# Files that show that their folder is a checkpoint.
 _INDEX = re.compile(r'_METADATA|_CHECKPOINT_METADATA|manifest\.ocdbt')
 _WEIGHTS = re.compile(
   r'.*\.(safetensors|ckpt|pt|pth|distcp|gguf|ggml|keras|onnx|tflite|eqx|flax'
@@ -84,7 +84,7 @@ _SAMPLE_BYTES = 64 << 10
 
 
 def first_bytes(file: epath.Path, entry: _base.Entry) -> bytes:
-  """Enough of a file to tell its format; nothing if it is too small or gone."""
+  """Returns a file's first nine bytes, or none if it is shorter or gone."""
   start = np.empty(9, np.uint8)
   if entry.size < start.size:  # As pipes and sockets are too.
     return b''
@@ -94,12 +94,12 @@ def first_bytes(file: epath.Path, entry: _base.Entry) -> bytes:
 
 
 def is_state_dict(start: bytes) -> bool:
-  """Whether a file begins as those of `flax.serialization` do."""
+  """Returns whether a file starts like one that `flax.serialization` wrote."""
   return _STATE_DICT.match(start) is not None
 
 
 def search(root: epath.Path) -> list[epath.Path]:
-  """The shallowest files and folders that look like weights.
+  """Returns the files and folders nearest to `root` that look like weights.
 
   Raises:
     CheckpointError: There are too many folders to tell.
@@ -135,13 +135,14 @@ def search(root: epath.Path) -> list[epath.Path]:
 
 
 def _is_skipped(name: str) -> bool:
+  """Returns whether the search ignores a folder, such as `.git` or a venv."""
   return _names.is_unfinished(name) or _SKIPPED.fullmatch(name) is not None
 
 
 def _look_at(
   root: epath.Path, folder: epath.Path, entries: dict[str, _base.Entry]
 ) -> list[epath.Path]:
-  """The folder, if it is a checkpoint, or else its files of weights."""
+  """Returns `[folder]` if it is a checkpoint, or else its files of weights."""
   files = {
     name: entry
     for name, entry in entries.items()
@@ -172,6 +173,7 @@ def _look_at(
 
 
 def _has_the_name(parts: tuple[str, ...]) -> bool:
+  """Returns whether a file's path suggests that it holds weights."""
   name = parts[-1]
   if _ARCHIVE.fullmatch(name) and _SAYS_WEIGHTS.search(name):
     return True
@@ -181,7 +183,7 @@ def _has_the_name(parts: tuple[str, ...]) -> bool:
 
 
 def _holds_data(root: epath.Path, file: epath.Path, entry: _base.Entry) -> bool:
-  """Whether a NumPy file or a pickle shows that it holds data, and no model.
+  """Returns whether a NumPy file or a pickle clearly holds data, not a model.
 
   It is searched as text for the names of its arrays, and is never unpickled.
   """
@@ -205,6 +207,7 @@ def _holds_data(root: epath.Path, file: epath.Path, entry: _base.Entry) -> bool:
 
 
 def _has_the_content(file: epath.Path, entry: _base.Entry) -> bool:
+  """Returns whether a file's first bytes are those of a format for weights."""
   if entry.is_link and _files.stat(_storage.of(file).resolve(file)) is None:
     # The disk that it leads to may just not be mounted.
     return _SAYS_WEIGHTS.search(file.name) is not None
@@ -213,7 +216,10 @@ def _has_the_content(file: epath.Path, entry: _base.Entry) -> bool:
 
 
 def _may_be_weights(parts: tuple[str, ...]) -> bool:
-  """False if the innermost telling name says logs, data or config."""
+  """Returns false if a path's names indicate logs, data or a config.
+
+  The last name that has a known word in it decides.
+  """
   for name in reversed(parts):
     # Of `model_config` and `train_state`, the last word says what it is.
     weights, other = (
@@ -226,5 +232,5 @@ def _may_be_weights(parts: tuple[str, ...]) -> bool:
 
 
 def _is_tag(rest: str) -> bool:
-  """Whether a word is followed by a score, as in `model_loss=0.3.npz`."""
+  """Returns whether text starts with a score, as `=0.3` in `model_loss=0.3`."""
   return re.match(r'[_=-]?[0-9]+\.[0-9]', rest) is not None

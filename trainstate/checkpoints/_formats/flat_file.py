@@ -1,4 +1,4 @@
-"""Arrays that lie as plain bytes somewhere in a file."""
+"""Reads and writes arrays that are stored as raw bytes inside one file."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 import dataclasses
@@ -32,11 +32,11 @@ _SLAB_BYTES = 8 << 20
 
 @dataclasses.dataclass(frozen=True)
 class File:
-  """A file as it was when it was found.
+  """A file's path, with the size and the version that it had when opened.
 
   Attributes:
-    path: Where it lies.
-    entry: Its size and its version then.
+    path: Its path.
+    entry: Its size and its version.
     head: Its first bytes.
   """
 
@@ -52,12 +52,12 @@ class File:
 
   @property
   def gap_bytes(self) -> int:
-    """Gaps under this size are cheaper to read along than to skip."""
+    """The size below which reading a gap is faster than a second request."""
     remote = _storage.of(self.path).concurrency > 1
     return _REMOTE_GAP_BYTES if remote else _LOCAL_GAP_BYTES
 
   def read(self, start: int, count: int) -> bytes:
-    """`count` bytes from `start` on, or fewer if the file ends before that."""
+    """Reads `count` bytes from `start`, or fewer if the file ends first."""
     stop = min(start + count, self.entry.size)
     if stop <= max(start, len(self.head)):
       return self.head[start:stop]
@@ -67,7 +67,7 @@ class File:
 
 
 class Array:
-  """An array in C order, whose bytes are the given spans of a file in turn."""
+  """An array in C order, stored in one or more byte ranges of a file."""
 
   def __init__(
     self,
@@ -80,22 +80,22 @@ class Array:
     self._shape, self._dtype = shape, dtype
 
   def cost(self, region: _regions.Region) -> int:
-    """How many bytes `read` takes from the file."""
-    return _regions.size(self._widened(region)) * self._dtype.itemsize
+    """Returns how many bytes `read` fetches from the file for a region."""
+    return _regions.size(self._extended(region)) * self._dtype.itemsize
 
   def read(self, region: _regions.Region) -> np.ndarray:
-    """A region that is not empty."""
+    """Reads a non-empty region of the array."""
     size = _SLAB_BYTES // self._dtype.itemsize
     return _reading.assemble(
       region,
       self._dtype,
-      enumerate(_regions.slabs(self._widened(region), size)),
+      enumerate(_regions.slabs(self._extended(region), size)),
       self._read_slab,
       _storage.of(self._file.path).concurrency,
     )
 
-  def _widened(self, region: _regions.Region) -> _regions.Region:
-    """The region, with the inner axes in full where their gaps are small."""
+  def _extended(self, region: _regions.Region) -> _regions.Region:
+    """Extends a region to whole inner axes where that saves small reads."""
     sides, sizes = list(region), _regions.extent(region)
     stride = self._dtype.itemsize
     for axis in reversed(range(len(sides))):
@@ -109,6 +109,7 @@ class Array:
   def _read_slab(
     self, _: int, slab: _regions.Region, part: _regions.Region, out: np.ndarray
   ) -> None:
+    """Reads the region `slab`, and puts its sub-region `part` into `out`."""
     direct = slab == part and out.flags.c_contiguous
     array = out if direct else np.empty(_regions.extent(slab), out.dtype)
     itemsize = self._dtype.itemsize
@@ -130,7 +131,7 @@ class Array:
       _files.read_spans(self._file.path, pieces)
 
   def _in_file(self, start: int, stop: int) -> Iterator[Span]:
-    """Where a range of the array's bytes lies."""
+    """Yields the file's byte ranges that hold a range of the array's bytes."""
     for offset, length in self._spans:
       if max(start, 0) < min(stop, length):
         yield offset + max(start, 0), min(stop, length) - max(start, 0)
@@ -140,7 +141,7 @@ class Array:
 def in_turn(
   source: _source.Source, paths: Iterable[str], work: Callable[[str], T]
 ) -> Generator[T, None, None]:
-  """Yields `work` for each leaf. In a bucket, small ones are done ahead."""
+  """Yields `work(path)` for each path, running several at once in a bucket."""
   return _threads.ahead(
     ((source.entries[x].nbytes, functools.partial(work, x)) for x in paths),
     workers=source.concurrency,
@@ -151,7 +152,7 @@ def in_turn(
 def refusal(
   path: str, leaf: _leaves.Leaf, to: str, why: str = ''
 ) -> _errors.CheckpointError:
-  """The error for a leaf that a format cannot hold."""
+  """Returns the error for a leaf that the format `to` cannot store."""
   why = why or f'of type {leaf.type_name} and shape {leaf.shape}'
   return _errors.CheckpointError(
     f'`{path}`, {why}, has no place in {to}. Pass --params_only, or choose '
@@ -164,7 +165,10 @@ def arrays(
   to: str,
   holds: Callable[[_leaves.Leaf], bool],
 ) -> dict[str, _leaves.Leaf]:
-  """The values, for a format in which each of them has to be an array."""
+  """Returns the leaves that have values, for a format that has only arrays.
+
+  It raises for a value that is not numeric, or for which `holds` is false.
+  """
   values = {path: leaf for path, leaf in leaves.items() if leaf.is_value}
   for path, leaf in values.items():
     huge = type(leaf.value) is int and not -(2**63) <= leaf.value < 2**63
@@ -176,7 +180,7 @@ def arrays(
 def write(
   source: _source.Source, file: epath.Path, parts: Iterable[_base.Data]
 ) -> None:
-  """Streams a file, which appears only if all came from one `source`."""
+  """Streams `parts` into a file, unless `source` changes while it is read."""
   storage = _storage.of(file)
   if (entry := storage.stat(file)) and entry.is_folder:
     raise _errors.CheckpointError(

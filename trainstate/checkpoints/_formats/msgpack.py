@@ -24,7 +24,7 @@ from trainstate.checkpoints._storage import _files
 
 NEWEST_T5X = 3
 
-# What stands for something else in a tree.
+# Keys and strings that have a special meaning in a stored tree.
 _T5X_KEYS = {'version', 'optimizer'}
 _REFERENCE_KEYS = {'driver', 'kvstore', 'metadata'}
 _CHUNKED_KEY = '__msgpack_chunked_array__'
@@ -34,7 +34,7 @@ _Containers = tuple[str, ...]
 
 
 class MsgpackSource(_source.Source):
-  """A tree whose arrays are inline, or in zarr folders beside the file.
+  """An open msgpack file, whose arrays are inline or in zarr folders beside it.
 
   Attributes:
     placeholders: The keys, the containers and the name of each value that an
@@ -72,6 +72,7 @@ class MsgpackSource(_source.Source):
   def _visit(
     self, node: Any, keys: _leaves.Keys, containers: _Containers
   ) -> None:
+    """Adds an entry for each leaf at or below a node of the parsed tree."""
     if isinstance(node, dict) and _CHUNKED_KEY in node:
       parts = [node['chunks'][str(i)] for i in range(len(node['chunks']))]
       shape = [node['shape'][str(i)] for i in range(len(node['shape']))]
@@ -104,6 +105,7 @@ class MsgpackSource(_source.Source):
   def _add_reference(
     self, spec: dict[str, Any], keys: _leaves.Keys, containers: _Containers
   ) -> None:
+    """Adds an array that T5X stored as zarr, given its TensorStore spec."""
     # The driver and the bucket only say where the checkpoint was first written.
     name = _files.check_name(
       spec.get('path') or spec['kvstore']['path'], self.path
@@ -128,6 +130,7 @@ class MsgpackSource(_source.Source):
 
 
 def _is_t5x(tree: object) -> bool:
+  """Returns whether a tree has the two top-level keys of a T5X checkpoint."""
   return (
     isinstance(tree, dict)
     and tree.keys() == _T5X_KEYS
@@ -168,7 +171,10 @@ def write(source: _source.Source, file: epath.Path) -> None:
 
 
 def _value(leaf: _leaves.Leaf, data: _reading.Cursor) -> Iterator[_base.Data]:
-  """Encodes a value. Flax would hold several copies of a large array."""
+  """Yields the msgpack bytes of one value, taking its data from `data`.
+
+  Flax's own function would hold several copies of a large array.
+  """
   shape, dtype = leaf.data_shape, leaf.data_dtype
   if leaf.nbytes <= _reading.SLAB_BYTES:
     value = {} if leaf.kind.startswith('empty') else leaf.value
@@ -192,7 +198,7 @@ def _value(leaf: _leaves.Leaf, data: _reading.Cursor) -> Iterator[_base.Data]:
 def _array(
   shape: tuple[int, ...], dtype: np.dtype, data: _reading.Cursor
 ) -> Iterator[_base.Data]:
-  """Yields Flax's extension type 1: a list of the shape, dtype and bytes."""
+  """Yields one array in Flax's encoding: its shape, dtype name and data."""
   size = math.prod(shape) * dtype.itemsize
   head = b'\x93' + msgpack.packb(shape) + msgpack.packb(dtype.name)
   head += struct.pack('>BI', 0xC6, size)  # The tag of bytes, and their length.
@@ -208,7 +214,7 @@ def _check_writable(source: _source.Source, paths: Any) -> None:
 
   if isinstance(paths, str):
     if not source.entries[paths].kind.startswith('empty'):
-      refuse(paths, 'which lies in no container')
+      refuse(paths, 'which is not in a container')
   elif paths.keys() == _T5X_KEYS:
     version = source.entries.get('version')
     if version and type(version.value) is int:

@@ -1,4 +1,4 @@
-"""Parses a msgpack file, but notes where its arrays lie and skips their data.
+"""Parses a msgpack file, but skips the arrays' data and records its offsets.
 
 The library's own unpacker would read them, and so the whole file, at once.
 """
@@ -34,7 +34,7 @@ _NUMBERS = dict(zip(range(0xCA, 0xD4), (4, 8, 1, 2, 4, 8, 1, 2, 4, 8)))
 
 @dataclasses.dataclass
 class Inline:
-  """An array whose data lies in the file."""
+  """An array whose data is in the msgpack file, at the ranges `spans`."""
 
   shape: Any
   dtype: np.dtype
@@ -42,7 +42,7 @@ class Inline:
 
 
 def scan(file: flat_file.File) -> Any:
-  """The file's tree, with an `Inline` for each array."""
+  """Returns the file's tree, with an `Inline` in place of each array."""
   tag = file.head[0]
   if not (0x80 <= tag < 0xA0 or tag in _MAPS | _LISTS):
     raise _errors.DamagedError(
@@ -57,12 +57,15 @@ def scan(file: flat_file.File) -> Any:
 
 
 class _Scanner:
+  """Parses msgpack values one after another, through a small buffer."""
+
   def __init__(self, file: flat_file.File):
     self._file, self.position = file, 0
     self._buffer, self._start = file.head, 0
     self._entries = self._path_bytes = self._prefix_bytes = 0
 
   def _take(self, count: int) -> bytes:
+    """Returns the next `count` bytes, and refills the buffer if needed."""
     if self.position + count > self._file.entry.size:
       raise ValueError('it is cut short, or is not msgpack')
     skip = self.position - self._start
@@ -77,6 +80,7 @@ class _Scanner:
     return self._buffer[skip : skip + count]
 
   def _number(self, size: int) -> int:
+    """Reads a big-endian unsigned integer of `size` bytes."""
     return int.from_bytes(self._take(size), 'big')
 
   def _count(self, count: int, depth: int) -> range:
@@ -95,6 +99,7 @@ class _Scanner:
     return range(count)
 
   def _map(self, count: int, depth: int) -> dict[Any, Any]:
+    """Parses the entries of a map, and refuses a repeated key."""
     result, above = {}, self._prefix_bytes
     for _ in self._count(count, depth):
       if (key := self.value(depth)) in result:
@@ -105,6 +110,7 @@ class _Scanner:
     return result
 
   def value(self, depth: int) -> Any:
+    """Parses the next value, which is nested `depth` containers deep."""
     if depth > _serialization.MAX_DEPTH:
       raise ValueError(f'it is nested over {_serialization.MAX_DEPTH} deep')
     tag, depth = self._number(1), depth + 1
@@ -125,9 +131,10 @@ class _Scanner:
     return msgpack.unpackb(bytes([tag]) + self._take(_NUMBERS.get(tag, 0)))
 
   def _extension(self, code: int, length: int, depth: int) -> Any:
+    """Parses an extension type: an array, a complex number or a tuple."""
     end = self.position + length
     if end > self._file.entry.size:
-      raise ValueError('it is cut short, or claims a size that it has not')
+      raise ValueError('it is cut short, or claims a wrong size')
     if code in (_COMPLEX, _TUPLE):
       parts = self.value(depth)
       if self.position != end or not isinstance(parts, list):
@@ -148,6 +155,7 @@ class _Scanner:
       raise self._unknown(f'an array of the dtype {name!r:.40}') from None
 
   def _unknown(self, what: str) -> _errors.CheckpointError:
+    """Returns the error for a type that this reader does not support."""
     return _errors.CheckpointError(
       f'{self._file.path} holds {what}, which this process does not know. '
       'Read it with the library that wrote it, and save plain arrays.'

@@ -46,7 +46,7 @@ def looks_like(file: flat_file.File) -> bool:
 
 
 class _Stream(io.RawIOBase):
-  """A stored file as a Python file object, for `zipfile` and for buffering."""
+  """Presents a stored file as a Python file object, as `zipfile` needs."""
 
   def __init__(self, file: flat_file.File, position: int = 0):
     self._file, self._position = file, position
@@ -94,6 +94,7 @@ class _Inflater:
     self._lock = threading.Lock()
 
   def read(self, start: int, stop: int) -> np.ndarray:
+    """Returns a range of the member's decompressed bytes."""
     result = np.empty(stop - start, np.uint8)
     wanted = (slice(start, stop),)
     for (number,), held in _regions.chunks_in(wanted, [_BLOCK_BYTES]):
@@ -104,17 +105,19 @@ class _Inflater:
     return result
 
   def check(self) -> None:
-    """Inflates what has not been yet, since the CRC covers the whole member."""
+    """Decompresses the rest of the member, to verify its CRC."""
     if len(self._marks) <= self._last + 1:
       self._block(self._last)
 
   def _block(self, number: int) -> bytes:
+    """Returns one decompressed block, after any earlier ones not yet seen."""
     with self._lock:
       while len(self._marks) <= number:
         self._inflate(len(self._marks) - 1)
       return self._inflate(number)
 
   def _inflate(self, number: int) -> bytes:
+    """Decompresses one block, starting from the state saved for it."""
     offset, state, crc = self._marks[number]
     state = state.copy() if state else zlib.decompressobj(-zlib.MAX_WBITS)
     size = min(_BLOCK_BYTES, self._info.file_size - number * _BLOCK_BYTES)
@@ -157,12 +160,12 @@ class _Member(NamedTuple):
   dtype: np.dtype
 
   def stored(self, sides: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A shape or a region, with its axes in the order of the file."""
+    """Returns a shape or a region with its axes in the file's order."""
     return sides[::-1] if self.is_fortran else sides
 
 
 class NpzSource(_source.Source):
-  """Named arrays. A `/` in the names nests them."""
+  """An open `.npz` file. A `/` in an array's name nests it."""
 
   format = 'npz'
 
@@ -185,6 +188,7 @@ class NpzSource(_source.Source):
           self._inflaters[path] = _Inflater(file, member.info, member.start)
 
   def _leaf(self, keys: tuple[str, ...], member: _Member) -> _leaves.Leaf:
+    """Returns a member's `Leaf`, after checking its dtype and its size."""
     name, dtype = member.info.filename, member.dtype
     if dtype.hasobject:
       raise _errors.CheckpointError(
@@ -204,6 +208,7 @@ class NpzSource(_source.Source):
     return leaf
 
   def _array(self, member: _Member) -> flat_file.Array:
+    """Returns a reader for the data of an uncompressed member."""
     span = member.start + member.skip, member.info.file_size - member.skip
     shape = member.stored(member.shape)
     return flat_file.Array(self._file, [span], shape, member.dtype)
@@ -236,7 +241,7 @@ class NpzSource(_source.Source):
     return data.T if member.is_fortran else data
 
   def _inflated(self, path: str, region: _regions.Region) -> np.ndarray:
-    """Inflates the rows of a region a few at a time, and keeps their share."""
+    """Reads a region of a compressed array, a few rows at a time."""
     member, inflater = self._members[path], self._inflaters[path]
     result = np.empty(_regions.extent(region), member.dtype)
     length, *inner = member.stored(member.shape) or (1,)
@@ -253,7 +258,7 @@ class NpzSource(_source.Source):
 
 
 def _directory(file: flat_file.File) -> dict[str, zipfile.ZipInfo]:
-  """The archive's members by the names of their arrays, within the limits."""
+  """Reads and checks the zip directory, and returns its members by name."""
   try:
     with zipfile.ZipFile(_Stream(file)) as archive:
       # macOS adds a folder of file attributes to the archives that it makes.
@@ -290,7 +295,7 @@ def _directory(file: flat_file.File) -> dict[str, zipfile.ZipInfo]:
 
 
 def _member(file: flat_file.File, info: zipfile.ZipInfo) -> _Member:
-  """Reads the headers of one array."""
+  """Reads and checks the zip header and the `.npy` header of one array."""
   name = f'{info.filename!r:.200}'
   is_plain = info.compress_type == zipfile.ZIP_STORED
   is_encrypted = info.flag_bits & 1
@@ -322,7 +327,7 @@ def _member(file: flat_file.File, info: zipfile.ZipInfo) -> _Member:
 
 
 def _npy_header(head: bytes) -> tuple[int, tuple[int, ...], bool, np.dtype]:
-  """The length of a `.npy` header, and the shape, order and dtype in it."""
+  """Parses a `.npy` header into its length, shape, Fortran flag and dtype."""
   stream, npy = io.BytesIO(head), np.lib.format
   is_old = npy.read_magic(stream) == (1, 0)
   parse = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
@@ -341,6 +346,7 @@ def _is_readable(dtype: np.dtype) -> bool:
 
 
 def _decompress(state: Any, data: bytes, limit: int) -> bytes:
+  """Decompresses up to `limit` bytes, and raises `ValueError` for bad data."""
   try:
     return state.decompress(data, limit)
   except zlib.error as error:
@@ -353,6 +359,7 @@ def _check_crc(info: zipfile.ZipInfo, crc: int) -> None:
 
 
 def _too_large(file: flat_file.File, why: str) -> _errors.CheckpointError:
+  """Returns the error for an archive that exceeds one of the limits."""
   return _errors.CheckpointError(
     f'{file.path} is over the limits for an .npz file: {why}. If you trust it, '
     'read it with `numpy.load`, and give its arrays to `checkpoints.save`.'

@@ -1,8 +1,8 @@
 """Encodes the index of an OCDBT database, the key-value store that Orbax reads.
 
 TensorStore's own writer also decides where the values go, and joins the work of
-several hosts on one of them. Here the values lie in files that are written
-already, and each host indexes a range of the keys.
+several hosts on one of them. Here the values are in files that are already
+written, and each host indexes a range of the keys.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ _MAX_INLINE_BYTES, _MAX_NODE_BYTES, _VERSION_ARITY_LOG2 = 1024, 100_000_000, 4
 
 
 class Location(NamedTuple):
-  """Bytes in a file, whose name is relative to the database's folder."""
+  """A byte range in a file, whose name is relative to the database's folder."""
 
   file: str
   offset: int
@@ -27,14 +27,14 @@ class Location(NamedTuple):
 
 
 class Subtree(NamedTuple):
-  """What a parent records about a node.
+  """The facts that a parent node of the index records about a child.
 
   Attributes:
     first_key: The lowest key in it.
-    location: Where the node lies.
+    location: Where the node is stored.
     keys: The number of keys in it.
     tree_bytes: The size of all its nodes.
-    value_bytes: The size of the values that lie outside the nodes.
+    value_bytes: The size of the values that are stored outside the nodes.
   """
 
   first_key: str
@@ -45,14 +45,14 @@ class Subtree(NamedTuple):
 
 
 def sort_key(key: str) -> bytes:
-  """The bytes of a key, by which keys are ordered."""
+  """Returns a key's bytes, which determine its order in the database."""
   return key.encode('utf-8', 'surrogatepass')
 
 
 def leaf_node(
   values: dict[str, bytes | Location], file: str, offset: int
 ) -> tuple[bytes, Subtree]:
-  """A node with these values, that is going to lie at `offset` in `file`."""
+  """Encodes a leaf node, and describes it as stored at `offset` in `file`."""
   names = sorted(values, key=sort_key)
   ordered = [values[name] for name in names]
   outside = [x for x in ordered if isinstance(x, Location)]
@@ -76,7 +76,11 @@ def leaf_node(
 
 
 def root(leaves: Sequence[Subtree], file: str) -> tuple[bytes, bytes]:
-  """The content of `file` and of the manifest, for nodes that are disjoint."""
+  """Encodes the root node above `leaves`, and the manifest that points to it.
+
+  The root node is to be stored as `file`. The leaves' key ranges must not
+  overlap.
+  """
   leaves = sorted(leaves, key=lambda leaf: sort_key(leaf.first_key))
   keys = [sort_key(leaf.first_key) for leaf in leaves]
   table, references = _references(leaves)
@@ -109,14 +113,14 @@ def root(leaves: Sequence[Subtree], file: str) -> tuple[bytes, bytes]:
 
 
 def _references(subtrees: Sequence[Subtree]) -> tuple[bytes, bytes]:
-  """A table of files, and the columns that describe subtrees in them."""
+  """Encodes a table of files, and references to the subtrees in those files."""
   table, numbers = _file_table([x.location for x in subtrees])
   rows = [(n, *x.location[1:], *x[2:]) for n, x in zip(numbers, subtrees)]
   return table, b''.join(map(_varints, zip(*rows)))
 
 
 def _file_table(locations: Sequence[Location]) -> tuple[bytes, list[int]]:
-  """The encoded table of files, and each location's number in it."""
+  """Encodes a table of files, and returns each location's index in it too."""
   known: dict[str, int] = {}
   numbers = [known.setdefault(x.file, len(known)) for x in locations]
   names = [name.encode() for name in known]
@@ -125,12 +129,13 @@ def _file_table(locations: Sequence[Location]) -> tuple[bytes, list[int]]:
 
 
 def _key_lengths(keys: Sequence[bytes]) -> bytes:
-  """Their number, their shared prefixes (none), and their lengths."""
+  """Encodes the count and the lengths of keys, with no shared prefixes."""
   prefixes = bytes(max(len(keys) - 1, 0))
   return _varints([len(keys)]) + prefixes + _varints(map(len, keys))
 
 
 def _varints(numbers: Iterable[int]) -> bytes:
+  """Encodes integers in seven bits to a byte, as Protocol Buffers do."""
   result = bytearray()
   for number in numbers:
     while number > 0x7F:
@@ -141,6 +146,7 @@ def _varints(numbers: Iterable[int]) -> bytes:
 
 
 def _framed(magic: bytes, *parts: bytes) -> bytes:
+  """Joins `parts`, and adds OCDBT's header and CRC32C checksum."""
   body = b''.join([b'\0\0', *parts])  # Version 0, uncompressed.
   data = magic + (len(body) + 16).to_bytes(8, 'little') + body
   return data + google_crc32c.value(data).to_bytes(4, 'little')

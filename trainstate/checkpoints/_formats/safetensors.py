@@ -60,7 +60,7 @@ _SMALL_BYTES = 256 << 10
 
 @dataclasses.dataclass(slots=True)
 class _Tensor:
-  """An entry of a header."""
+  """One tensor in a header: its dtype's code, its shape and its byte range."""
 
   file: flat_file.File
   code: str
@@ -70,10 +70,12 @@ class _Tensor:
 
 
 def has_its_name(name: str) -> bool:
+  """Returns whether a file name is that of a safetensors file or index."""
   return name.lower().endswith(('.safetensors', INDEX_SUFFIX))
 
 
 def has_its_start(head: bytes) -> bool:
+  """Returns whether a file's first bytes are those of a safetensors file."""
   return head[4:9] == b'\0\0\0\0{'
 
 
@@ -82,7 +84,7 @@ def looks_like(file: flat_file.File) -> bool:
 
 
 class SafetensorsSource(_source.Source):
-  """Named tensors. A `/` in the names nests them."""
+  """An open safetensors file or index. A `/` in a tensor's name nests it."""
 
   format = 'safetensors'
   reads_parts = True
@@ -109,6 +111,7 @@ class SafetensorsSource(_source.Source):
         self._tensors[self.add(leaf)] = tensor
 
   def _shards(self, index: flat_file.File) -> dict[str, _Tensor]:
+    """Reads the header of each file in an index, and returns all tensors."""
     folder = index.path.parent
 
     def open_shard(name: str) -> tuple[dict[str, Any], dict[str, _Tensor]]:
@@ -139,7 +142,7 @@ class SafetensorsSource(_source.Source):
   def _stored(
     self, path: str, region: _regions.Region
   ) -> tuple[flat_file.Array, _regions.Region]:
-    """The array in the file, and the region of it that holds `region`."""
+    """Returns a tensor's stored array, and the part that holds `region`."""
     tensor = self._tensors[path]
     file, shape, span = tensor.file, tensor.shape, (tensor.start, tensor.size)
     if tensor.code != 'F4':
@@ -164,7 +167,10 @@ class SafetensorsSource(_source.Source):
     )
 
   def _runs(self, paths: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Groups small tensors that follow one another, and yields their size."""
+    """Yields groups of paths to read in one request, each with its size.
+
+    Small tensors that are adjacent in a file share a group.
+    """
     run: list[str] = []
     size, file, end = 0, None, 0
     for path in paths:
@@ -213,14 +219,14 @@ class SafetensorsSource(_source.Source):
 
 
 def _header(file: flat_file.File) -> tuple[dict[str, Any], dict[str, _Tensor]]:
-  """A file's metadata, and its tensors by name."""
+  """Parses and checks a file's header, and returns its metadata and tensors."""
   size, length = file.entry.size, int.from_bytes(file.head[:8], 'little')
   with _errors.parsing(file.path):
     if length > min(MAX_HEADER_BYTES, size - 8):
       raise ValueError(f'it claims a header of {length:,} of its {size} bytes')
     header = _json.loads(file.read(8, length))
     metadata = dict(header.pop(_METADATA, None) or {})
-    if len(file.head) < size:  # Of hundreds of shards, these would add up.
+    if len(file.head) < size:  # Free the head: there may be many shards.
       file = dataclasses.replace(file, head=b'')
     tensors, position = {}, 0
     for name in sorted(header, key=lambda name: header[name]['data_offsets']):
@@ -276,6 +282,7 @@ def _checked_dtype(keys: tuple[str, ...], tensor: _Tensor) -> np.dtype:
 
 
 def _bits(code: str) -> int:
+  """Returns the bits in one element of the dtype with this safetensors code."""
   if code in _SIX_BITS:
     return 6
   return 4 if code == 'F4' else 8 * DTYPES[code].itemsize
@@ -302,7 +309,7 @@ def write(source: _source.Source, file: epath.Path) -> None:
       for key, value in source.metadata.items()
     }
   }
-  # Widest first, so that every array is aligned.
+  # The largest item size comes first, so that every array is aligned.
   paths = sorted(leaves, key=lambda path: -leaves[path].data_dtype.itemsize)
   end = 0
   for path in paths:

@@ -1,4 +1,4 @@
-"""Names what a path holds when that is not a checkpoint that we read."""
+"""Explains what is at a path that holds no checkpoint that we can read."""
 
 import contextlib
 import re
@@ -51,6 +51,7 @@ _PICKLE_FILE = re.compile(r'.*\.(bin|pt|pth|pkl|pickle|ckpt)')
 
 
 def is_tensorflow(path: epath.Path) -> bool:
+  """Returns whether `path` names a TensorFlow checkpoint or a file of one."""
   if _files_named(path, TENSORFLOW_FILE):
     return True
   with contextlib.suppress(PermissionError):  # Our rights may end at `path`.
@@ -91,7 +92,7 @@ def check_archive(file: epath.Path, names: list[str]) -> None:
 
 
 def explain(path: epath.Path) -> _errors.CheckpointError:
-  """The error for a path at which no checkpoint was found.
+  """Returns the error for a path at which no checkpoint was found.
 
   It is a `NothingThereError` only if nothing there looks like weights.
   """
@@ -124,10 +125,12 @@ def explain(path: epath.Path) -> _errors.CheckpointError:
 
 
 def _few(names: list[str]) -> str:
+  """Joins the first few names for a message."""
   return _trees.listing(names, limit=8)
 
 
 def _about_weights(path: epath.Path, found: list[epath.Path]) -> str:
+  """Returns the message for a folder that has weights but is no checkpoint."""
   first = found[0]
   if _PICKLE_FILE.fullmatch(first.name):
     return f'{first} is {_PICKLE}.'

@@ -1,4 +1,4 @@
-"""Zarr arrays, in which T5X, Orbax and format 1 all keep their data."""
+"""Reads zarr arrays, in which T5X, Orbax and format 1 keep their data."""
 
 from collections.abc import Iterator, Sequence
 import contextlib
@@ -24,7 +24,8 @@ from trainstate.checkpoints._formats import ocdbt
 from trainstate.checkpoints._storage import _files
 
 MAX_CHUNK_BYTES = 32 << 30
-#: The limit for an array whose chunks need not exist, and so prove nothing.
+#: The most chunks in a sparse array. Its chunks need not exist, so a missing
+#: one cannot reveal a false shape.
 MAX_SPARSE_CHUNKS = 1 << 20
 
 _LARGE_CHUNK_BYTES = 64 << 20
@@ -45,12 +46,12 @@ _OUTSIDE_ERROR = re.compile(
 
 
 @contextlib.contextmanager
-def damage_told_apart(subject: object) -> Iterator[None]:
-  """Raises `DamagedError` where TensorStore found bad bytes, not a bad disk.
+def errors_classified(subject: object) -> Iterator[None]:
+  """Turns TensorStore's errors into `DamagedError` or `OSError`, by cause.
 
-  It raises ValueError for everything, and starts the text with a status. The
-  same status may stand for either, but it quotes the system's or the server's
-  error if there was one.
+  TensorStore raises `ValueError` for everything, and starts the text with a
+  status. The same status may mean bad data or failing storage, but in the
+  second case the text quotes the system's or the server's error.
   """
   try:
     yield
@@ -67,6 +68,7 @@ def damage_told_apart(subject: object) -> Iterator[None]:
 
 
 def open_store(folder: epath.Path, *, ocdbt: bool) -> Any:
+  """Opens a folder, or the OCDBT database in it, as a key-value store."""
   spec: Any = _storage.of(folder).tensorstore_spec(folder)
   if ocdbt:
     spec = {'driver': 'ocdbt', 'base': spec, 'cache_pool': 'cache_pool#index'}
@@ -95,6 +97,7 @@ def read_value(store: ts.KvStore, key: str, **options: Any) -> bytes | None:
 
 
 def chunk_key(name: str, cell: Sequence[int], separator: str = '.') -> str:
+  """Returns the key under which zarr 2 stores the chunk at a grid index."""
   return f'{name}/{separator.join(map(str, cell)) or 0}'
 
 
@@ -102,7 +105,7 @@ def chunk_key(name: str, cell: Sequence[int], separator: str = '.') -> str:
 def header(
   shape: tuple[int, ...], chunk: tuple[int, ...], dtype: np.dtype
 ) -> bytes:
-  """The `.zarray` of an array whose chunks are its plain bytes."""
+  """Returns the `.zarray` file for an array with uncompressed chunks."""
   size = dtype.itemsize
   document = {
     'zarr_format': 2,
@@ -121,7 +124,7 @@ def header(
 
 @functools.cache
 def dtype_code(dtype: np.dtype) -> str | None:
-  """Zarr's name for a type, if it has one."""
+  """Returns zarr's name for a dtype, or `None` if zarr does not support it."""
   try:
     spec = {'driver': 'zarr', 'kvstore': 'memory://'}
     probe = ts.open(spec, dtype=dtype, shape=[1], create=True).result()
@@ -169,7 +172,7 @@ class Arrays:
     zarr3: bool = False,
     sparse: bool = False,
   ):
-    """Notes where the arrays lie. Each header is read once, when it is needed.
+    """Records the arrays' names. Each header is read when it is first needed.
 
     Args:
       folder: Holds a subfolder for each array, or one OCDBT database.
@@ -192,6 +195,7 @@ class Arrays:
     return open_store(self._folder, ocdbt=self._ocdbt)
 
   def _request_headers(self, names: Sequence[str]) -> None:
+    """Starts reading the headers of these arrays, unless it has already."""
     with self._lock:
       for name in names:
         if name not in self._headers:
@@ -204,6 +208,7 @@ class Arrays:
           self._headers[name] = self._store.read(key)
 
   def _array(self, name: str) -> _Array:
+    """Returns the named array, which is opened on first use."""
     if name not in self._arrays:
       if name not in self._headers:
         # In a bucket, all of them together take as long as one does.
@@ -213,6 +218,7 @@ class Arrays:
     return self._arrays[name]
 
   def _open(self, name: str, found: ts.KvStore.ReadResult) -> _Array:
+    """Checks an array's header, and opens the array with TensorStore."""
     file = self._folder / name / self._header_file
     content = found.value or read_value(self._store, f'{name}/{file.name}')
     if content is None:
@@ -243,7 +249,7 @@ class Arrays:
         read=True,
         assume_metadata=True,
       ).result()
-    except ValueError as error:  # It has read nothing, so the storage is well.
+    except ValueError as error:  # It read nothing, so the header is the cause.
       raise _errors.CheckpointError(
         f'TensorStore cannot interpret {file} ({_errors.reason(error):.300}). '
         'Upgrade it, or write the checkpoint again with other codecs.'
@@ -252,17 +258,17 @@ class Arrays:
     return _Array(store, tuple(chunks), tuple(units), separator, is_plain)
 
   def describe(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-    """The shape and the dtype of each array."""
-    with damage_told_apart(self._folder):
+    """Returns the shape and the dtype of each array."""
+    with errors_classified(self._folder):
       self._request_headers(self._names)
       arrays = [self._array(name) for name in self._names]
     return [(array.store.shape, array.dtype) for array in arrays]
 
   def cost(self, name: str, region: _regions.Region) -> int:
-    """The size, once decoded, of the chunks that `read` fetches."""
+    """Returns the decoded size of the chunks that `read` would fetch."""
     with (
       _errors.translated('read', self._folder / name),
-      damage_told_apart(self._folder),
+      errors_classified(self._folder),
     ):
       array = self._array(name)
     return _regions.size(_regions.cells(region, array.units)) * array.unit_bytes
@@ -270,8 +276,8 @@ class Arrays:
   def read(
     self, name: str, leaf: _leaves.Leaf, region: _regions.Region
   ) -> np.ndarray:
-    """A region of an array that has to agree with `leaf`."""
-    with damage_told_apart(self._folder / name):
+    """Reads a region, if the array has the shape and dtype of `leaf`."""
+    with errors_classified(self._folder / name):
       array = self._array(name)
       shape, dtype = array.store.shape, array.dtype
       # Version 2 of T5X's format declared bfloat16 as uint16.
@@ -293,6 +299,7 @@ class Arrays:
     return result.view(leaf.dtype)
 
   def _key(self, name: str, array: _Array, cell: Sequence[int]) -> str:
+    """Returns the key under which one chunk of an array is stored."""
     if self._zarr3:
       return f'{name}/' + array.separator.join(['c', *map(str, cell)])
     return chunk_key(name, cell, array.separator)
@@ -300,7 +307,11 @@ class Arrays:
   def _check_claims(
     self, name: str, array: _Array, region: _regions.Region
   ) -> None:
-    """Tries large sizes out, since TensorStore aborts if memory runs out."""
+    """Raises if a header claims chunks that are too many or too large.
+
+    TensorStore aborts the process if it runs out of memory. So this checks that
+    a large chunk really exists, and that its memory can be allocated.
+    """
     count = _regions.size(_regions.cells(region, array.units))
     if self._sparse and count > MAX_SPARSE_CHUNKS:
       raise _errors.CheckpointError(
@@ -329,6 +340,7 @@ class Arrays:
     needed: _regions.Region,
     out: np.ndarray,
   ) -> None:
+    """Reads the `needed` part of one chunk into `out`."""
     target = ts.array(out, copy=False, write=True)
     error = str((copy := target.write(array.store[needed])).exception())
     absent = error.startswith('NOT_FOUND') and not _OUTSIDE_ERROR.search(error)

@@ -269,6 +269,6 @@ def state_dict(source: _source.Source, select: Any = None) -> Any:
       return array[()] if leaf.kind == 'numpy_scalar' else array
     if leaf.kind.startswith('empty'):
       return {}
-    return leaf.value if leaf.is_value else _leaves.void_value(leaf)
+    return leaf.value if leaf.is_value else _leaves.empty_value(leaf)
 
   return _leaves.nest([(leaf, value(leaf)) for leaf in leaves.values()])

@@ -265,7 +265,7 @@ class Restorer:
       }
       found = _place.run(source, jobs, self.group)
       items = [
-        (leaf, found[path] if leaf.is_value else _leaves.void_value(leaf))
+        (leaf, found[path] if leaf.is_value else _leaves.empty_value(leaf))
         for path, leaf in leaves.items()
       ]
       depth = len(flat.entries[empty].keys)

@@ -204,7 +204,7 @@ class RunFolder:
     ):
       return False
     try:
-      return folder.path not in self._damaged and not folder.is_hollow(
+      return folder.path not in self._damaged and not folder.is_incomplete(
         summary.outline
       )
     except _errors.CheckpointError:

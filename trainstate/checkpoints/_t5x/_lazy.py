@@ -124,7 +124,7 @@ def state_dict(source: _source.Source) -> _types.PyTree:
       )
     if leaf.kind.startswith('empty'):
       return {}
-    return wrap(leaf.value) if leaf.is_value else _leaves.void_value(leaf)
+    return wrap(leaf.value) if leaf.is_value else _leaves.empty_value(leaf)
 
   return _leaves.nest([(x, value(p, x)) for p, x in source.entries.items()])
 

@@ -198,7 +198,9 @@ def _is_taken(path: epath.Path) -> bool:
   names = _files.children(path).keys()
   marks = [x for x in names if x.endswith(step_folder.UNFINISHED)]
   drafts = tuple(x.removesuffix(step_folder.UNFINISHED) for x in marks)
-  return not orbax.is_litter({x for x in names if not x.startswith(drafts)})
+  return not orbax.has_only_leftovers(
+    {x for x in names if not x.startswith(drafts)}
+  )
 
 
 def _write_native(source: _source.Source, folder: epath.Path) -> None:

@@ -7,14 +7,14 @@ import re
 import numpy as np
 import xxhash
 
-#: A table's entry, which says where a chunk lies.
+#: A table's entry, which says where a chunk is stored.
 PLACE = np.dtype([('host', '<u4'), ('file', '<u4'), ('offset', '<u8')])
 CHECKSUM = np.dtype('<u8')
 #: The files in a data folder that a reader needs.
 FILE = re.compile(r'(chunks|iterator)\.\d+\.\d+|(pack|table)\.\d+')
 
-# xxhash keeps the GIL up to this size. To take it back from a training loop
-# would take longer than the hash does.
+# Up to this size xxhash does not release the GIL. Getting the GIL back from a
+# busy training loop would take longer than the hash itself.
 _MAX_BLOCK_BYTES = 64 << 10
 MIN_BLOCK_BYTES = 4 << 10
 _FEW_CHUNKS = 64
@@ -35,10 +35,10 @@ def table_file(host: int) -> str:
 def cut(
   shape: Sequence[int], shard: Sequence[int], count: int
 ) -> tuple[int, ...]:
-  """The shape of chunks that cut a shard into about `count` contiguous parts.
+  """Returns a chunk shape that cuts a shard into about `count` pieces.
 
-  Chunks lie on one regular grid, as zarr's do. The last one may reach past the
-  end of the array, but not into another shard.
+  Each chunk is contiguous, and all are on one regular grid, as in zarr. The
+  last one may reach past the end of the array, but not into another shard.
   """
   for axis, length in enumerate(shard):
     is_last = axis + 1 == len(shard)
@@ -60,28 +60,32 @@ def cut(
 
 
 def grid(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+  """Returns the number of chunks along each axis of an array."""
   return tuple([-(-size // n) for size, n in zip(shape, chunks)])
 
 
 def block_bytes(chunk_bytes: int) -> int:
-  """How much one checksum covers, and so the least that can be read."""
+  """Returns how many bytes one checksum covers, which is the smallest read."""
   block = 1 << (chunk_bytes // 32).bit_length()
   return min(max(block, MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
 
 
 def header_bytes(chunk_bytes: int, block: int) -> int:
-  """The room for checksums that stands before a chunk's data."""
+  """Returns the size of the checksums that are stored before a chunk's data."""
   return -(-chunk_bytes // block) * CHECKSUM.itemsize
 
 
 def seed(checkpoint: int, path: str, chunk: int) -> int:
-  """Ties checksums to their place, so that no other data can pass for it."""
+  """Returns the checksum seed for one chunk of one array of one checkpoint.
+
+  Data that belongs anywhere else then fails its checksum.
+  """
   name = f'{chunk}/{path}'.encode('utf-8', 'surrogatepass')
   return xxhash.xxh3_64_intdigest(name, checkpoint)
 
 
 def checksums(data: np.ndarray, block: int, first_seed: int) -> np.ndarray:
-  """The checksum of each block of `data`. The seed rises by one for each."""
+  """Returns the checksum of each block of `data`, using consecutive seeds."""
   view, digest = data.data, xxhash.xxh3_64_intdigest
   return np.array(
     [

@@ -1,4 +1,4 @@
-"""Reads format 1, whose chunks lie in an OCDBT database."""
+"""Reads format 1, whose chunks are stored in an OCDBT database."""
 
 import collections
 import functools
@@ -17,7 +17,7 @@ from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import reader
 from trainstate.checkpoints._storage import _files
 
-# Values up to this size lie inside the index, which is compressed.
+# Values up to this size are stored inside the index, which is compressed.
 _INLINE_BYTES = 1024
 
 
@@ -32,7 +32,7 @@ class Format1Source(reader.ManifestSource):
     leaf, record = self.entries[path], self._records[path]
     pieces = _regions.chunks_in(region, record.get('chunks', leaf.data_shape))
     fill = functools.partial(self._read_chunk, path)
-    with zarr.damage_told_apart(f'`{path}` in {self.path}'):
+    with zarr.errors_classified(f'`{path}` in {self.path}'):
       return _reading.assemble(
         region, leaf.data_dtype, pieces, fill, self.concurrency
       )
@@ -45,8 +45,8 @@ class Format1Source(reader.ManifestSource):
     count = _regions.size(_regions.cells(region, chunk))
     return count * math.prod(chunk) * leaf.data_dtype.itemsize
 
-  def is_hollow(self) -> bool:
-    """Whether the index is unreadable, or the files are too small."""
+  def is_incomplete(self) -> bool:
+    """Returns whether the index is damaged or the data files are too small."""
     needed = collections.Counter[str]()
     for path, record in self._records.items():
       leaf = self.entries[path]
@@ -57,7 +57,7 @@ class Format1Source(reader.ManifestSource):
         ):
           needed[record['name']] += leaf.nbytes
     try:
-      with zarr.damage_told_apart(self.path):
+      with zarr.errors_classified(self.path):
         keys = {key.rpartition(b'/')[0] for key in self._store.list().result()}
     except _errors.DamagedError:
       return True

@@ -27,7 +27,7 @@ FILENAME = 'train_ds'
 
 
 def capture(iterator: Any) -> dict[str, bytes]:
-  """Has an iterator save itself, and returns its files' contents by name."""
+  """Calls an iterator's `save`, and returns the files it wrote, by name."""
   with tempfile.TemporaryDirectory() as name:
     iterator.save(epath.Path(name) / FILENAME)
     folder = pathlib.Path(name)
@@ -36,7 +36,7 @@ def capture(iterator: Any) -> dict[str, bytes]:
 
 
 def replay(iterator: Any, contents: dict[str, np.ndarray]) -> None:
-  """Has an iterator restore itself from files with these names and contents."""
+  """Writes files to a temporary folder, and calls an iterator's `restore`."""
   with tempfile.TemporaryDirectory() as folder:
     for name, content in contents.items():
       file = pathlib.Path(folder, name)

@@ -58,7 +58,10 @@ def _is_iterator(x: object) -> bool:
 
 
 def named(iterators: Any) -> dict[str | None, Any]:
-  """The iterators by name, which is `None` for a single one."""
+  """Checks the `iterator` argument, and returns the iterators by name.
+
+  A single iterator has the name `None`.
+  """
   if iterators is None:
     return {}
   several = isinstance(iterators, Mapping) and not _is_iterator(iterators)

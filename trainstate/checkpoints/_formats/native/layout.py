@@ -29,7 +29,10 @@ _MAX_BUCKET_FILES = 1 << 16
 
 
 def is_small(leaf: _leaves.Leaf, hosts: int) -> bool:
-  """Whether a leaf goes into a pack, which every host has to read."""
+  """Returns whether a leaf is small enough to share a pack file with others.
+
+  The limit is lower for several hosts, since each of them reads every pack.
+  """
   return leaf.nbytes <= (256 << 10 if hosts == 1 else 32 << 10)
 
 
@@ -62,7 +65,7 @@ class File:
 
 
 class Layout:
-  """Where a checkpoint's arrays go.
+  """Assigns the chunks of a checkpoint's arrays to hosts, files and offsets.
 
   Attributes:
     host: The host whose share this is.
@@ -89,7 +92,7 @@ class Layout:
       leaves: All entries of the checkpoint.
       shards: The arrays that come in shards. Every host has all of the others.
       hosts: The number of hosts.
-      host: This one.
+      host: The index of the host whose share is kept.
       max_file_bytes: Keeps files small, for a host with little memory.
       upload_bytes: For a bucket, how much a host may be uploading at once.
     """
@@ -139,7 +142,7 @@ class Layout:
     }
 
   def _pack(self, leaves: Mapping[str, _leaves.Leaf]) -> int:
-    """Puts small arrays together, and gives the number of packs."""
+    """Groups small arrays into pack files, and returns the number of packs."""
     packs: list[File] = []
     open_packs: dict[_leaves.Keys, int] = {}
     for path, leaf in leaves.items():
@@ -164,7 +167,7 @@ class Layout:
   def _cut(
     self, path: str, leaf: _leaves.Leaf, shards: Shards | None
   ) -> Shards:
-    """Chooses an array's chunks, so that its replicas can share the writing."""
+    """Chooses an array's chunk shape, so that replicas share the writing."""
     shape, itemsize = leaf.data_shape, leaf.data_dtype.itemsize
     if shards is None:
       everywhere = np.arange(self._hosts).reshape(*[1] * len(shape), -1)
@@ -178,7 +181,7 @@ class Layout:
     return shards
 
   def _writers(self, shards: Shards, chunk: tuple[int, ...]) -> np.ndarray:
-    """The host for each chunk, in C order. The least busy replicas go first."""
+    """Returns the host that writes each chunk, preferring the least loaded."""
     holders, inner = shards.holders, chunks.grid(shards.shape, chunk)
     replicas = holders.reshape(-1, holders.shape[-1])
     order = self._load[replicas].max(axis=0).argsort(kind='stable')
@@ -204,7 +207,7 @@ class Layout:
     )
 
     def locate(hosts: Any, turn: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-      """The file and the offset of each host's chunk of that turn."""
+      """Returns the file and offset of the n-th chunk of each host."""
       further, position = np.divmod(turn - fit[hosts], per_file)
       stays = turn < fit[hosts]
       return (
@@ -248,7 +251,7 @@ class Layout:
 
 
 def _turns(writers: np.ndarray) -> np.ndarray:
-  """For each chunk, how many of its host's come before it."""
+  """Returns, for each chunk, how many earlier chunks the same host writes."""
   order = writers.argsort(kind='stable')
   ranked = writers[order]
   turns = np.empty(writers.size, np.int64)

@@ -1,4 +1,4 @@
-"""`manifest.json`, the file that makes a folder a checkpoint."""
+"""Reads and writes `manifest.json`, which makes a folder a checkpoint."""
 
 import base64
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +24,7 @@ VERSION = 2
 ALGORITHM = 'xxh3_64'
 
 _REQUIRED = {'data', 'step', 'optimizer', 'metadata', 'metrics', 'iterators'}
-_VOID_KINDS = ('none', 'unused', 'empty', 'empty_mapping')
+_EMPTY_KINDS = ('none', 'unused', 'empty', 'empty_mapping')
 
 # JSON has no NaN, no bytes, and in most readers no long integers.
 _CODECS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -42,13 +42,16 @@ def checksum(data: Any) -> str:
 
 
 def _canonical(document: dict[str, Any]) -> bytes:
-  """What the checksum covers: not the file, which an editor may reformat."""
+  """Returns the bytes that the checksum covers: the JSON in a fixed format.
+
+  So a manifest stays valid if an editor reformats it.
+  """
   content = {key: value for key, value in document.items() if key != 'checksum'}
   return json.dumps(content, sort_keys=True, separators=(',', ':')).encode()
 
 
 def encode(content: dict[str, Any]) -> bytes:
-  """The file's bytes. It raises if a reader would refuse their size."""
+  """Returns a manifest's bytes, or raises if they are too many for a reader."""
   text = _canonical(
     {
       'format': FORMAT,
@@ -70,7 +73,7 @@ def encode(content: dict[str, Any]) -> bytes:
 def read(
   folder: epath.Path, entry: _base.Entry | None = None
 ) -> dict[str, Any]:
-  """The manifest, verified. `entry` describes its file, if that is known."""
+  """Reads and verifies a folder's manifest. Passing `entry` saves a `stat`."""
   file = folder / FILE
   _files.check_link(file, folder)
   document = _files.read_json(file, entry)
@@ -83,10 +86,8 @@ def read(
     if document['checksum'] != checksum(_canonical(document)):
       raise ValueError('its content does not match its checksum')
   with interpreting(file):
-    if (document['format'], document['checksum_algorithm']) != (
-      FORMAT,
-      ALGORITHM,
-    ):
+    named = document['format'], document['checksum_algorithm']
+    if named != (FORMAT, ALGORITHM):
       raise ValueError('it names an unknown format or checksum algorithm')
     _check_types(document)
   return document
@@ -119,7 +120,10 @@ def _check_types(document: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def interpreting(file: object) -> Iterator[None]:
-  """For what matched its checksum, and so is not damaged whatever it says."""
+  """Reports errors in the block as a manifest that this release cannot read.
+
+  The manifest has matched its checksum, so the error is not a `DamagedError`.
+  """
   try:
     yield
   except _errors.MALFORMED as error:
@@ -137,8 +141,8 @@ def metrics(manifest: dict[str, Any]) -> dict[str, float]:
 
 
 def check_readable(leaves: Iterable[_leaves.Leaf]) -> None:
-  """Raises unless a reader would give each leaf back with its type."""
-  # One of each sort stands for the others.
+  """Raises unless a reader would get each array's shape and dtype back."""
+  # It is enough to check one leaf of each kind, shape, dtype and axis names.
   sorts = {(x.kind, x.shape, x.dtype, x.axes): x for x in leaves if x.is_array}
   for leaf in sorts.values():
     try:
@@ -156,6 +160,7 @@ def check_readable(leaves: Iterable[_leaves.Leaf]) -> None:
 
 
 def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:
+  """Returns the JSON record that describes a leaf in a manifest."""
   record: dict[str, Any] = {
     'keys': leaf.keys,
     'containers': leaf.containers,
@@ -180,6 +185,7 @@ def encode_leaf(leaf: _leaves.Leaf) -> dict[str, Any]:
 
 
 def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
+  """Checks a manifest's record of a leaf, and returns the `Leaf`."""
   keys, containers = tuple(record['keys']), tuple(record['containers'])
   kind, axes, value = record['kind'], record.get('axes'), record.get('type')
   if len(keys) > _serialization.MAX_DEPTH or not (
@@ -200,7 +206,7 @@ def decode_leaf(record: dict[str, Any], file: Any) -> _leaves.Leaf:
     )
     shape, value = array.shape, record.get('implementation')
     dtype = _trees.key_dtype(value) if kind == 'key' else array.dtype
-  elif kind not in _VOID_KINDS:
+  elif kind not in _EMPTY_KINDS:
     raise ValueError(f'a leaf is of the unknown kind {kind!r:.40}')
   if axes is not None:
     axes = tuple([tuple(x) if isinstance(x, list) else x for x in axes])

@@ -22,7 +22,7 @@ _ROOT_FILE = 'orbax.root'
 
 
 class Index:
-  """One host's share of the index: some ranges of the arrays' names."""
+  """Builds one host's share of the Orbax index, for some of the arrays."""
 
   def __init__(
     self,
@@ -50,10 +50,11 @@ class Index:
     self._tables: dict[str, np.ndarray] = {}
 
   def covers(self, path: str) -> bool:
+    """Returns whether this host indexes the array at `path`."""
     return path in self._covered
 
   def add_table(self, path: str, table: np.ndarray) -> None:
-    """Notes where the chunks of an array lie."""
+    """Records the file and the offset of each chunk of an array."""
     self._tables[path] = table
 
   def _chunk(self, path: str) -> tuple[int, ...]:
@@ -63,7 +64,7 @@ class Index:
     return chunks.grid(self._arrays[path].data_shape, self._chunk(path))
 
   def own_files(self) -> tuple[dict[str, bytes], list[ocdbt.Subtree]]:
-    """This host's file, if it has one, and the nodes in that file."""
+    """Returns this host's index file by name, if any, and the nodes in it."""
     content, subtrees = bytearray(), []
     for group in self._groups:
       values: dict[str, bytes | ocdbt.Location] = {}
@@ -75,11 +76,9 @@ class Index:
     return {self._file: bytes(content)} if content else {}, subtrees
 
   def _values(self, path: str) -> dict[str, bytes | ocdbt.Location]:
-    leaf, place, name = (
-      self._arrays[path],
-      self._places[path],
-      self._names[path],
-    )
+    """Returns an array's zarr header and its chunks' locations, by zarr key."""
+    leaf, place = self._arrays[path], self._places[path]
+    name = self._names[path]
     chunk = self._chunk(path)
     size = math.prod(chunk) * leaf.data_dtype.itemsize
     if 'pack' in place:
@@ -100,7 +99,10 @@ class Index:
     }
 
   def shared_files(self, subtrees: Sequence[Sequence[Any]]) -> dict[str, bytes]:
-    """The files that join the shares of all hosts, which came as JSON."""
+    """Returns the root, manifest and metadata that join all hosts' nodes.
+
+    `subtrees` describes those nodes, as lists that were sent as JSON.
+    """
     if not subtrees:
       return {}
     leaves = [
@@ -120,7 +122,7 @@ class Index:
 def _listed(
   arrays: Mapping[str, _leaves.Leaf], places: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, _leaves.Leaf]:
-  """All arrays but the small ones that are known not to be parameters."""
+  """Returns the arrays to index: all but small ones that are not parameters."""
   return {
     path: leaf
     for path, leaf in arrays.items()
@@ -131,13 +133,13 @@ def _listed(
 def _tree_keys(
   arrays: Mapping[str, _leaves.Leaf],
 ) -> dict[str, tuple[str, ...]]:
-  """Each array's keys in the Orbax tree: its own, unless they collide."""
+  """Returns each array's keys in the Orbax tree, escaped if names clash."""
   keys = {path: tuple(map(str, leaf.keys)) for path, leaf in arrays.items()}
   uses = collections.Counter('.'.join(each) for each in keys.values())
   for path, each in keys.items():
     name = '.'.join(each)
     # Orbax joins keys with '.', so 'a.b' and ('a', 'b') would share one array,
-    # and the chunks of 'a/b' would lie among those of 'a'.
+    # and the chunks of 'a/b' would be among those of 'a'.
     parents = itertools.accumulate(name.split('/')[:-1], '{}/{}'.format)
     collides = (uses[name] > 1 and '.' in path) or any(map(uses.get, parents))
     if collides or not name or name.startswith('%') or name.endswith('/'):

@@ -28,7 +28,7 @@ _TABLE_BLOCK_BYTES = 256
 
 
 class ManifestSource(_source.Source):
-  """A step folder with a manifest, of any version."""
+  """The base class for an open step folder of format 1 or 2."""
 
   format = 'trainstate'
   reads_parts = True
@@ -56,12 +56,12 @@ class ManifestSource(_source.Source):
 
   @functools.cached_property
   def _folder(self) -> epath.Path:
-    """The data folder, once it is known to hold no way out."""
+    """The data folder, after a check that no link in it leads outside."""
     _files.check_links(self._data, self._data.parent)
     return self._data
 
   def _cached(self, name: str, read: Callable[[], bytes]) -> bytes:
-    """A small file that many leaves need, read by the first to ask."""
+    """Returns a small file from a cache, which one thread fills by `read`."""
     with self._cache_lock:
       slot = self._cache.pop(name, None) or (threading.Lock(), [])
       self._cache[name] = lock, content = slot
@@ -73,6 +73,7 @@ class ManifestSource(_source.Source):
       return content[0]
 
   def _damaged(self, path: str, fault: str) -> _errors.DamagedError:
+    """Returns the error for a leaf whose stored data is damaged."""
     return _errors.DamagedError(
       f'`{path}` in {self.path} is damaged: its data in {self._data.name} '
       f'{fault}. Use another step, or another copy.'
@@ -106,10 +107,8 @@ class NativeSource(ManifestSource):
     )
 
   def cost(self, path: str, region: _regions.Region) -> int:
-    record, itemsize = (
-      self._records[path],
-      self.entries[path].data_dtype.itemsize,
-    )
+    record = self._records[path]
+    itemsize = self.entries[path].data_dtype.itemsize
     if 'table' not in record:
       return super().cost(path, region)
     # Along each axis, only the first and the last chunk can be cut.
@@ -130,6 +129,8 @@ class NativeSource(ManifestSource):
     return total
 
   def _small_file(self, path: str, name: str) -> np.ndarray:
+    """Returns the cached bytes of a pack or table that a leaf needs."""
+
     def read() -> bytes:
       if (content := self._storage.read(self._folder / name)) is None:
         raise self._damaged(path, f'lacks the file {name}')
@@ -140,6 +141,7 @@ class NativeSource(ManifestSource):
   def _read_spans(
     self, path: str, name: str, spans: list[tuple[int, np.ndarray]]
   ) -> None:
+    """Fills buffers from a data file, and names the leaf if that is damaged."""
     try:
       _files.read_spans(self._folder / name, spans)
     except _errors.DamagedError as error:
@@ -150,10 +152,12 @@ class NativeSource(ManifestSource):
   def _verify(
     self, path: str, data: np.ndarray, block: int, seed: int, stored: np.ndarray
   ) -> None:
+    """Raises `DamagedError` unless each block of `data` has its checksum."""
     if chunks.checksums(data, block, seed).tobytes() != stored.tobytes():
       raise self._damaged(path, 'does not match its checksum')
 
   def _read_packed(self, path: str) -> np.ndarray:
+    """Reads and verifies a small array that shares a pack file with others."""
     leaf, (number, offset) = self.entries[path], self._records[path]['pack']
     size, start = leaf.nbytes, offset + chunks.CHECKSUM.itemsize
     pack = self._small_file(path, chunks.pack_file(int(number)))
@@ -166,7 +170,10 @@ class NativeSource(ManifestSource):
     return data.copy().view(leaf.data_dtype).reshape(leaf.data_shape)
 
   def _table(self, path: str, region: _regions.Region) -> np.ndarray:
-    """An array's table, of which at least the entries for `region` are read."""
+    """Reads the table that gives the file and offset of an array's chunks.
+
+    Of a large table, only the entries for `region` are filled in.
+    """
     record = self._records[path]
     host, offset = record['table']
     name = chunks.table_file(int(host))
@@ -177,10 +184,8 @@ class NativeSource(ManifestSource):
       if table.size != size:
         raise self._damaged(path, f'lacks part of the file {name}')
     else:
-      table, cells = (
-        np.empty(size, np.uint8),
-        _regions.cells(region, record['chunks']),
-      )
+      table = np.empty(size, np.uint8)
+      cells = _regions.cells(region, record['chunks'])
       spans = _regions.spans(
         grid, cells, chunks.PLACE.itemsize, _TABLE_BLOCK_BYTES
       )
@@ -223,10 +228,8 @@ class NativeSource(ManifestSource):
         *[(offset + header.size + a, data[a:b]) for a, b in spans],
       ],
     )
-    seed, stored = (
-      chunks.seed(self._seed, path, number),
-      header.view(chunks.CHECKSUM),
-    )
+    seed = chunks.seed(self._seed, path, number)
+    stored = header.view(chunks.CHECKSUM)
     for start, stop in spans:
       first, end = start // block, -(-stop // block)
       self._verify(
@@ -237,7 +240,7 @@ class NativeSource(ManifestSource):
 
 
 def _check_place(leaf: _leaves.Leaf, record: dict[str, Any]) -> None:
-  """Raises a `ValueError` unless a record can describe an array's place."""
+  """Raises a `ValueError` if a record's chunks or offsets are invalid."""
   if 'pack' in record or not leaf.nbytes:
     numbers = record.get('pack', (0, 0))
     fits = 'table' not in record and len(numbers) == 2
@@ -254,7 +257,7 @@ def _check_place(leaf: _leaves.Leaf, record: dict[str, Any]) -> None:
 
 
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-  """An array that takes memory only where it is written, and while it lives."""
+  """Allocates a temporary array whose pages use memory only once written."""
   size = math.prod(shape) * dtype.itemsize
   if size < _reading.THREAD_BYTES:
     return np.empty(shape, dtype)

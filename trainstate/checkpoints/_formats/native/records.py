@@ -1,4 +1,4 @@
-"""A small pytree as one string of bytes: a log entry, or a data position."""
+"""Encodes a small pytree as bytes, for a log entry or a data position."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from trainstate.checkpoints._formats.native import manifest
 
 
 def encode(tree: Any) -> bytes:
-  """A line of JSON that lists the leaves, and then the arrays' bytes."""
+  """Encodes a tree as a line of JSON that lists its leaves, then their data."""
   source = _source.MemorySource(epath.Path(), tree)
   leaves = source.entries
   manifest.check_readable(leaves.values())
@@ -26,12 +26,13 @@ def encode(tree: Any) -> bytes:
 
 
 def decode(data: bytes, file: Any) -> Any:
-  """Returns the tree, with NumPy arrays, and dicts for unknown containers."""
+  """Decodes the bytes from `encode`. Custom containers come back as dicts."""
   with _errors.parsing(file):
     return _decode(data, file)
 
 
 def _decode(data: bytes, file: Any) -> Any:
+  """Does the work of `decode`, and raises plain errors for malformed data."""
   header, _, body = data.partition(b'\n')
   outline = _source.Source(file)
   for record in _json.loads(header):
@@ -41,7 +42,7 @@ def _decode(data: bytes, file: Any) -> Any:
     raise ValueError("a record's length does not fit its arrays")
   items, offset = [], 0
   for leaf in outline.entries.values():
-    value = leaf.value if leaf.is_value else _leaves.void_value(leaf)
+    value = leaf.value if leaf.is_value else _leaves.empty_value(leaf)
     if leaf.is_array:
       count = math.prod(leaf.data_shape)
       flat = np.frombuffer(body, leaf.data_dtype, count, offset)

@@ -1,10 +1,10 @@
-"""Commits a step and takes it away again, so that a crash may come at any time.
+"""Commits and deletes a step in a way that is safe if the process crashes.
 
 A step exists when its manifest does. Each save writes into a data folder of a
 new name. Small files beside it, its marks, say what is being done to it:
 
-* `<data>.unfinished`: it is being written or deleted, so it is litter unless
-  the manifest names it. The file holds its writer's `Claim.signature`.
+* `<data>.unfinished`: it is being written or deleted, so it is a leftover
+  unless the manifest names it. The file holds its writer's `Claim.signature`.
 * `<data>.committing`: its writer may put the manifest in place at any moment,
   even if another writer has taken the run over since.
 """
@@ -44,7 +44,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class StepFolder:
-  """What a folder held when it was listed.
+  """A listing of a step folder, with methods to open and to delete the step.
 
   Attributes:
     path: The folder.
@@ -70,17 +70,17 @@ class StepFolder:
 
   @property
   def data(self) -> set[str]:
-    """The data folders that it holds, or has marks for."""
+    """The names of the data folders that exist in it or have a mark."""
     return {m[1] for m in map(_MARKED.fullmatch, self.entries) if m}
 
   @property
   def marked(self) -> set[str]:
-    """Those of `data` that a writer has marked as its own work in progress."""
+    """The names in `data` that a writer has marked as unfinished."""
     return {name for name in self.data if name + UNFINISHED in self.entries}
 
   @property
   def is_ours(self) -> bool:
-    """Whether it holds a manifest of ours, be it intact or damaged."""
+    """Whether it holds a trainstate manifest, even a damaged one."""
     entry = self.entries.get(manifest.FILE)
     if entry is None or entry.is_folder or self.data:
       return entry is not None and not entry.is_folder
@@ -102,24 +102,25 @@ class StepFolder:
     return self._manifest
 
   def open(self) -> reader.ManifestSource:
+    """Opens the step with the reader for its format version."""
     older = self.manifest['version'] == 1
     kind = format_1.Format1Source if older else reader.NativeSource
     return kind(self.path, self.manifest)
 
-  def is_hollow(self, outline: Mapping[str, Any]) -> bool:
-    """Whether files are missing or cut short, as after a broken copy.
+  def is_incomplete(self, outline: Mapping[str, Any]) -> bool:
+    """Returns whether files are missing or truncated, as after a broken copy.
 
     Args:
       outline: The manifest's `data` and `files`, from when it was last read.
     """
     if outline['files'] is None:
-      return format_1.Format1Source(self.path, self.manifest).is_hollow()
+      return format_1.Format1Source(self.path, self.manifest).is_incomplete()
     folder = self.path / _files.check_name(outline['data'], self.path)
     _files.check_links(folder, self.path)  # Readers would refuse it too.
     return file_totals(folder) != outline['files']
 
   def is_leased(self, now: Callable[[], float]) -> bool:
-    """Whether a reader holds it. `now` reads the storage's own clock."""
+    """Returns whether a reader has a lease. `now` is the storage's clock."""
     return any(
       entry.modified + int(match[1]) > now()
       for name, entry in self.entries.items()
@@ -127,7 +128,7 @@ class StepFolder:
     )
 
   def remove(self, claim: _claim.Claim) -> bool:
-    """Deletes the step and its data, unless it has been replaced since."""
+    """Deletes the step unless it was replaced, and returns whether it did."""
     claim.check()
     if self._is_out_of_date(claim):
       return False
@@ -160,7 +161,7 @@ class StepFolder:
     elif _files.is_file(self.path / manifest.FILE):
       return  # It was committed while the folder was being listed.
     doomed = self.data if unmarked and not current else self.marked
-    if doomed or self._litter or (unmarked and not self.entries):
+    if doomed or self._leftovers or (unmarked and not self.entries):
       claim.check()
       if not self._is_out_of_date(claim):
         self._delete(self._settled(doomed - {current}, claim), keep=current)
@@ -176,6 +177,7 @@ class StepFolder:
     return StepFolder(self.path).version != self.version
 
   def _is_recent(self, name: str) -> bool:
+    """Returns whether a file exists and is too new to count as abandoned."""
     entry = self.entries.get(name)
     return (
       entry is not None and time.time() - entry.modified < _ABANDONED_SECONDS
@@ -186,6 +188,7 @@ class StepFolder:
     return {name for name in names if not self._may_be_committed(name, claim)}
 
   def _may_be_committed(self, name: str, claim: _claim.Claim) -> bool:
+    """Returns whether another writer might still commit this data folder."""
     mark = name + UNFINISHED
     if self._is_recent(mark) and (self.entries[mark].size or claim.signature):
       # One of the two writers may read from a cache. The other writer could
@@ -195,8 +198,8 @@ class StepFolder:
     return not claim.is_exclusive and self._is_recent(name + _COMMITTING)
 
   @property
-  def _litter(self) -> list[str]:
-    """Files that were never finished, and leases of steps that are gone."""
+  def _leftovers(self) -> list[str]:
+    """The names of half-written files and of readers' leases."""
     return [
       x
       for x in self.entries
@@ -214,20 +217,23 @@ class StepFolder:
       }
       & self.entries.keys()
     )
-    litter = [x for x in self._litter if not (keep and LEASE.fullmatch(x))]
-    self._each(self._storage.delete, [*marks, *litter])
+    leftovers = [
+      x for x in self._leftovers if not (keep and LEASE.fullmatch(x))
+    ]
+    self._each(self._storage.delete, [*marks, *leftovers])
     if keep is None:
       self._storage.delete_if_empty(self.path)
 
   def _each(
     self, action: Callable[[epath.Path], object], names: Iterable[str]
   ) -> None:
+    """Calls `action` on the path of each named child; in a bucket, at once."""
     paths = [self.path / name for name in sorted(names)]
     _threads.map(action, paths, self._storage.concurrency)
 
 
 def file_totals(data: epath.Path) -> dict[str, int]:
-  """The number and the size of the files of a data folder that readers need."""
+  """Returns the count and the total size of a data folder's essential files."""
   found = _files.children(data)
   sizes = [x.size for name, x in found.items() if chunks.FILE.fullmatch(name)]
   return {'count': len(sizes), 'bytes': sum(sizes)}
@@ -248,7 +254,7 @@ class Draft:
     Args:
       folder: The step folder.
       claim: The claim on it, or on its run.
-      superseded: The data folders in it that go with the commit.
+      superseded: The data folders in it that the commit deletes.
     """
     self._before, self._superseded = folder, superseded
     self._path, self._replaces = folder.path, folder.version
@@ -293,7 +299,7 @@ class Draft:
       others = folder._settled(folder.marked - {self.name}, self._claim)
       folder._delete(others, keep=self.name)
     except OSError as error:
-      logging.warning('Saved %s, but could not tidy it: %s', self._path, error)
+      logging.warning('Saved %s, but could not clean up: %s', self._path, error)
 
   def __enter__(self) -> 'Draft':
     return self

@@ -15,7 +15,7 @@ from trainstate.checkpoints._formats.native import chunks
 from trainstate.checkpoints._formats.native import layout as layout_lib
 from trainstate.checkpoints._storage import _base
 
-#: Gives the data of a file's pieces. It is called once for each file, in order.
+#: Returns the data of a file's pieces. It is called once per file, in order.
 Fetch = Callable[[str], list[np.ndarray]]
 
 _WORKERS = 8
@@ -72,6 +72,7 @@ def write_share(
 
 
 def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+  """Writes several small files into a folder at once."""
   storage = _storage.of(folder)
   _threads.map(
     lambda name: storage.write(folder / name, [files[name]]), files, _WORKERS
@@ -81,7 +82,7 @@ def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
 def _encoded(
   array: np.ndarray, size: int, block: int, seed: int
 ) -> list[_base.Data]:
-  """A chunk's checksums and data, each padded to the room of a full chunk."""
+  """Returns a chunk's checksums and data, padded to a full chunk's size."""
   data = _leaves.as_bytes(array)
   header = chunks.checksums(data, block, seed).tobytes()
   header = header.ljust(chunks.header_bytes(size, block), b'\0')

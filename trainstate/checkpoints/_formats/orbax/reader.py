@@ -21,10 +21,10 @@ from trainstate.checkpoints._formats.orbax import tree
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
 
-#: Lies at the top of each step that a recent Orbax wrote.
+#: The file that a recent Orbax writes at the top of each step.
 STEP_FILE = '_CHECKPOINT_METADATA'
-#: The files that describe a tree while an overwrite puts them in place. They
-#: count from the moment that the manifest has the content which this one names.
+#: During an overwrite, this file holds the new manifest and JSON files. Once
+#: the manifest on disk equals that one, readers take the JSON files from here.
 PENDING_FILE = '_PENDING'
 STRINGS_FILE = '_strings.json'
 
@@ -40,7 +40,7 @@ _Placed = tuple[_leaves.Keys, tuple[str, ...]]
 
 
 def is_unfinished(folder: epath.Path, names: Mapping[str, _base.Entry]) -> bool:
-  """Whether Orbax is still writing a step in place, as in a bucket."""
+  """Returns whether Orbax is still writing a step in place, as in a bucket."""
   if (
     _files.is_local(folder)
     or STEP_FILE not in names
@@ -59,7 +59,7 @@ def is_unfinished(folder: epath.Path, names: Mapping[str, _base.Entry]) -> bool:
 def pending_files(
   folder: epath.Path, names: Mapping[str, _base.Entry]
 ) -> dict[str, Any]:
-  """The content of the files that an overwrite has yet to put in place."""
+  """Returns the JSON files that an interrupted overwrite has yet to write."""
   if PENDING_FILE not in names or ocdbt.MANIFEST not in names:
     return {}
   document = _read_json(folder, PENDING_FILE, names)
@@ -73,12 +73,13 @@ def pending_files(
 def _read_json(
   folder: epath.Path, name: str, names: Mapping[str, _base.Entry]
 ) -> Any:
+  """Reads a JSON file in `folder`, and refuses a link that leads out of it."""
   _files.check_link(folder / name, folder)
   return _files.read_json(folder / name, names.get(name))
 
 
 class OrbaxSource(_source.Source):
-  """A tree whose arrays are zarr folders, or lie in one OCDBT database."""
+  """An open Orbax tree, with arrays in zarr folders or an OCDBT database."""
 
   format = 'orbax'
   reads_parts = True
@@ -92,8 +93,8 @@ class OrbaxSource(_source.Source):
     """Opens a tree.
 
     Args:
-      folder: Where it lies.
-      names: What the folder holds.
+      folder: The tree's folder.
+      names: The listing of that folder.
       aggregate: The file in which Orbax up to 0.5 kept the tree's structure,
         and some of its values.
     """
@@ -109,6 +110,7 @@ class OrbaxSource(_source.Source):
       self._open()
 
   def _open(self) -> None:
+    """Reads the tree's metadata and array headers, and fills `entries`."""
     described = tree.FILE in self._files or self._aggregate is None
     document = self._json(tree.FILE) if described else {}
     with _errors.parsing(self._folder / tree.FILE):
@@ -139,7 +141,7 @@ class OrbaxSource(_source.Source):
       self._names[self.add(leaf)] = name
 
   def _add_all_but_arrays(self, items: list[tree.Item]) -> dict[str, _Placed]:
-    """Adds the entries that need no header, and gives the others by name."""
+    """Adds the strings and empty entries, and returns the arrays by name."""
     types = {tuple(map(str, item.keys)): item.type for item in items}
     if self._aggregate is None:
       stored = [
@@ -152,8 +154,8 @@ class OrbaxSource(_source.Source):
     arrays: dict[str, _Placed] = {}
     for keys, containers, name in stored:
       kind = types.get(tuple(map(str, keys)))
-      if kind in tree.VOID:
-        kind, container = tree.VOID[kind]
+      if kind in tree.EMPTY_TYPES:
+        kind, container = tree.EMPTY_TYPES[kind]
         self.add(_leaves.Leaf(keys, containers, kind, value=container))
       elif kind == 'string' or (kind is None and name in self._strings):
         self.add(_leaves.python_leaf(keys, containers, self._string(name)))
@@ -170,6 +172,7 @@ class OrbaxSource(_source.Source):
       return dict(self._json(STRINGS_FILE)) if found else {}
 
   def _string(self, name: str) -> str:
+    """Returns a stored string, or raises `DamagedError` if it is missing."""
     if name not in self._strings:
       raise _errors.DamagedError(
         f'{self._folder / STRINGS_FILE} is missing, or lacks {name!r}. Copy '
@@ -178,6 +181,7 @@ class OrbaxSource(_source.Source):
     return str(self._strings[name])
 
   def _json(self, name: str) -> Any:
+    """Returns a parsed JSON file, from a pending overwrite if there is one."""
     if self._pending:
       return self._pending[name]
     return _read_json(self._folder, name, self._files)
@@ -194,11 +198,12 @@ class OrbaxSource(_source.Source):
 
 
 def _containers(keys: _leaves.Keys) -> tuple[str, ...]:
+  """Returns `dict` for each string key, and `list` for each integer key."""
   return tuple('dict' if isinstance(key, str) else 'list' for key in keys)
 
 
 class ItemsSource(_source.Source):
-  """A step with several items, as one tree with a key for each."""
+  """Presents an Orbax step with several items as one tree, keyed by item."""
 
   format = 'orbax'
   reads_parts = True

@@ -1,4 +1,4 @@
-"""`_METADATA`, in which Orbax lists the entries of a tree."""
+"""Reads and writes `_METADATA`, in which Orbax lists the entries of a tree."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ FILE = '_METADATA'
 #: About how many keys we put into one node of the database's index.
 KEYS_IN_A_NODE = 4096
 
-#: The kind and the container of the leaf for each type that holds nothing.
-VOID = {
+#: For each of Orbax's empty types, the kind and the container of our leaf.
+EMPTY_TYPES = {
   'None': ('none', None),
   'Dict': ('empty_mapping', 'dict'),
   'List': ('empty', 'list'),
@@ -18,7 +18,7 @@ VOID = {
   'NamedTuple': ('empty', 'tuple'),
 }
 #: The types for which Orbax has handlers of its own.
-TYPES = {*VOID, 'jax.Array', 'np.ndarray', 'scalar', 'string'}
+TYPES = {*EMPTY_TYPES, 'jax.Array', 'np.ndarray', 'scalar', 'string'}
 
 _SEQUENCE, _DICT = 1, 2
 
@@ -36,10 +36,12 @@ class Item(NamedTuple):
 
 
 def array_name(keys: _leaves.Keys) -> str:
+  """Returns the name under which Orbax stores the array at these keys."""
   return '.'.join(map(str, keys))
 
 
 def decode(document: dict[str, Any]) -> Iterator[Item]:
+  """Yields the entries that a parsed `_METADATA` file lists."""
   for item in document['tree_metadata'].values():
     keys = tuple(
       int(key['key']) if key['key_type'] == _SEQUENCE else str(key['key'])
@@ -51,14 +53,17 @@ def decode(document: dict[str, Any]) -> Iterator[Item]:
 def encode(
   entries: Iterable[tuple[Sequence[str | int], str]],
 ) -> dict[str, Any]:
-  """The document for `(keys, type)` pairs, with arrays in one database."""
+  """Returns the content of `_METADATA` for pairs of keys and Orbax's type."""
   tree = {
     str(tuple(map(str, keys))): {
       'key_metadata': [
         {'key': str(x), 'key_type': _DICT if isinstance(x, str) else _SEQUENCE}
         for x in keys
       ],
-      'value_metadata': {'value_type': kind, 'skip_deserialize': kind in VOID},
+      'value_metadata': {
+        'value_type': kind,
+        'skip_deserialize': kind in EMPTY_TYPES,
+      },
     }
     for keys, kind in entries
   }

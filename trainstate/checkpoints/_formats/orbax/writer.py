@@ -1,8 +1,8 @@
 """Writes a tree that stock Orbax restores.
 
-The data goes into a subfolder of a new name, and then one small file makes it
-count: `_METADATA` in a new checkpoint, and the database's manifest in one that
-is overwritten. So nothing has to be renamed, which a bucket cannot do.
+The data goes into a subfolder with a new name, and then one small file commits
+it: `_METADATA` in a new checkpoint, and the database's manifest in one that is
+overwritten. So nothing has to be renamed, which a bucket cannot do.
 """
 
 from collections.abc import Iterator
@@ -43,8 +43,8 @@ _TO = 'plain Orbax'
 _Values = dict[str, bytes | ocdbt.Location]
 
 
-def is_litter(names: set[str]) -> bool:
-  """Whether a folder holds only what a killed first write has left."""
+def has_only_leftovers(names: set[str]) -> bool:
+  """Returns whether a folder has only what an interrupted first write left."""
   ours = {
     ocdbt.MANIFEST,
     reader.PENDING_FILE,
@@ -91,10 +91,10 @@ def write(source: _source.Source, folder: epath.Path) -> None:
 
 
 def _old_entries(folder: epath.Path) -> dict[str, _base.Entry]:
-  """What the new checkpoint supersedes."""
+  """Lists what a write will replace, which has to be an Orbax checkpoint."""
   entry, old = _files.stat(folder), _files.children(folder)
   if (entry and not entry.is_folder) or not (
-    tree.FILE in old or is_litter(set(old))
+    tree.FILE in old or has_only_leftovers(set(old))
   ):
     raise _errors.CheckpointError(
       f'{folder} is not an Orbax checkpoint, so it is not replaced. Choose '
@@ -104,7 +104,7 @@ def _old_entries(folder: epath.Path) -> dict[str, _base.Entry]:
 
 
 def _finish_overwrite(folder: epath.Path, old: dict[str, _base.Entry]) -> None:
-  """Completes one that was cut off, whose record we are going to replace."""
+  """Completes an interrupted overwrite, before the next one begins."""
   if tree.FILE in old and (files := reader.pending_files(folder, old)):
     _storage.of(folder).delete(folder / 'checkpoint')
     _put_in_place(folder, files)
@@ -112,6 +112,7 @@ def _finish_overwrite(folder: epath.Path, old: dict[str, _base.Entry]) -> None:
 
 
 def _put_in_place(folder: epath.Path, files: dict[str, Any]) -> None:
+  """Writes the JSON files, `_METADATA` last, and deletes the pending record."""
   storage = _storage.of(folder)
   for name in sorted(files, key=lambda name: name == tree.FILE):
     _files.check_link((folder / name).parent, folder)
@@ -121,7 +122,7 @@ def _put_in_place(folder: epath.Path, files: dict[str, Any]) -> None:
 
 
 def _arrays(source: _source.Source) -> dict[str, _leaves.Leaf]:
-  """The values that become arrays, once all are known to have a place."""
+  """Returns the leaves to write as arrays, or raises for unsupported ones."""
   names: dict[str, str] = {}
   for path, leaf in source.entries.items():
     name = tree.array_name(leaf.keys)
@@ -150,7 +151,7 @@ def _is_string(leaf: _leaves.Leaf) -> bool:
 def _descriptions(
   source: _source.Source, arrays: dict[str, _leaves.Leaf]
 ) -> dict[str, Any]:
-  """The JSON files, by name."""
+  """Returns the JSON documents that describe the tree, by file name."""
   leaves = source.entries.values()
   files = {tree.FILE: tree.encode((_keys(x), _type(x)) for x in leaves)}
   if strings := list(filter(_is_string, leaves)):
@@ -165,6 +166,7 @@ def _descriptions(
 
 
 def _keys(leaf: _leaves.Leaf) -> _leaves.Keys:
+  """Returns a leaf's keys for Orbax: strings, or indices in sequences."""
   return tuple(
     key if container in ('list', 'tuple') else str(key)
     for key, container in zip(leaf.keys, leaf.containers)
@@ -172,6 +174,7 @@ def _keys(leaf: _leaves.Leaf) -> _leaves.Keys:
 
 
 def _type(leaf: _leaves.Leaf) -> str:
+  """Returns Orbax's name for the type of a leaf."""
   if leaf.is_array:  # Orbax restores NumPy arrays on any devices, or on none.
     return 'np.ndarray'
   if leaf.kind == 'python':
@@ -182,7 +185,7 @@ def _type(leaf: _leaves.Leaf) -> str:
 
 
 def _array_metadata(leaf: _leaves.Leaf) -> dict[str, Any]:
-  """The record from which Orbax tells a PRNG key from its integers."""
+  """Returns Orbax's record of an array, which says whether it is a PRNG key."""
   return {
     'array_metadata': {
       'param_name': tree.array_name(leaf.keys),
@@ -196,6 +199,7 @@ def _array_metadata(leaf: _leaves.Leaf) -> dict[str, Any]:
 
 
 def _chunk_shape(leaf: _leaves.Leaf) -> tuple[int, ...]:
+  """Returns a shape that cuts an array into contiguous chunks of a few MiB."""
   count = max(-(-leaf.nbytes // _CHUNK_BYTES), 1)
   return chunks.cut(leaf.data_shape, leaf.data_shape, count)
 
@@ -206,13 +210,14 @@ def _write_database(
   folder: epath.Path,
   data: str,
 ) -> bytes:
-  """Writes the chunks and their index into `data`, and gives the manifest."""
+  """Writes the chunks and their index into `data`, and returns the manifest."""
   storage, leaves = _storage.of(folder), list(reversed(arrays.values()))
   contents = _reading.Cursor(source.scan(arrays))
   largest = max(leaf.nbytes for leaf in leaves)
   values: _Values = {}
 
   def parts(file: str) -> Iterator[_base.Data]:
+    """Yields the chunks of the next data file, and records their locations."""
     offset = 0
     while leaves and offset < _FILE_BYTES:
       leaf = leaves.pop()
