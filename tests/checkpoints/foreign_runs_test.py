@@ -1,4 +1,4 @@
-"""Which folders are runs, and in which a run may start from scratch."""
+"""Runs of other libraries are resumed, and weights prevent a fresh start."""
 
 import pickle
 import shutil
@@ -71,20 +71,20 @@ class RunsTest(TestCase):
     ('checkpoint_', [1e-05, 2.0, 10.0]),
     ('best_', [-2.5, -0.5]),
   )
-  def test_flax_runs(self, prefix, steps):
+  def test_flax_run_is_listed_and_resumed(self, prefix, steps):
     self.flax_steps(prefix, steps)
     self.put(f'{prefix}tmp', STATE_DICT)
     with self.assertNoWarnings():
       self.assertEqual(checkpoints.all_steps(self.tmp), steps)
       self.assertEqual(self.resume().state, tree(steps[-1]))
 
-  def test_a_damaged_step_is_one_of_the_run(self):
+  def test_resume_skips_a_damaged_flax_step_with_a_warning(self):
     self.flax_steps('model_', [1, 2])
     self.put('model_3', b'')
     with self.assertWarnsRegex(UserWarning, 'DAMAGED.*model_3'):
       self.assertEqual(self.resume().step, 2)
 
-  def test_two_prefixes_are_named(self):
+  def test_run_with_two_prefixes_raises_and_names_both(self):
     self.flax_steps('best_', [3])
     self.orbax_step(7, 'ckpt', default=tree(7))
     for call in (self.resume, lambda: checkpoints.all_steps(self.tmp)):
@@ -101,7 +101,7 @@ class RunsTest(TestCase):
     with self.assertWarnsRegex(UserWarning, 'export_900'):
       self.assertEqual(self.resume().step, 5)
 
-  def test_several_items_are_one_tree(self):
+  def test_orbax_step_with_several_items_loads_as_one_tree(self):
     self.orbax_step(7, model=tree(1), layer_1=tree(2), data={'position': 3})
     with self.assertWarnsRegex(UserWarning, 'and not data'):
       for path in (self.tmp, self.tmp / '7'):
@@ -111,7 +111,7 @@ class RunsTest(TestCase):
         )
     self.assertEqual(checkpoints.load(self.tmp / '7/model'), tree(1))
 
-  def test_the_usual_item_keeps_its_paths(self):
+  def test_only_the_state_item_is_loaded_if_there_is_one(self):
     self.orbax_step(7, state=tree(1), ema=tree(2))
     with self.assertWarnsRegex(UserWarning, 'only state .* not ema'):
       self.assertEqual(checkpoints.load(self.tmp), tree(1))
@@ -183,19 +183,19 @@ class FreshStartTest(TestCase):
     'checkpoint.tar.gz',
     'model.keras',
   )
-  def test_weights_of_any_framework_stop_it(self, name):
+  def test_weights_of_any_framework_prevent_a_fresh_start(self, name):
     self.put(name)
     with self.assertSays(name.split('/')[0], error=Error):
       self.resume()
 
   @parameterized.parameters('best', 'out/model_5', 'logs/a/checkpoint')
-  def test_files_without_a_suffix_are_looked_into(self, name):
+  def test_weights_without_a_suffix_prevent_a_fresh_start(self, name):
     for content in (STATE_DICT, pickle.dumps(tree(1))):
       self.put(name, content)
       with self.assertSays(name, error=Error):
         self.resume()
 
-  def test_our_own_steps_further_down_stop_it(self):
+  def test_steps_in_a_subfolder_prevent_a_fresh_start(self):
     checkpoints.save(self.tmp / 'a/b/checkpoint_1', tree(1))
     with self.assertSays('a/b/checkpoint_1', error=Error):
       self.resume()
@@ -212,7 +212,7 @@ class FreshStartTest(TestCase):
 
 
 class StepByNameTest(support.TestCase):
-  def test_a_step_is_the_one_that_the_run_lists(self):
+  def test_step_argument_follows_the_name_not_the_stored_step(self):
     for name in ('epoch0.5', 'epoch2'):
       data = serialization.to_bytes({'step': np.int32(700), 'name': name})
       (self.tmp / name).write_bytes(data)

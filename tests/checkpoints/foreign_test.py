@@ -63,11 +63,12 @@ class Watched(_local.LocalStorage):
 
 
 def watching(folder, before):
+  """Returns a patch that calls `before` ahead of each request in `folder`."""
   return mock.patch.dict(_storage.mounts, {str(folder): Watched(before)})
 
 
 def at_call(number, action):
-  """A `before` that acts at one request, and counts them in its `calls`."""
+  """Returns a hook that calls `action` at one request, and counts `calls`."""
 
   def before(*_):
     before.calls += 1
@@ -84,6 +85,7 @@ def fail():
 
 @functools.cache
 def old_orbax():
+  """Unpacks the checkpoints of old Orbax releases, and returns their folder."""
   folder = tempfile.mkdtemp()
   atexit.register(shutil.rmtree, folder)
   with tarfile.open(support.DATA / 'orbax_releases.tar.xz') as archive:
@@ -92,7 +94,7 @@ def old_orbax():
 
 
 def raw_safetensors(file, tensors):
-  """Writes `{name: (dtype, shape, bytes)}`."""
+  """Writes a safetensors file from `{name: (dtype, shape, bytes)}`."""
   header, end = {}, 0
   for name, (dtype, shape, data) in tensors.items():
     offsets = [end, end := end + len(data)]
@@ -123,7 +125,7 @@ def random_region(rng, shape):
 
 class RegionsTest(support.TestCase):
   @parameterized.parameters('safetensors', 'msgpack')
-  def test_a_region_is_right_and_costs_what_it_reads(self, kind):
+  def test_cost_equals_the_bytes_read_for_a_region(self, kind):
     rng, file = np.random.default_rng(0), self.tmp / 'file'
     shapes = [(), (900,), (40, 50), (5, 6, 70), (3, 1, 4, 60)]
     tree = {f'x{i}': rng.random(shape) for i, shape in enumerate(shapes)}
@@ -153,7 +155,7 @@ class RegionsTest(support.TestCase):
       self.assertEqual(source.cost('x2', np.s_[0:40, 0:10]), 40 * 10 * 8)
 
   @parameterized.parameters(False, True)
-  def test_zarr_costs_the_chunks_that_a_region_touches(self, use_zarr3):
+  def test_zarr_cost_counts_the_chunks_that_a_region_touches(self, use_zarr3):
     array = np.arange(64 * 64, dtype='f').reshape(64, 64)
     mesh = jax.sharding.Mesh(jax.devices()[:4], ('x',))
     rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec('x'))
@@ -170,7 +172,7 @@ class RegionsTest(support.TestCase):
 
 
 class SafetensorsTest(support.TestCase):
-  def test_every_dtype_that_the_package_knows_is_known(self):
+  def test_dtypes_match_those_of_the_safetensors_package(self):
     raw_safetensors(self.tmp / 'x', {'x': ('?', [1], b'\0')})
     with self.assertRaises(safetensors.SafetensorError) as caught:
       safetensors.deserialize((self.tmp / 'x').read_bytes())
@@ -209,7 +211,7 @@ class SafetensorsTest(support.TestCase):
       checkpoints.load(file)
     self.assertEqual(checkpoints.verify(file)[0].status, 'unsupported')
 
-  def test_a_hub_cache_leads_to_its_blobs_and_nowhere_else(self):
+  def test_links_in_a_hub_cache_may_lead_only_to_its_blobs(self):
     model = self.tmp / 'hub/models--org--tiny'
     link, blob = model / 'snapshots/abc/model.safetensors', model / 'blobs/etag'
     places = {
@@ -235,7 +237,7 @@ class SafetensorsTest(support.TestCase):
 
 class OrbaxTest(support.TestCase):
   @parameterized.parameters('0.4.1', '0.4.8', '0.5.3', '0.5.20')
-  def test_old_releases(self, version):
+  def test_checkpoints_of_old_orbax_releases_open(self, version):
     params = {
       'w': np.arange(6, dtype='f').reshape(2, 3),
       'zeros': np.zeros(3, 'f'),
@@ -286,7 +288,7 @@ class OrbaxTest(support.TestCase):
     (2**32, 2**32, {'id': 'gzip', 'level': 1}),
     (2**28, 1, None),
   )
-  def test_a_header_that_claims_too_much(self, size, chunk, compressor):
+  def test_false_size_in_a_header_is_damage(self, size, chunk, compressor):
     self.write_array(shape=[size], chunks=[chunk], compressor=compressor)
     with self.assertRaises(_errors.DamagedError):
       checkpoints.load(self.tmp)
@@ -312,7 +314,7 @@ class OrbaxTest(support.TestCase):
 
 class ConversionTest(support.TestCase):
   @parameterized.parameters(*FORMATS)
-  def test_what_is_written_reads_back_or_is_refused(self, to):
+  def test_converted_tree_reads_back_or_is_refused(self, to):
     x = np.ones(3)
     trees = [
       x,
@@ -350,7 +352,7 @@ class ConversionTest(support.TestCase):
   @parameterized.parameters(
     *itertools.product(FORMATS, (False, True)), ('orbax', True, '0.4.8/folders')
   )
-  def test_a_crash_leaves_the_old_or_the_new(self, to, overwrite, theirs=None):
+  def test_crash_keeps_old_or_new_tree(self, to, overwrite, theirs=None):
     trees = {'old': {'a': 1, 'b': 1}, 'new': {'b': 2, 'c': 2}}
     for name, tree in trees.items():
       checkpoints.save(self.tmp / name, jax.tree.map(np.asarray, tree))
@@ -392,7 +394,7 @@ class ConversionTest(support.TestCase):
     self.assertGreater(seen[False], 0)
     self.assertEqual(checkpoints.load(dest), trees['new'])
 
-  def test_a_weight_map(self):
+  def test_convert_applies_a_weight_map_from_json(self):
     weights = {f'h.{i}.w': np.arange(6.0).reshape(2, 3) + i for i in range(2)}
     safetensors.numpy.save_file(weights, self.tmp / 'x')
     (self.tmp / 'map').write_text('[["h.{l}.w", "target/w", "o i -> l i o"]]')
@@ -406,7 +408,7 @@ class ConversionTest(support.TestCase):
 
 
 class InterferenceTest(support.TestCase):
-  """Something happens to a checkpoint before each request of a reader."""
+  """Replaces a checkpoint, or fails its disk, at each request of a reader."""
 
   def write(self, kind, value):
     tree = {name: np.full(5000, value) for name in 'ab'}
@@ -418,7 +420,7 @@ class InterferenceTest(support.TestCase):
     checkpoints.convert(seed, self.tmp / 'in', to=kind, overwrite=True)
 
   def readers(self):
-    """Each gives the set of values that it saw."""
+    """Returns functions that read the checkpoint and return its values."""
     path, target = self.tmp / 'in', {k: np.zeros(5000) for k in 'ab'}
     checkpoints.save(self.tmp / 'zeros', target)
 
@@ -450,11 +452,11 @@ class InterferenceTest(support.TestCase):
       *[functools.partial(convert, to) for to in FORMATS],
     ]
 
-  def test_a_replaced_file_never_gives_a_mix(self):
+  def test_read_of_replaced_safetensors_never_mixes_versions(self):
     self.check_replacements('safetensors')
 
   @pytest.mark.slow
-  def test_nor_does_any_other_format(self):
+  def test_read_of_other_replaced_formats_never_mixes_versions(self):
     for kind in ('shards', 'msgpack', 'orbax'):
       with self.subTest(kind), tempfile.TemporaryDirectory() as folder:
         self.tmp = pathlib.Path(folder)
@@ -476,7 +478,7 @@ class InterferenceTest(support.TestCase):
     self.assertGreater(noticed, 5)
 
   @parameterized.parameters('safetensors', 'shards', 'msgpack', 'orbax')
-  def test_a_failure_is_neither_damage_nor_absence(self, kind):
+  def test_io_error_is_not_reported_as_damage_or_absence(self, kind):
     self.write(kind, 1.0)
     for read in self.readers()[:6]:
       for number in itertools.count():
@@ -505,7 +507,7 @@ class BucketTest(stores.TestCase):
     self.assertCountEqual(reads, set(reads))
 
   @parameterized.parameters(*FORMATS)
-  def test_conversions_and_overwrites(self, to):
+  def test_convert_writes_and_overwrites_in_a_bucket(self, to):
     for value in (1, 2):
       tree = {f'w{value}': np.full((300, 500), value), 'b': np.ones(value)}
       checkpoints.save(self.root / 'in', tree, overwrite=True)
@@ -523,7 +525,7 @@ class BucketTest(stores.TestCase):
     ('0.4.8/folders', 'params.w/0'),
     ('0.4.8/folders', 'zarray'),
   )
-  def test_a_refusal_is_not_damage(self, name, match):
+  def test_denied_request_is_not_reported_as_damage(self, name, match):
     path = stores.copy(old_orbax() / name, self.root / 'c')
     self.assertEqual(checkpoints.diff(path, old_orbax() / name), {})
     with stores.requests(dict(match=match, do=403, times=-1)):

@@ -42,17 +42,18 @@ def recorded(name):
 
 
 def expected_leaves(name):
-  narrow = support.reference_json(f'checkpoints/{name}/info.json')[
+  bfloat16_keys = support.reference_json(f'checkpoints/{name}/info.json')[
     'bfloat16_keys'
   ]
   arrays = support.reference_arrays(f'checkpoints/{name}/expected.npz')
   return {
-    k: x.astype(jnp.bfloat16) if k in narrow else x for k, x in arrays.items()
+    k: x.astype(jnp.bfloat16) if k in bfloat16_keys else x
+    for k, x in arrays.items()
   }
 
 
 def t5x_state(name):
-  """A new state for a recorded T5."""
+  """Returns a new state with the shapes and axes of a recorded T5."""
   info = support.reference_json(f'checkpoints/{name}/info.json')
   params = support.reference_arrays(
     f'checkpoints/{name}/expected.npz', 'target/'
@@ -69,7 +70,7 @@ def t5x_state(name):
 
 class ReadersTest(support.TestCase):
   @parameterized.parameters(*RECORDED.items())
-  def test_opens_bit_exactly(self, name, kind):
+  def test_recorded_checkpoint_opens_bit_exactly(self, name, kind):
     path, expected = recorded(name), expected_leaves(name.partition('/')[0])
     info = checkpoints.inspect(path)
     self.assertEqual(info.format, kind)
@@ -89,7 +90,7 @@ class ReadersTest(support.TestCase):
     )
 
   @parameterized.parameters('native_adafactor', 'native_scanned')
-  def test_a_t5x_run_continues(self, name):
+  def test_resumed_t5x_run_takes_the_same_step_as_t5x(self, name):
     shutil.copytree(recorded(name) / 'checkpoint_3', self.tmp / 'checkpoint_3')
     partitioner = support.partitioner(1, 4)
     target = partitioner.abstract_init(lambda: t5x_state(name))
@@ -114,7 +115,7 @@ class ReadersTest(support.TestCase):
     )
 
   @parameterized.product(use_ocdbt=(False, True), use_zarr3=(False, True))
-  def test_todays_orbax(self, **options):
+  def test_checkpoint_of_the_installed_orbax_loads(self, **options):
     tree = {
       'a': {'w': jnp.arange(6.0), 'zeros': jnp.zeros(3)},
       'b': [np.ones(2, 'bfloat16'), None],
@@ -125,7 +126,7 @@ class ReadersTest(support.TestCase):
     )
     testing.assert_states_equal(checkpoints.load(self.tmp / 'c'), tree)
 
-  def test_safetensors_single_and_sharded(self):
+  def test_single_and_sharded_safetensors_load(self):
     tensors = {'a.weight': np.ones((2, 3), np.float16), 'b': np.arange(3)}
     for name, value in tensors.items():
       safetensors.numpy.save_file(
@@ -156,7 +157,7 @@ class RefusalsTest(support.TestCase):
     edit(index['optimizer']['target']['token_embedder']['embedding'])
     (folder / 'checkpoint').write_bytes(serialization.msgpack_serialize(index))
 
-  def test_a_missing_chunk(self):
+  def test_load_raises_if_a_chunk_is_missing(self):
     folder = self.copy()
     (folder / 'target.token_embedder.embedding/1.0').unlink()
     with self.assertSays(
@@ -179,7 +180,7 @@ class RefusalsTest(support.TestCase):
       with self.assertSays('not inside its folder', error=Error):
         checkpoints.load(folder)
 
-  def test_absurd_sizes(self):
+  def test_inspect_raises_if_a_claimed_size_is_absurd(self):
     folder = self.copy()
     self.edit_spec(
       folder, lambda spec: spec['metadata'].update(shape=[2**30, 2**30])
@@ -203,7 +204,7 @@ class RefusalsTest(support.TestCase):
     ('checkpoint', b'', 'is empty'),
     ('checkpoint', b'\x91' * 5000, 'nested over 100 deep'),
   )
-  def test_other_things_are_named(self, name, content, message):
+  def test_error_says_what_an_unreadable_file_is(self, name, content, message):
     with self.assertSays('empty folder', error=Error):
       checkpoints.load(self.tmp)
     (self.tmp / name).write_bytes(content)
@@ -230,10 +231,10 @@ class CommandsTest(support.TestCase):
       read(out), support.nested(expected_leaves('native_adamw_bf16'))
     )
     self.assertEqual(support.run_cli('diff', source, out)[0], 0)
-    narrower = [*convert, '--params_only', '--dtype', 'float16']
-    self.assertEqual(support.run_cli(*narrower)[0], 2)
+    to_float16 = [*convert, '--params_only', '--dtype', 'float16']
+    self.assertEqual(support.run_cli(*to_float16)[0], 2)
     self.assertEqual(support.run_cli('diff', source, out)[0], 0)
-    self.assertEqual(support.run_cli(*narrower, '--overwrite')[0], 0)
+    self.assertEqual(support.run_cli(*to_float16, '--overwrite')[0], 0)
     leaves = checkpoints.inspect(out).leaves
     self.assertEqual(
       {(k.partition('/')[0], x.dtype.name) for k, x in leaves.items()},
@@ -253,7 +254,7 @@ class CommandsTest(support.TestCase):
       self.assertIn(message, output)
     self.assertEqual([x.name for x in self.tmp.iterdir()], ['c'])
 
-  def test_diff(self):
+  def test_diff_prints_a_line_for_each_leaf_that_differs(self):
     same = {'nan': np.array([np.nan]), 'text': 'x'}
     checkpoints.save(
       self.tmp / 'a',
@@ -275,7 +276,7 @@ class CommandsTest(support.TestCase):
       ],
     )
 
-  def test_inspect(self):
+  def test_inspect_prints_leaves_and_escapes_control_characters(self):
     with checkpoints.CheckpointManager(self.tmp) as manager:
       for step in (1, 2):
         manager.save(

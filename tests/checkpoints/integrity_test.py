@@ -1,3 +1,5 @@
+"""Damaged checkpoints are detected, and those of format 1 still open."""
+
 import json
 import random
 
@@ -31,7 +33,7 @@ def delete(data, rng):
 
 
 def released_tree():
-  """What `tests/data/format_1` holds. Neither may ever change."""
+  """Returns the tree that `tests/data/format_1` holds. Never change it."""
   return {
     'target': {
       'dense': {'kernel': np.arange(32, dtype=np.float32).reshape(4, 8)},
@@ -52,7 +54,7 @@ def released_tree():
 @stores.everywhere(slow=True)
 class IntegrityTest(stores.TestCase):
   @parameterized.parameters(flip, zero, truncate, delete)
-  def test_damage_is_an_error_or_harmless(self, damage):
+  def test_damaged_file_never_restores_wrong_values(self, damage):
     specs = {'big': ((512, 256), ('embed', 'mlp')), **support.SPECS}
     state = support.partitioner(2, 4).init(
       lambda: support.stepped(support.make_state(specs=specs))
@@ -77,7 +79,7 @@ class IntegrityTest(stores.TestCase):
       stores.write(file, whole)
     self.assertGreater(caught, 2 if self.store == 'local' else 1)
 
-  def test_every_byte_of_the_manifest_counts(self):
+  def test_change_to_any_byte_of_the_manifest_is_detected(self):
     tree = {'a': np.arange(3), 'b': 5}
     checkpoints.save(self.root, tree, metadata={'cost': 1})
     file = self.root / 'manifest.json'
@@ -89,14 +91,14 @@ class IntegrityTest(stores.TestCase):
         checkpoints.CheckpointError, checkpoints.inspect, self.root
       )
 
-  def test_a_reformatted_manifest_is_the_same(self):
+  def test_reformatted_manifest_still_loads(self):
     checkpoints.save(self.root, {'a': 5})
     file = self.root / 'manifest.json'
     text = json.dumps(json.loads(stores.read(file)), indent=2)
     stores.write(file, text.replace('\n', '\r\n').encode('utf-8-sig'))
     self.assertEqual(checkpoints.load(self.root), {'a': 5})
 
-  def test_data_of_another_checkpoint(self):
+  def test_data_of_another_checkpoint_fails_its_checksum(self):
     for name, value in (('a', 1), ('b', -1)):
       checkpoints.save(self.root / name, {'w': np.full(9, value)})
     ours, theirs = (

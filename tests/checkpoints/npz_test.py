@@ -62,7 +62,7 @@ def zipped(members, method=zipfile.ZIP_DEFLATED):
 
 
 def with_field(content, offset, value):
-  """An archive with another number in its last directory entry."""
+  """Returns an archive with one field of its last directory entry changed."""
   at = content.rindex(b'PK\x01\x02') + offset
   return content[:at] + struct.pack('<I', value) + content[at + 4 :]
 
@@ -113,7 +113,7 @@ class FileTest(support.TestCase):
     return self.tmp / name
 
   @parameterized.named_parameters(*WRITERS)
-  def test_any_region_reads_in_any_order(self, write):
+  def test_regions_can_be_read_in_any_order(self, write):
     self.enter_context(mock.patch.object(npz, '_BLOCK_BYTES', 1000))
     rng = np.random.default_rng(0)
     x = rng.integers(0, 9, (40, 30, 20)).astype('>i4')
@@ -126,7 +126,7 @@ class FileTest(support.TestCase):
       )
 
   @parameterized.named_parameters(*WRITERS)
-  def test_damage_is_an_error_or_harmless(self, write):
+  def test_damaged_archive_never_loads_wrong_values(self, write):
     expected = {'a': np.arange(9.0), 'b': np.eye(3, dtype=np.int8)}
     content = saved(write, **expected)
     for at in range(0, len(content), 2):
@@ -139,7 +139,7 @@ class FileTest(support.TestCase):
           continue
         assert_holds(tree, expected)
 
-  def test_a_failing_disk_is_not_damage(self):
+  def test_failing_disk_is_not_reported_as_damage(self):
     file = self.put(saved(np.savez, w=np.zeros(20_000)))
     read_into = _local.LocalStorage.read_into
 

@@ -17,7 +17,7 @@ SAMPLE = support.DATA / 'format_2'
 
 
 def released_tree():
-  """What the sample holds, as two hosts saved it. Neither may ever change."""
+  """Returns the tree that two hosts saved as the sample. Never change it."""
   params = {
     'rows': np.arange(48, dtype=np.float32).reshape(4, 12),
     'replicated': (np.arange(263 * 1009) % 251)
@@ -41,7 +41,7 @@ def released_tree():
 
 
 class FormatTwoTest(support.TestCase):
-  def test_it_opens(self):
+  def test_sample_restores_with_its_metadata_and_data_position(self):
     tree, position = released_tree(), support.Position()
     result = checkpoints.restore(SAMPLE, tree, iterator={'train': position})
     self.assertLen(result.report.loaded, 13)
@@ -53,7 +53,7 @@ class FormatTwoTest(support.TestCase):
     slots = [x.owner for x in info.leaves.values() if x.role == 'slot']
     self.assertEqual(slots, ['train/target/rows'])
 
-  def test_orbax_reads_its_parameters(self):
+  def test_orbax_reads_the_parameters_of_the_sample(self):
     step = SAMPLE / 'checkpoint_7'
     data = step / json.loads((step / 'manifest.json').read_text())['data']
     theirs = ocp.PyTreeCheckpointer().restore(data)['train']['target']

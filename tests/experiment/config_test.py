@@ -16,6 +16,7 @@ SHIPPED = {
   'defaults': 345_088,
   'demo': 345_088,
   'adamw': 345_088,
+  'muon': 345_088,
   'frozen_encoder': 345_088,
   't5_1_1_small': 76_961_152,
   't5_1_1_base': 247_577_856,
@@ -26,19 +27,19 @@ SHIPPED = {
 
 
 class ConfigTest(support.TestCase):
-  def test_every_file_is_covered(self):
+  def test_every_shipped_config_is_tested(self):
     files = [x.stem for x in support.ROOT.glob('configs/*.gin')]
     self.assertCountEqual(files, [*SHIPPED, 'finetune_t5_small'])
 
   @parameterized.parameters(*SHIPPED.items())
-  def test_builds_abstractly(self, name, count):
+  def test_shipped_config_has_the_expected_parameter_count(self, name, count):
     with self.assertNoWarnings():
       experiment = config.load([f'{name}.gin'])
       state = jax.eval_shape(functools.partial(steps.make_state, experiment))
       experiment.partitioner.get_mesh_axes(state)
     self.assertEqual(sum(x.size for x in jax.tree.leaves(state.params)), count)
 
-  def test_includes_search_paths_and_optax(self):
+  def test_config_can_use_includes_search_paths_and_optax(self):
     (self.tmp / 'chain.gin').write_text(
       """
 from __gin__ import dynamic_registration
@@ -88,7 +89,7 @@ gin_utils.sum_fn.var2 = 3
     ):
       self.assertEqual(optimizer._applied_rate(0.1, 7), expected)
 
-  def test_precision_macros(self):
+  def test_precision_macros_set_the_dtypes_of_the_state(self):
     experiment = config.load(
       ['adamw'],
       [
@@ -118,11 +119,11 @@ gin_utils.sum_fn.var2 = 3
     ("SLOTS = 'int4'", "Give None, 'bfloat16' or 'int8'"),
     ('MASTER_WEIGHTS = True', "Set PARAM_DTYPE = 'bfloat16'"),
   )
-  def test_mistaken_precision(self, binding, message):
+  def test_invalid_precision_raises_with_advice(self, binding, message):
     with self.assertSays(message):
       config.load([], [binding])
 
-  def test_gin_utils(self):
+  def test_gin_utils_rewrite_flags_and_compute_values(self):
     gin.clear_config()
     self.assertEqual(
       gin_utils.rewrite_gin_args(['-x', '--gin.a.b=c=d']),
@@ -137,7 +138,7 @@ gin_utils.sum_fn.var2 = 3
     self.assertEqual(gin_utils.string_split_fn('a/b/c', '/', 1, index=1), 'b/c')
     self.assertIs(gin_utils.bool_fn(0), False)
 
-  def test_plan(self):
+  def test_plan_reports_layouts_and_their_memory(self):
     arguments = ['plan', '--devices=8', '--gin_file=adamw', '--hbm_gb=0.0001']
     status, output = support.run_cli(*arguments)
     self.assertEqual(status, 0)

@@ -25,7 +25,7 @@ class DataTest(support.TestCase):
     return data.Dataset(data.Task(str(self.tmp / name), **options))
 
   @parameterized.parameters((4, 4), (64, 16), (512, 114), (512, 8))
-  def test_the_spans_fill_the_gaps(self, inputs, targets):
+  def test_target_spans_complete_the_input_text(self, inputs, targets):
     text = ' '.join(map(str, range(999)))
     dataset = self.dataset(text, input_length=inputs, target_length=targets)
     batch = dataset.batch(0, range(20))
@@ -54,7 +54,7 @@ class DataTest(support.TestCase):
     self.assertEqual(targets(0, range(38, 76)), [*range(19), *range(20, 39)])
 
   @parameterized.parameters('data.txt', 'data.jsonl')
-  def test_bom_crlf_and_blank_lines(self, name):
+  def test_bom_crlf_and_blank_lines_are_ignored(self, name):
     clean = self.dataset('\n'.join(PAIRS), name).batch(0, range(9))
     saved = self.dataset('\ufeff' + '\r\n\r\n'.join(PAIRS) + '\r\n \r\n', name)
     testing.assert_states_equal(saved.batch(0, range(9)), clean)

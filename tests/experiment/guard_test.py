@@ -22,7 +22,7 @@ OPTIONS = (
 
 class GuardedTrainerTest(support.TestCase):
   def spoil(self, bad):
-    """Makes the loss of these batches NaN, since no tokens can."""
+    """Patches the loss to be NaN for the batches with these numbers."""
     batch, token_loss = data.Dataset.batch, steps.token_loss
 
     def marked(dataset, seed, positions, held_out=False):
@@ -69,7 +69,7 @@ class GuardedTrainerTest(support.TestCase):
     testing.assert_states_equal(*map(checkpoints.load, (parts, whole)))
 
   @pytest.mark.slow
-  def test_past_the_limit_it_names_the_last_healthy_step(self):
+  def test_too_many_rollbacks_stop_and_name_the_last_healthy_step(self):
     self.spoil(range(4, 99))
     status, output = self.train('run', '--gin.MAX_ROLLBACKS=2')
     self.assertEqual((status, output.count('Rolled back')), (1, 2))

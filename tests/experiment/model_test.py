@@ -25,7 +25,7 @@ ONE_LAYER = [
 
 
 class ModelTest(support.TestCase):
-  def test_gives_the_logits_of_t5x(self):
+  def test_logits_and_axis_names_match_t5x(self):
     folder = 'checkpoints/native_adafactor'
     model = t5.T5Config(**support.reference_json(f'{folder}/config.json'))
     batch = support.reference_arrays(f'{folder}/forward.npz')
@@ -69,7 +69,7 @@ class ModelTest(support.TestCase):
 
 
 class HuggingFaceTest(support.TestCase):
-  def test_export_and_fine_tune_from_a_local_folder(self):
+  def test_exported_model_can_be_fine_tuned(self):
     experiment = config.load([], ONE_LAYER)
     state = jax.jit(functools.partial(steps.make_state, experiment))()
     checkpoints.save(

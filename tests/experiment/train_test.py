@@ -53,7 +53,7 @@ class TrainTest(support.TestCase):
     )
 
   @pytest.mark.slow
-  def test_a_run_in_parts_equals_a_run_in_one_go(self):
+  def test_interrupted_run_equals_an_uninterrupted_one(self):
     output = support.finish(self.start('whole', '--steps=40'))
     self.assertIn('2 data x 2 model', output)
     self.assertIn(f'trainstate inspect {self.tmp}/whole', output)
@@ -88,7 +88,7 @@ class TrainTest(support.TestCase):
     self.assertIn('Resuming from step 40 on a mesh of 1 data x 2 model', output)
 
   @pytest.mark.slow
-  def test_a_signal_to_one_of_two_hosts(self):
+  def test_signal_to_one_host_makes_both_save_and_stop(self):
     shared = [
       '--distributed',
       '--coordinator',
@@ -107,7 +107,7 @@ class TrainTest(support.TestCase):
     self.assertEqual(info.metadata['preemptions'], 1)
     self.assertEqual(support.run_cli('verify', self.tmp / 'run')[0], 0)
 
-  def test_extras_and_keeping_the_best(self):
+  def test_run_logs_extras_keeps_best_step_and_refuses_new_model(self):
     cadence = ['--gin.SAVE_EVERY=2', '--gin.KEEP=1', '--gin.MICROBATCHES=2']
     with self.assertQuiet():
       status, output = self.train('--steps=4', *cadence, *EXTRAS)
@@ -151,7 +151,7 @@ class TrainTest(support.TestCase):
       self.assertEqual(status, 0, output)
     self.assertIn('Resuming from step 2', output)
 
-  def test_a_poisoned_state_is_not_saved(self):
+  def test_non_finite_state_is_not_saved(self):
     status, output = self.train(
       '--gin.LEARNING_RATE=1e30', '--gin.SAVE_EVERY=1'
     )
@@ -181,7 +181,7 @@ class TrainTest(support.TestCase):
     ('--gin.NUM_PARTITIONS=3', 'does not divide the 8 devices'),
     ('--gin.OPTIMIZER=@Adafactor', 'with its brackets'),
   )
-  def test_mistakes(self, argument, message):
+  def test_bad_argument_exits_with_a_short_message(self, argument, message):
     (self.tmp / 'empty').write_text('\n')
     (self.tmp / 'binary').write_bytes(bytes(range(255, -1, -1)))
     (self.tmp / 'loop').write_text(f"include '{self.tmp}/loop'")
