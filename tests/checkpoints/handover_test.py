@@ -230,8 +230,8 @@ class LlamaTest(Case):
     to_stored = functools.partial(self.TABLE.to_stored, dtype='bfloat16')
     from_stored = functools.partial(self.TABLE.from_stored, cast=True)
     shardings = jax.tree.map(lambda x: x.sharding, params)
-    # On CPU the guard lets reads of device arrays pass. There, the proof is
-    # that the functions can be traced, and that they call no host callback.
+    # On CPU, the transfer guard of older JAX misses reads of device arrays. So
+    # also check that the functions can be traced, and have no host callback.
     for jaxpr in (
       jax.make_jaxpr(to_stored)(state),
       jax.make_jaxpr(from_stored)(expected, state),
@@ -254,6 +254,30 @@ class LlamaTest(Case):
     for result in (eager.params, jitted):
       assert_same_bits(result, back.params)
       assert_sharded_as(result, shardings)
+
+  @parameterized.product(
+    types=[types for _, types in MESHES], disjoint=[False, True]
+  )
+  def test_from_stored_moves_between_devices_without_the_host(
+    self, types, disjoint
+  ):
+    ours = np.array(jax.devices()[:4])
+    theirs = np.array(jax.devices()[4:]) if disjoint else ours[::-1]
+    trainer, sampler = (
+      jax.sharding.Mesh(x, ('x', 'y'), axis_types=types)
+      for x in (ours.reshape(2, 2), theirs.reshape(1, 4))
+    )
+    data = weight_map_test.numbers(8, 4)
+    tensors = {
+      'a': jax.device_put(data, jax.NamedSharding(sampler, jax.P('y')))
+    }
+    wanted = jax.NamedSharding(trainer, jax.P('x', 'y'))
+    state = {'w': jax.device_put(0 * data.T, wanted)}
+    table = WeightMap([('a', 'w', 'o i -> i o')])
+    with jax.transfer_guard_device_to_host('disallow'):
+      result = table.from_stored(tensors, state)
+    assert_same_bits(result, {'w': data.T})
+    self.assertEqual(result['w'].sharding, wanted)
 
   def test_jit_does_not_gather_an_array_that_stays_sharded(self):
     table = WeightMap([('{l}', 'w', 'o i -> l i o')])

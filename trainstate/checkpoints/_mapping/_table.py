@@ -122,7 +122,9 @@ class WeightMap:
 
     It copies nothing to the host, and the notes on `to_stored` hold here too.
     The result has the shardings of `state`. Under `jax.jit` only Explicit mesh
-    axes show those, so pass `out_shardings` if the mesh has Auto axes.
+    axes show those, so pass `out_shardings` if the mesh has Auto axes. Only if
+    the tensors' mesh has another number of devices than the state's may JAX
+    move the results through the host.
 
     Args:
       tensors: Arrays by their stored names.

@@ -129,4 +129,31 @@ def _like(data: jax.Array, like: Any) -> jax.Array:
     data = _trees.wrap_key_data(data, like.dtype)
   is_traced = isinstance(like, jax.core.Tracer)
   sharding = None if is_traced else _targets.sharding_of(like)
-  return data if sharding is None else jax.device_put(data, sharding)
+  return data if sharding is None else _reshard(data, sharding)
+
+
+def _reshard(x: jax.Array, wanted: Any) -> jax.Array:
+  """Gives an array another sharding, on the devices if the meshes allow it.
+
+  `jax.device_put` goes through the host when it has to cut shards differently.
+  So between meshes of one size, it only moves whole shards to the wanted
+  devices, and a jitted function then cuts them.
+  """
+  own = None if isinstance(x, jax.core.Tracer) else x.sharding
+  if (
+    isinstance(own, jax.NamedSharding)
+    and isinstance(wanted, jax.NamedSharding)
+    and own.mesh.size == wanted.mesh.size
+    and not own.is_equivalent_to(wanted, x.ndim)
+  ):
+    devices = wanted.mesh.devices.reshape(own.mesh.axis_sizes)
+    mesh = jax.sharding.Mesh(devices, own.mesh.axis_names)
+    with jax.set_mesh(None):
+      x = jax.device_put(x, jax.NamedSharding(mesh, own.spec))
+      on_devices = jax.NamedSharding(wanted.mesh, wanted.spec)
+      x = jax.jit(_identity, out_shardings=on_devices)(x)
+  return jax.device_put(x, wanted)
+
+
+def _identity(x: jax.Array) -> jax.Array:
+  return x
