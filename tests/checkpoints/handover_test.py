@@ -16,6 +16,7 @@ from trainstate import checkpoints
 from trainstate import extras
 from trainstate import optimizers
 from trainstate import testing
+from trainstate._tree import _shardings
 
 Error = checkpoints.CheckpointError
 Rule = checkpoints.Rule
@@ -109,7 +110,7 @@ class PropertyTest(Case):
       if jitted:
         function = jax.jit(function, out_shardings=out_shardings)
       with (
-        jax.set_mesh(pick(mesh, None)),
+        _shardings.enter(pick(mesh, None)),
         jax.transfer_guard_device_to_host('disallow'),
       ):
         return function(*args)

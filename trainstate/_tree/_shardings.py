@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import Mesh
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec
+import numpy as np
 
 from trainstate._tree import _trees
 from trainstate._tree._types import PyTree
@@ -55,8 +56,13 @@ def current_mesh() -> AnyMesh | None:
   return abstract
 
 
-def enter(mesh: AnyMesh) -> contextlib.AbstractContextManager[Any]:
-  """Returns a context that makes `mesh` the current mesh, even in a trace."""
+def enter(mesh: AnyMesh | None) -> contextlib.AbstractContextManager[Any]:
+  """Returns a context that makes `mesh` the current mesh, even in a trace.
+
+  With `None`, there is no current mesh in the context.
+  """
+  if mesh is None:  # JAX 0.8's `set_mesh` does not take `None`.
+    mesh = Mesh(np.empty((), object), ())
   try:
     return jax.set_mesh(mesh)  # type: ignore[arg-type]
   except ValueError:  # Inside another jit, or with no devices at all.

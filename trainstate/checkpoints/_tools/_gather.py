@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from trainstate._tree import _serialization
+from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate._tree import _types
 from trainstate.checkpoints._core import _errors
@@ -95,7 +96,7 @@ def _through_devices(array: jax.Array, region: _regions.Region) -> np.ndarray:
       dtype=array.dtype,
     )
   starts = [np.int32(span.start) for span in region]
-  with jax.set_mesh(mesh):
+  with _shardings.enter(mesh):
     part = _slicer(mesh)(array, starts, _regions.extent(region))
   return np.asarray(part if mesh is None else part.addressable_data(0))
 

@@ -148,7 +148,7 @@ def _reshard(x: jax.Array, wanted: Any) -> jax.Array:
   ):
     devices = wanted.mesh.devices.reshape(own.mesh.axis_sizes)
     mesh = jax.sharding.Mesh(devices, own.mesh.axis_names)
-    with jax.set_mesh(None):
+    with _shardings.enter(None):
       x = jax.device_put(x, jax.NamedSharding(mesh, own.spec))
       on_devices = jax.NamedSharding(wanted.mesh, wanted.spec)
       x = jax.jit(_identity, out_shardings=on_devices)(x)

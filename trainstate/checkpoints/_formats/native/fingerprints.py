@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
+from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
@@ -68,7 +69,7 @@ def start(
     sharding: Any = next(iter(batch.values())).sharding
     if sharding.addressable_devices:
       # The caller's current mesh may have other devices.
-      with jax.set_mesh(getattr(sharding, 'mesh', None)):  # type: ignore[arg-type]
+      with _shardings.enter(getattr(sharding, 'mesh', None)):
         pending.append((list(batch), _sums_on_devices(*batch.values())))
 
   def finish() -> dict[str, str]:
