@@ -85,7 +85,9 @@ class FingerprintTest(support.TestCase):
     x, keys = np.asarray(base()), jax.random.split(jax.random.key(0), 8)
     specs = jax.P(), jax.P('x', 'y'), jax.P(('y', 'x')), jax.P(None, 'x')
     shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
-    shardings += [shardings[1].with_memory_kind('pinned_host')]
+    # Older XLA cannot read an offloaded array along Explicit axes.
+    if kind == 'Auto' or jax.__version_info__ >= (0, 10):
+      shardings += [shardings[1].with_memory_kind('pinned_host')]
     arrays = [jax.device_put(x, to) for to in [*shardings, jax.devices()[5]]]
     sharded_keys = jax.device_put(keys, shardings[2])
     with jax.set_mesh(jax.make_mesh((2,), ('z',))):
