@@ -1,6 +1,7 @@
 """`Ema`, `Statistics`, the loss scale and step keys, in a training state."""
 
 from absl.testing import parameterized
+from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -226,7 +227,6 @@ class LeafKindsTest(support.TestCase):
       statistics.update(params, params, {'c': jnp.ones(4)})
 
   def test_statistics_take_nnx_gradients_of_some_parameters(self):
-    nnx = support.import_nnx()
     params = {'a': jnp.ones(4), 'b': jnp.ones(4)}
     grads = nnx.State({'a': nnx.LoRAParam(jnp.ones(4))})
     values = (

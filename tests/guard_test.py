@@ -4,6 +4,7 @@ import functools
 import math
 
 from absl.testing import parameterized
+from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -191,7 +192,6 @@ class SkippedStepTest(support.TestCase):
     self.assertLess(squares(moved.extras['ema'].params), squares(params))
 
   def test_skipped_step_keeps_nnx_batch_statistics(self):
-    nnx = support.import_nnx()
     model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
     state = trainstate.TrainState.create(
       SGD, model, extras={'g': extras.Guard.create()}

@@ -62,13 +62,6 @@ class TestCase(parameterized.TestCase):
       yield
 
 
-def import_nnx():
-  """Imports and returns `flax.nnx`."""
-  from flax import nnx
-
-  return nnx
-
-
 @functools.cache
 def reference():
   """Unpacks T5X's recorded outputs, and returns their folder."""

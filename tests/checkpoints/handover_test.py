@@ -3,6 +3,7 @@
 import functools
 
 from absl.testing import parameterized
+from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -321,7 +322,6 @@ class StateTest(Case):
       )
 
   def test_weights_move_between_nnx_models_under_jit(self):
-    nnx = support.import_nnx()
     table = WeightMap(
       [('w', 'target/kernel', 'o i -> i o'), ('b', 'target/bias')]
     )

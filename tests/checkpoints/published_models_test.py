@@ -81,7 +81,6 @@ def tiny_llama(folder, text):
 class LlamaTest(support.TestCase):
   def setUp(self):
     super().setUp()
-    support.import_nnx()
     self.llama = importlib.import_module('examples.llama')
     self.enter_context(self.assertQuiet())
 

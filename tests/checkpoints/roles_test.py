@@ -5,6 +5,7 @@ from typing import Any
 
 from absl.testing import parameterized
 from flax import linen as nn
+from flax import nnx
 from flax import serialization
 from flax.training import train_state as flax_train_state
 import jax
@@ -53,7 +54,6 @@ def weights(value):
 
 def nnx_model(seed, cache=True):
   """Returns an NNX model in which every leaf depends on the seed."""
-  nnx = support.import_nnx()
 
   class KeyValues(nnx.Cache):
     pass
@@ -187,7 +187,6 @@ class DeclaredTest(Case):
 
   @parameterized.parameters('module', 'state', 'pair', 'optax', 'ours', 'copy')
   def test_params_only_skips_nnx_rngs_caches_and_slots(self, form):
-    nnx = support.import_nnx()
 
     def make(seed):
       model = nnx_model(seed)
@@ -322,7 +321,6 @@ class ForeignLayoutTest(Case):
 
   @parameterized.parameters('orbax', 'pure', 'ours')
   def test_saved_nnx_state_warm_starts_a_train_state(self, kind):
-    nnx = support.import_nnx()
 
     def make_state(seed=2):
       return create(optimizers.adam(0.1), nnx.state(nnx_model(seed)))
