@@ -15,6 +15,7 @@ import optax
 import pytest
 
 from tests import support
+from tests import versions
 from trainstate import TrainState
 from trainstate import checkpoints
 from trainstate import memory
@@ -361,6 +362,8 @@ class MeshTest(support.TestCase):
     ('all_axes', {}),
   )
   def test_steps_equal_those_of_optax(self, layout, options):
+    if options.get('offload_optimizer_state'):
+      versions.needs_jax((0, 10), 'cannot offload on several CPU devices')
     self._check(layout, **options)
 
   @parameterized.product(

@@ -27,6 +27,8 @@ DTYPES = {
   'mixed': ('bfloat16', 'float32', 'float32'),
 }
 
+# Older releases of JAX cannot offload on several CPU devices.
+_CAN_OFFLOAD = jax.__version_info__ >= (0, 10)
 # These need the loss as a function, or a gradient for each example.
 _OTHER_STEPS = ('lbfgs', 'lbfgs_line_search', 'sophia', 'dpsgd')
 # The manual lists these as optimizers that `low_precision` may refuse.
@@ -219,5 +221,5 @@ def _layout(rng):
     mesh=rng.choice([(2, 2), (2, 2), (1, 2), (4, 2)]),
     explicit=rng.random() < 0.4,
     zero=placed_by == 'partitioner' and rng.random() < 0.5,
-    offload=placed_by == 'partitioner' and rng.random() < 0.2,
+    offload=placed_by == 'partitioner' and rng.random() < 0.2 and _CAN_OFFLOAD,
   )
