@@ -104,12 +104,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
   def serve(self):
     start, size = time.time(), int(self.headers.get('Content-Length', 0))
-    body = self.rfile.read(size)
+    body = self.receive(size)
     if self.headers.get('Transfer-Encoding') == 'chunked':  # As from gcsfuse.
       while length := int(self.rfile.readline(), 16):
         body += self.rfile.read(length + 2)[:length]
       self.rfile.readline()
-    self.throttle(size)
     if len(body) < size:  # A client that was killed stores nothing.
       self.close_connection = True
     elif self.path.startswith('/_'):
@@ -118,6 +117,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
       self.relay(start, body)
 
   do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_HEAD = serve
+
+  def receive(self, size):
+    """Reads a request's body, no faster than the set rate allows."""
+    if not (rate := self.server.settings.get('rate')):
+      return self.rfile.read(size)
+    # TensorStore starts again if an upload makes no progress for 30 seconds, so
+    # a large body must not be read at once and then be held back.
+    pieces, began = [], time.monotonic()
+    for start in range(0, size, rate):
+      stop = min(start + rate, size)
+      pieces.append(self.rfile.read(stop - start))
+      time.sleep(max(began + stop / rate - time.monotonic(), 0))
+    return b''.join(pieces)
 
   def throttle(self, size):
     """Takes the time that a connection of the set rate needs for a body."""
