@@ -306,9 +306,13 @@ class Optimizer(struct.PyTreeNode):
     trained = differentiated(self.target)
     grads = _trees.conform(grads, trained)
     _gradient_shapes.check(trained, grads)
-    target, state = _explicit.update(
-      step, self.target, self.state, grads, hyper_param_overrides
-    )
+    try:
+      target, state = _explicit.update(
+        step, self.target, self.state, grads, hyper_param_overrides
+      )
+    except TypeError:  # A `lax.cond`, as in MultiSteps, may have noticed first.
+      _gradient_shapes.check(trained, grads, new_params=grads)
+      raise
     _gradient_shapes.check(trained, grads, differentiated(target))
     return self.replace(target=target, state=state)
 

@@ -157,6 +157,11 @@ class GradientShapeTest(support.TestCase):
     with self.assertSays('`w`', str(shape), '(2, 3)'):
       self.step(optimizer, jnp.ones(shape))
 
+  def test_gradient_for_each_example_raises_under_multi_steps(self):
+    multi_steps = optax.MultiSteps(optax.sgd(0.1), 2)
+    with self.assertSays('`w`', '(8, 2, 3)'):
+      self.step(optimizers.OptaxWrapper(multi_steps), jnp.ones((8, 2, 3)))
+
   def test_an_optimizer_may_take_a_gradient_for_each_example(self):
     dpsgd = optimizers.OptaxWrapper(optax.contrib.dpsgd(0.1, 1.0, 0.1, 0))
     self.assertEqual(self.step(dpsgd, jnp.ones((8, 2, 3))).params['w'].ndim, 2)
