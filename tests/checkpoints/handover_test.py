@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 
+from tests import own_optimizers
 from tests import support
 from tests.checkpoints import weight_map_test
 import trainstate
@@ -320,6 +321,22 @@ class StateTest(Case):
         jax.jit(self.TABLE.from_stored)(tensors, state),
         self.restored(tensors, state, self.TABLE),
       )
+
+  @parameterized.named_parameters(*MESHES)
+  def test_slots_derived_from_parameters_start_from_the_new_ones(self, types):
+    negated = own_optimizers.pulled_to(lambda p: optax.tree.scale(-1.0, p))
+    table, w = WeightMap([('w', 'target/w')]), np.arange(8, dtype='float32')
+    with jax.set_mesh(make_mesh(types)):
+      params = {'w': jax.device_put(np.ones_like(w), jax.P('y'))}
+      state = trainstate.TrainState.create(
+        optimizers.OptaxWrapper(negated), {'params': params}
+      )
+      for from_stored in (table.from_stored, jax.jit(table.from_stored)):
+        new = from_stored({'w': jnp.array(w)}, state)
+        np.testing.assert_array_equal(new.param_states['home']['w'], -w)
+        self.assertEqual(
+          jax.tree.map(jax.typeof, new), jax.tree.map(jax.typeof, state)
+        )
 
   def test_weights_move_between_nnx_models_under_jit(self):
     table = WeightMap(

@@ -134,8 +134,9 @@ class WeightMap:
       cast: Convert between float types.
 
     Returns:
-      `state` with the new parameters and mutables. Averages and master weights
-      start again from those, and other slots keep their values.
+      `state` with the new parameters and mutables. Averages, master weights and
+      any slot that the optimizer initialises from the parameters start again
+      from those. Other slots keep their values.
 
     Raises:
       CheckpointError: The tensors differ from the state in a way that no

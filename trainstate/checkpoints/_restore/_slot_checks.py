@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from trainstate._tree import _serialization
+from trainstate._tree import _shardings
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _live
@@ -17,6 +18,12 @@ from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _target_slots
 from trainstate.checkpoints._restore import _targets
 from trainstate.optimizers import _slots
+
+# T5X's restore configs have an `assignment_map`, but no `params_only`.
+_NEW_OPTIMIZER = (
+  'To start a new optimizer, map its state to None in `assignment_map`, as '
+  "('state/.*', None) does, or give `restore` params_only=True."
+)
 
 
 def initialized_again(
@@ -64,7 +71,9 @@ def _initialized(
   fresh = jax.jit(init)(_trees.map_with_names(restored, state.optimizer.target))
   old = {path: flat.entries[path].value for path in fresh}
   return {
-    path: jax.device_put(x, _targets.sharding_of(old[path]))
+    path: jax.device_put(
+      _shardings.typed_like(x, old[path]), _targets.sharding_of(old[path])
+    )
     for path, x in fresh.items()
     if x.shape == np.shape(old[path])  # Not so in a batch of states.
   }
@@ -109,8 +118,7 @@ def old_counts(
       f'{_first_of(found)} will train with new moments beside the old step '
       f'count in {source.path}. The optimizer no longer corrects for their '
       'start at zero, so their first steps can be several times too large. '
-      'Warm the learning rate up again, or start a new optimizer with '
-      'params_only=True.'
+      f'Warm the learning rate up again. {_NEW_OPTIMIZER}'
     )
 
 
@@ -171,8 +179,7 @@ def other_optimizers(
     if candidates and new not in (*candidates, source.optimizer):
       yield (
         f'The slots in {source.path} were made by {" or ".join(candidates)}, '
-        f'and are being loaded into {new}. To start a new optimizer, restore '
-        'only the parameters, as params_only=True does.'
+        f'and are being loaded into {new}. {_NEW_OPTIMIZER}'
       )
 
 

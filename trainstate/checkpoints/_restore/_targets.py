@@ -9,6 +9,9 @@ from trainstate.checkpoints._core import _errors
 
 
 def is_abstract(x: Any) -> bool:
+  """Returns whether a leaf has no data: it is only a shape, or was donated."""
+  if isinstance(x, jax.core.Tracer):
+    return False
   return isinstance(x, jax.ShapeDtypeStruct) or (
     isinstance(x, jax.Array) and x.is_deleted()
   )
@@ -16,6 +19,8 @@ def is_abstract(x: Any) -> bool:
 
 def sharding_of(x: Any) -> Any:
   """Returns a leaf's sharding, or `None` if it is not committed to devices."""
+  if isinstance(x, jax.core.Tracer):
+    return None
   sharding: Any = getattr(x, 'sharding', None)
   if isinstance(x, jax.Array) and not x.is_deleted():
     free = len(sharding.device_set) == 1 and not x.committed

@@ -26,6 +26,7 @@ from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._mapping import _table
 from trainstate.checkpoints._mapping import _weight_map
 from trainstate.checkpoints._restore import _restore
+from trainstate.checkpoints._restore import _slot_checks
 from trainstate.checkpoints._restore import _targets
 
 
@@ -69,7 +70,7 @@ def from_stored(
   if plan.problems:
     raise _restore.refusal(source, plan)
   for path in plan.report.kept:
-    if _has_no_data(flat.entries[path].value):
+    if _targets.is_abstract(flat.entries[path].value):
       raise _errors.CheckpointError(
         f'No rule fills `{path}`, which is abstract or was donated. Pass a '
         'state in which it has a value.'
@@ -77,7 +78,9 @@ def from_stored(
   likes = {path: flat.entries[path].value for path in plan.feeds}
   shardings = {path: _shardings.of(x) for path, x in likes.items()}
   results = _compute(table, plan.feeds, entries, shardings)
-  return flat.rebuild({p: _like(results[p], x) for p, x in likes.items()})
+  values = {path: _like(results[path], x) for path, x in likes.items()}
+  values |= _slot_checks.initialized_again(plan, target, flat, values)
+  return flat.rebuild(values)
 
 
 def _compute(
@@ -98,13 +101,9 @@ def _compute(
   return _on_device.run(_on_device.Program(feeds, shardings, key), arrays)
 
 
-def _has_no_data(x: Any) -> bool:
-  return not isinstance(x, jax.core.Tracer) and _targets.is_abstract(x)
-
-
 def _data(path: str, x: Any) -> Any:
   """Returns a leaf's array, or for PRNG keys their raw integers."""
-  if _has_no_data(x):
+  if _targets.is_abstract(x):
     raise _errors.CheckpointError(
       f'`{path}` is abstract or was donated, and has no data. Pass real '
       'arrays, or call this under `jax.eval_shape`.'
@@ -127,8 +126,7 @@ def _like(data: jax.Array, like: Any) -> jax.Array:
   """Gives a result the PRNG key type and the sharding of the target's leaf."""
   if _trees.is_key(like):
     data = _trees.wrap_key_data(data, like.dtype)
-  is_traced = isinstance(like, jax.core.Tracer)
-  sharding = None if is_traced else _targets.sharding_of(like)
+  sharding = _targets.sharding_of(like)
   return data if sharding is None else _reshard(data, sharding)
 
 
