@@ -17,7 +17,9 @@ import trainstate
 from trainstate import adafactor
 from trainstate import checkpoints
 from trainstate import optimizers
+from trainstate import partitioning
 from trainstate import testing
+from trainstate import utils
 from trainstate.optimizers import _rounding
 
 wrap = optimizers.OptaxWrapper
@@ -124,6 +126,32 @@ class OldCountTest(Case):
     with self.assertNoWarnings():
       self.add_head(optimizer, **options)
 
+  def test_advice_works_in_a_t5x_restore_config(self):
+    adam = optimizers.adam(0.1)
+    path = self.saved(step(make(adam)))
+    target = make(adam, 5.0, names=('w', 'head'))
+    partitioner = partitioning.PjitPartitioner(num_partitions=1)
+
+    def restore(*rules):
+      config = utils.RestoreCheckpointConfig(
+        str(path), 'specific', rules, fallback_to_scratch=True
+      )
+      manager = utils.LegacyCheckpointManager(
+        save_cfg=None,
+        restore_cfg=config,
+        train_state_shape=jax.eval_shape(lambda: target),
+        partitioner=partitioner,
+        model_dir=str(self.tmp / 'run'),
+      )
+      return manager.restore([str(path)], config, target.state_dict())
+
+    with self.assertWarnsRegex(UserWarning, r"\('state/\.\*', None\)"):
+      restore()
+    with self.assertNoWarnings():
+      state = restore(('state/.*', None))
+    self.assertEqual(state.param_states[0].count, 0)
+    np.testing.assert_allclose(state.params['w'], 0.9, rtol=1e-5)
+
   def test_resized_parameter_warns_only_if_it_grows(self):
     adam = optimizers.low_precision(optimizers.adam(0.1), slots='int8')
     path = self.saved(step(make(adam, shape=(70, 80))))
@@ -199,6 +227,35 @@ class DtypeTest(Case):
     trained = state.apply_gradient({'w': jnp.ones(2)})
     restored = checkpoints.restore(self.saved(state), trained).state
     testing.assert_states_equal(restored, state)
+
+  def test_extras_and_mutables_resume_in_the_dtype_that_a_step_gave_them(self):
+    def new_state():
+      variables = {
+        'params': {'w': jnp.ones(2)},
+        'batch_stats': {'mean': jnp.zeros(2, jnp.bfloat16)},
+      }
+      totals = {'python': 0, 'int': jnp.array(0), 'float': jnp.array(0.0)}
+      return trainstate.TrainState.create(None, variables, extras=totals)
+
+    state, mean = new_state(), np.full(2, 1.001, np.float32)
+    state = state.replace_flax_mutables(
+      {'batch_stats': {'mean': jnp.array(mean)}}
+    )
+    state = state.replace_extras(
+      **{name: x + jnp.bfloat16(0.5) for name, x in state.extras.items()}
+    )
+    path = self.saved(state)
+    for restored in (
+      checkpoints.restore(path, new_state()).state,
+      checkpoints.restore_or_init(path, new_state).state,
+    ):
+      self.assertEqual(restored.extras, dict.fromkeys(state.extras, 0.5))
+      self.assertEqual(restored.extras['float'].dtype, jnp.bfloat16)
+      np.testing.assert_array_equal(
+        restored.flax_mutables['batch_stats']['mean'], mean
+      )
+    with self.assertSays('Dtype of `extras/int`'):
+      checkpoints.restore(path, state.replace_extras(int=jnp.int32(0)))
 
   def test_dtype_that_the_optimizer_fixes_still_needs_a_cast(self):
     path = self.saved(make(optimizers.adam(0.1)))

@@ -263,6 +263,10 @@ class Plan:
     if floats and (self._rules.cast or self._forms.crosses_limit(feed, path)):
       self.report.cast[path] = f'{old} to {new}'
       return feed.astype(want.dtype)
+    if not (self._foreign or self._rules.params_only) and _is_promoted(
+      have, want
+    ):
+      return feed
     if (
       role == _leaves.SLOT
       and self._ours.owner(path) not in self.report.mismatched
@@ -397,3 +401,18 @@ def _is_same_under_jit(have: _leaves.Leaf, want: _leaves.Leaf) -> bool:
     and jax.dtypes.canonicalize_dtype(host.dtype) == device.dtype
     and (host is want or want.role is not None)
   )
+
+
+def _is_promoted(have: _leaves.Leaf, want: _leaves.Leaf) -> bool:
+  """Returns whether a step may have promoted a state's leaf to the stored type.
+
+  A total that starts as a Python 0 takes the type of what is added to it, and
+  Linen's BatchNorm turns bfloat16 statistics into float32 ones.
+  """
+  kinds = _kind_of(have), _kind_of(want)
+  if want.role not in (_leaves.EXTRA, _leaves.MUTABLE) or kinds[0] != 'float':
+    return False
+  if want.kind == 'python' or (want.weak and not want.shape):
+    return kinds[1] in ('int', 'float')
+  is_wider = kinds[1] == 'float' and have.dtype.itemsize > want.dtype.itemsize
+  return is_wider and want.role == _leaves.MUTABLE
