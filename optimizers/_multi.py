@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import operator
 from typing import Any, TypeAlias
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +109,13 @@ class MultiOptimizer(_base.OptimizerDef):
     """Returns each member's learning rate, given that of a step."""
     count = len(self.sub_optimizers)
     if not isinstance(rate, list | tuple):
+      if count > 1 and getattr(rate, 'shape', None) == (count,):
+        warnings.warn(
+          '`learning_rate` is an array, so every member multiplies the last '
+          'axis of its updates by all of it. To give each member one of the '
+          'rates, pass `list(learning_rate)`.',
+          stacklevel=2,
+        )
       return [rate] * count
     if len(rate) != count:
       raise ValueError(

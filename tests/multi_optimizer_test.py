@@ -102,6 +102,16 @@ class RatesTest(support.TestCase):
       state = state.apply_gradient(self.grads, learning_rate=(None, 3.0))
     self.assertEqual([state.params[n][0] for n in 'ab'], [-2, -3])
 
+  def test_array_with_a_rate_for_each_member_warns(self):
+    members = _two_members(optimizers.sgd(), optimizers.sgd())
+    ones, rates = {'a': jnp.ones(2), 'b': jnp.ones(2)}, jnp.array([2.0, 3.0])
+    optimizer = members.create(ones)
+    with self.assertWarnsRegex(UserWarning, r'list\(learning_rate\)'):
+      optimizer.apply_gradient(ones, learning_rate=rates)
+    with self.assertNoWarnings():
+      new = optimizer.apply_gradient(ones, learning_rate=list(rates)).target
+    self.assertEqual([new[n].tolist() for n in 'ab'], [[-1, -1], [-2, -2]])
+
   def test_step_raises_if_there_are_more_rates_than_members(self):
     state = _state(_two_members(optimizers.sgd(), optimizers.sgd()))
     with self.assertSays('has 3 rates', '2 members'):
