@@ -353,3 +353,12 @@ class SharingTest(support.TestCase):
       cloudpickle.loads(cloudpickle.dumps(state)),
     ):
       self.assertEqual(jax.tree.structure(other), jax.tree.structure(state))
+
+
+class ImpureNumpyTest(support.TestCase):
+  def test_schedule_that_loads_a_file_gets_its_current_contents(self):
+    step, path = jitted_step(), str(self.tmp / 'rate.npy')
+    for rate in (0.5, 0.25):
+      np.save(path, np.float32(rate))
+      state = state_of(optimizers.sgd(lambda _: np.load(path)))
+      self.assertEqual(step(state), rate)

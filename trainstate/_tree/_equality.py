@@ -29,6 +29,8 @@ from trainstate._tree import _reflection
 from trainstate._tree import _trees
 
 _IMPURE_BUILTINS = ('__import__', 'eval', 'exec', 'globals', 'input', 'open')
+# The parts of NumPy that read a file or a global random generator.
+_IMPURE_NUMPY = ('fromfile', 'genfromtxt', 'load', 'loadtxt', 'random')
 _ATOMS = (type(None), bool, int, str, bytes)
 # A function may reach a whole program's objects. Inspection stops at these.
 _MAX_OBJECTS, _MAX_DEPTH = 500, 60
@@ -267,7 +269,11 @@ class _Describer:
     """Describes the global variables that a user's function reads."""
     self._objects += 1
     for name in _reflection.global_names(fn.__code__):
-      if name in _IMPURE_BUILTINS or self._objects > _MAX_OBJECTS:
+      root, _, attribute = name.partition('.')
+      is_impure = name in _IMPURE_BUILTINS or (
+        attribute in _IMPURE_NUMPY and fn.__globals__.get(root) is np
+      )
+      if is_impure or self._objects > _MAX_OBJECTS:
         yield self._unreadable(fn)
       elif name in fn.__globals__:
         value = fn.__globals__[name]

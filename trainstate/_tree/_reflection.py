@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import dis
 import enum
 import functools
+import itertools
 import re
 import sys
 import threading
@@ -78,11 +79,16 @@ def captured(fn: types.FunctionType) -> Iterator[Any]:
 
 @functools.lru_cache(1024)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
-  """Returns the names of the globals that code or its inner functions read."""
+  """Returns the names of the globals that code or its inner functions read.
+
+  An attribute that is read from one of them is listed too, as in `np.load`.
+  """
   names = []
-  for instruction in dis.get_instructions(code):
+  for instruction, after in itertools.pairwise(dis.get_instructions(code)):
     if instruction.opname in ('LOAD_GLOBAL', 'LOAD_NAME'):
       names.append(instruction.argval)
+      if after.opname in ('LOAD_ATTR', 'LOAD_METHOD'):
+        names.append(f'{instruction.argval}.{after.argval}')
     elif instruction.opname == 'IMPORT_NAME':
       names += [] if is_library(instruction.argval) else ['__import__']
   for constant in code.co_consts:
