@@ -181,7 +181,9 @@ class BucketTest(stores.TestCase):
     with self.without_credentials(), stores.requests(rule) as rows:
       output = support.finish(support.start_script(script, self.root), 1)
     self.assertIn('No credentials were found', output)
-    self.assertEqual([row['signed'] for row in rows], [False])
+    # An old google-auth also asks our server whether it is the metadata server.
+    listings = [row for row in rows if 'prefix=' in row['line']]
+    self.assertEqual([row['signed'] for row in listings], [False])
 
   def test_a_public_bucket_is_read_without_credentials(self):
     self.only_on('s3')  # The fake lets anybody in.

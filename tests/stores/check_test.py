@@ -20,6 +20,7 @@ import pytest
 from tests import hosts
 from tests import stores
 from tests import support
+from tests import versions
 from tests.checkpoints import failing
 from trainstate import checkpoints
 from trainstate import cli
@@ -36,6 +37,8 @@ NAMES = [*_check._CHECKS, 'cleanup']
 RIGHTS = ('write', 'list', 'read', 'shared folder', 'delete')
 STORAGE = (*RIGHTS, 'conditional write', 'second writer', 'flipped bit')
 SPEED = ('blocking time', 'write rate', 'read rate')
+# The checks that an older JAX skips on a CPU.
+TOO_NEW = ['save beside offload'] if jax.__version_info__ < (0, 10) else []
 
 
 def run_check(path, *names):
@@ -305,7 +308,7 @@ class DevicesTest(TestCase):
     status, output = support.run_cli('check', self.root, '--size_mib=1')
     self.assertEqual(status, 0, output)
     for name in NAMES:
-      verdict = 'skipped' if name == 'shared folder' else 'ok'
+      verdict = 'skipped' if name in ('shared folder', *TOO_NEW) else 'ok'
       self.assertRegex(output, rf'(?m)^{name} +{verdict} +\S')
     self.assertIn(f'jax {jax.__version__}', output)
 
@@ -340,6 +343,7 @@ class DevicesTest(TestCase):
     ('pinned_host', ['save beside offload']),
   )
   def test_save_fails_if_it_reads_memory_that_a_step_reuses(self, kind, names):
+    versions.needs_jax((0, 10), 'cannot offload on a CPU')
     copy, commit = _arrays.LiveArray.finish_copy, _write.commit
     block, stepped = jax.block_until_ready, threading.Semaphore(0)
 
@@ -500,17 +504,20 @@ class CommandTest(TestCase):
     ]
     self.addCleanup(processes[1].kill)
     (output, progress), (other, _) = map(self.finish, processes)
-    self.assertEqual(having(True, output), NAMES)
+    self.assertEqual(list(rows_of(output)), NAMES)
+    self.assertEqual(having(None, output), TOO_NEW)
     self.assertEqual(json.loads(output)['versions']['devices'], '4 x cpu')
     self.assertIn('] read rate', progress)
     self.assertEqual(other, '')
     self.assertEmpty(self.names(self.root))
 
   @parameterized.parameters(
-    (1, ['sharded step', 'resume on another mesh', 'check_replicas']), (3, [])
+    (1, ['sharded step', 'resume on another mesh', 'check_replicas']),
+    (3, []),
   )
   def test_passes_on_any_number_of_devices(self, count, skipped):
     self.only_on('local')
     process = start_command(self.root, f'--cpu_devices={count}', '--size_mib=1')
     output, _ = self.finish(process)
-    self.assertEqual(having(None, output), ['shared folder', *skipped])
+    expected = ['shared folder', *skipped, *TOO_NEW]
+    self.assertCountEqual(having(None, output), expected)

@@ -183,6 +183,8 @@ def offload(job: _job.Job) -> str:
   memories = jax.local_devices()[0].addressable_memories()
   if 'pinned_host' not in {memory.kind for memory in memories}:
     raise _job.Skipped('This platform has no pinned host memory.')
+  if jax.default_backend() == 'cpu' and jax.__version_info__ < (0, 10):
+    raise _job.Skipped('On a CPU, offloading needs JAX 0.10.')
   return donation(job, offloaded=True)
 
 
