@@ -362,3 +362,18 @@ class ImpureNumpyTest(support.TestCase):
       np.save(path, np.float32(rate))
       state = state_of(optimizers.sgd(lambda _: np.load(path)))
       self.assertEqual(step(state), rate)
+
+
+class MultiStepsTest(support.TestCase):
+  def test_states_share_a_compilation_only_if_the_arguments_are_equal(self):
+    def structure(rate=0.1, every=2, **options):
+      multi_steps = optax.MultiSteps(optax.adam(rate), every, **options)
+      return jax.tree.structure(state_of(optimizers.OptaxWrapper(multi_steps)))
+
+    self.assertEqual(structure(), structure())
+    self.assertNotEqual(structure(), structure(rate=0.2))
+    self.assertNotEqual(structure(), structure(every=3))
+    self.assertNotEqual(structure(), structure(use_grad_mean=False))
+    self.assertNotEqual(
+      *[structure(every=lambda _: CONFIG['rate']) for _ in range(2)]
+    )

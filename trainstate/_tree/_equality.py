@@ -330,7 +330,9 @@ class _Describer:
     ):
       return self._unreadable(x)
     contents = self._class(type(x)), self.describe(attributes)
-    return contents if declares_equality else (contents, _Same(x))
+    # optax's objects, such as `MultiSteps`, only hold their arguments.
+    by_value = declares_equality or type(x).__module__.startswith('optax.')
+    return contents if by_value else (contents, _Same(x))
 
   def _unreadable(self, x: Any) -> _Same:
     """Notes that `x` cannot be inspected, and describes it by its identity."""
