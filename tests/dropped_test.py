@@ -85,6 +85,16 @@ class WrittenParameterTest(support.TestCase):
     newer = state.apply_gradient(state.params)
     self.assert_warns_if(False, lambda: newer.replace_flax_mutables(model))
 
+  def test_step_warns_if_a_call_added_a_parameter(self):
+    state = make_state()
+    model = state.to_module()
+    model.seen = nnx.BatchStat(jnp.ones(2))
+    with self.assertNoWarnings():
+      state.apply_gradient(state.params, flax_mutables=model)
+    model.lazy = nnx.Param(jnp.ones(2))
+    with self.assertWarnsRegex(UserWarning, 'gained the parameter `lazy`'):
+      state.apply_gradient(state.params, flax_mutables=model)
+
   def test_following_the_warning_gives_the_result_of_nnx_optimizer(self):
     grad = nnx.grad(lambda model: model(X).sum())
     state, theirs = make_state(True), Layer(jnp.eye(2), True)
