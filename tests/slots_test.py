@@ -256,6 +256,17 @@ class StatisticsTest(support.TestCase):
     values = self.statistics(optimizer, jnp.full(4, 8, jnp.bfloat16))
     np.testing.assert_allclose(values['grad_mean'], 58, rtol=1e-5)
 
+  def test_own_accumulation_counts_only_updates_that_change_a_parameter(self):
+    tree = {'w': jnp.zeros(4)}
+    optimizer = wrap(own_optimizers.accumulating(SGD, 2, 'where'))
+    made = {'statistics': extras.Statistics.create(tree)}
+    state = create(optimizer, {'params': tree}, extras=made)
+    step, counts = jax.jit(extras.apply_gradient), []
+    for gradient in (1.0, -1.0, 1.0, 1.0):
+      state = step(state, {'w': tree['w'] + gradient})
+      counts.append(state.extras['statistics'].count)
+    self.assertEqual(counts, [0, 0, 0, 1])
+
   def test_accumulated_gradient_is_found_outside_jit(self):
     values = self.statistics(ACCUMULATING['sum'][0], jnp.zeros(4))
     np.testing.assert_allclose(values['grad_mean'], 100, rtol=1e-6)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 
+from tests import own_optimizers
 from tests.generative import cases
 
 EMA_DECAY = 0.5
@@ -86,10 +87,17 @@ def train(case):
     grads = _clipped(given) if case.joint_clip else given
     seen.append(_float32(grads))
     total += batch['value']
+    before = _float32(params)
     for member in members:
       member.step(grads, batch['value'])
       params.update(flat(member.params))
     if all(len(seen) % member.period for member in case.members):
+      continue
+    # As documented, a user's own accumulation is judged by the parameters.
+    is_own = any(x.accumulation in own_optimizers.STYLES for x in case.members)
+    if is_own and all(
+      (before[k] == x).all() for k, x in _float32(params).items()
+    ):
       continue
     updates += 1
     for path, x in _float32(params).items():

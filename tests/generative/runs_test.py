@@ -76,7 +76,7 @@ def _check(case, expected, folder):
   program = programs.Program(case, optimizer, case.layout)
   initial = program.restore_or_init(folder)
   with program.context():
-    tree = jax.tree.map(jnp.copy, initial)
+    tree = jax.tree.map(_copy, initial)
   uninterrupted = program.train(initial, 0, cases.STEPS)
   _assert_matches_optax(case, program, uninterrupted, expected)
 
@@ -91,6 +91,12 @@ def _check(case, expected, folder):
     testing.assert_states_equal(tree, uninterrupted)
   else:  # Another mesh adds numbers in another order.
     _assert_matches_optax(case, program, tree, expected)
+
+
+def _copy(x):
+  copy = jnp.copy(x)  # This moves an offloaded PRNG key to the device.
+  moved = copy.sharding.memory_kind != x.sharding.memory_kind
+  return jax.device_put(copy, x.sharding) if moved else copy
 
 
 def _resumed(program, tree, step, way, folder):

@@ -97,6 +97,9 @@ def apply_gradient(
   `state`. These may be at any depth of `state.extras`, or in a subclass's
   fields. Another state inside this one is left alone.
 
+  If an optimizer accumulates gradients with code of your own, a step counts as
+  an update only if it changes some parameter.
+
   Args:
     state: The state.
     grads: The gradients.
