@@ -1,7 +1,10 @@
 """Reads a region from the pieces in which an array is stored or sharded."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+import contextvars
 import functools
+import math
+import mmap
 from typing import TypeVar
 
 import jax
@@ -21,6 +24,7 @@ SLAB_BYTES = 4 << 20
 
 _THREADS = 8
 _LOCAL_AHEAD_BYTES, _REMOTE_AHEAD_BYTES = 128 << 20, 1 << 30
+_is_temporary = contextvars.ContextVar('is_temporary', default=False)
 
 
 def ahead(
@@ -38,6 +42,31 @@ def ahead(
     max_bytes=_REMOTE_AHEAD_BYTES if remote else _LOCAL_AHEAD_BYTES,
     min_bytes=0 if remote else THREAD_BYTES,
   )
+
+
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+  """Allocates a temporary array whose memory goes back to the system after use.
+
+  Once `malloc` has freed a large block, it keeps up to twice that size for each
+  thread. So a large array is mapped directly, and uses only the pages that are
+  written.
+  """
+  size = math.prod(shape) * dtype.itemsize
+  if size < THREAD_BYTES:
+    return np.empty(shape, dtype)
+  return np.ndarray(shape, dtype, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
+def into_scratch(read: Callable[..., T], *args: object) -> T:
+  """Calls `read`, during which `assemble` allocates with `scratch`.
+
+  This is for data that is read on many threads and is then soon discarded.
+  """
+  token = _is_temporary.set(True)
+  try:
+    return read(*args)
+  finally:
+    _is_temporary.reset(token)
 
 
 def assemble(
@@ -58,7 +87,8 @@ def assemble(
       the array to read this part into. Regions count from the array's origin.
     concurrency: How many requests the storage serves at once.
   """
-  result = np.empty(_regions.extent(region), dtype)
+  allocate = scratch if _is_temporary.get() else np.empty
+  result = allocate(_regions.extent(region), dtype)
 
   def reads() -> Iterator[tuple[int, Callable[[], None]]]:
     for key, piece in pieces:

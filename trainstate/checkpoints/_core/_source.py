@@ -161,7 +161,7 @@ class Source:
     reads = (
       (
         _regions.size(slab) * self.entries[path].data_dtype.itemsize,
-        functools.partial(self.read, path, slab),
+        functools.partial(_reading.into_scratch, self.read, path, slab),
       )
       for path in paths
       for slab in self._slabs(path)

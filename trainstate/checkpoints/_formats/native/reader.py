@@ -4,7 +4,6 @@ from collections.abc import Callable
 import functools
 import itertools
 import math
-import mmap
 import threading
 from typing import Any
 
@@ -212,7 +211,7 @@ class NativeSource(ManifestSource):
     )
     part, block = _regions.within(needed, chunk)[:-1], record['block']
     direct = out.shape == shape and out.flags.c_contiguous
-    array = out if direct else _scratch(shape, dtype)
+    array = out if direct else _reading.scratch(shape, dtype)
     data = _leaves.as_bytes(array)
     room = math.prod(record['chunks']) * dtype.itemsize
     header = np.empty(chunks.header_bytes(room, block), np.uint8)
@@ -254,12 +253,3 @@ def _check_place(leaf: _leaves.Leaf, record: dict[str, Any]) -> None:
     )
   if not fits or not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
     raise ValueError(f'the place of {leaf.keys!r:.200} does not fit its shape')
-
-
-def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-  """Allocates a temporary array whose pages use memory only once written."""
-  size = math.prod(shape) * dtype.itemsize
-  if size < _reading.THREAD_BYTES:
-    return np.empty(shape, dtype)
-  # `malloc` would keep one of these for each thread.
-  return np.ndarray(shape, dtype, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
