@@ -63,6 +63,11 @@ class ExtrasTest(support.TestCase):
     )
     testing.assert_round_trips(state)
 
+  def test_ema_raises_if_a_parameter_has_another_shape(self):
+    ema = extras.Ema.create({'layer': {'w': jnp.zeros((3, 2))}})
+    with self.assertSays('`layer/w`', '(2,)', '(3, 2)'):
+      ema.update({'layer': {'w': jnp.ones(2)}})
+
   def test_ema_is_a_float32_copy_that_can_be_donated(self):
     self.assertEqual(jax.jit(step, donate_argnums=0)(make_state(), 1.0).step, 1)
     self.assertEqual(

@@ -1,5 +1,7 @@
 """An exponential moving average of the parameters."""
 
+from typing import Any
+
 from flax import struct
 import jax
 import jax.numpy as jnp
@@ -86,18 +88,28 @@ class Ema(struct.PyTreeNode):
 
     Returns:
       The new average.
+
+    Raises:
+      ValueError: If a parameter has another shape than its average.
     """
     if _parts.is_updated(self, params):
       return self
 
-    def moved(mean: jax.Array, x: jax.Array) -> jax.Array:
+    def moved(path: Any, mean: jax.Array, x: jax.Array) -> jax.Array:
+      if jnp.shape(x) != jnp.shape(mean):
+        raise ValueError(
+          f'The parameter `{"/".join(_trees.names_of(path))}` has the shape '
+          f'{jnp.shape(x)}, but its average has {jnp.shape(mean)}. After you '
+          'resize a parameter, start a new average with `Ema.create`.'
+        )
       if _leaf_kinds.is_integer(x):
         return jnp.copy(x)
       # In this form the average of a frozen parameter stays equal to it.
       return mean + (1 - self.decay) * (x.astype(mean.dtype) - mean)
 
     params = _trees.conform(_static.arrays(params), self.params)
-    return self.replace(params=jax.tree.map(moved, self.params, params))
+    average = jax.tree.map_with_path(moved, self.params, params)
+    return self.replace(params=average)
 
   def for_inference(
     self, state: train_state.TrainState

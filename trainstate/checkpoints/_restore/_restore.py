@@ -96,9 +96,10 @@ def restore(
 
   Any difference between the two is an error, unless an argument allows it.
   Patterns are regexes for a whole `/` path, and what one says of a parameter
-  holds for its slots and for the extras that mirror it too. A slot whose dtype
-  the optimizer changes as it trains, as optax does for gradients that are wider
-  than their parameters, keeps its stored dtype unless `cast` is set.
+  holds for its slots and for the extras that mirror it too. A training step may
+  promote the dtype of a slot, a mutable or an extra, as optax does for float32
+  gradients of bfloat16 parameters. Such a leaf keeps its stored dtype, unless
+  `cast` is set.
 
   Args:
     path: A run folder, a step folder or a file, in any format that we read.
