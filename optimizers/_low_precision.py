@@ -172,14 +172,14 @@ class LowPrecision(_base.OptimizerDef):
     self, old_state: _base.OptimizerState, new_state: _base.OptimizerState
   ) -> bool | jax.Array:
     return self.inner._update_applied(
-      _split_masters(old_state)[0], _split_masters(new_state)[0]
+      split_masters(old_state)[0], split_masters(new_state)[0]
     )
 
   def _evaluation_params(
     self, params: PyTree, state: _base.OptimizerState
   ) -> PyTree:
     # This reads only copies of the weights, which are never stored as int8.
-    return self.inner._evaluation_params(params, _split_masters(state)[0])
+    return self.inner._evaluation_params(params, split_masters(state)[0])
 
   def init_state(self, params: PyTree) -> _base.OptimizerState:
     full = _to_float32(params, {})
@@ -243,7 +243,7 @@ class LowPrecision(_base.OptimizerDef):
     state: _base.OptimizerState,
     grads: PyTree,
   ) -> tuple[PyTree, _base.OptimizerState]:
-    stored, masters = _split_masters(state)
+    stored, masters = split_masters(state)
     full, slots = _to_float32(params, masters), stored.param_states
     if self.slots:
       like = jax.eval_shape(self.inner.init_state, full).param_states
@@ -282,7 +282,7 @@ class LowPrecision(_base.OptimizerDef):
   def derive_logical_axes(
     self, optimizer: _base.Optimizer, param_logical_axes: PyTree
   ) -> _base.Optimizer:
-    stored, masters = _split_masters(optimizer.state)
+    stored, masters = split_masters(optimizer.state)
     full = jax.eval_shape(lambda x: _to_float32(x, {}), optimizer.target)
     slots = jax.tree.map(
       lambda x: x.int8_codes if _is_int8(x) else x,
@@ -336,7 +336,7 @@ def _int8_axes(slot: _rounding.Int8, spec: Any) -> _rounding.Int8:
   return _rounding.Int8(spec, jax.sharding.PartitionSpec(*names))
 
 
-def _split_masters(
+def split_masters(
   state: _base.OptimizerState,
 ) -> tuple[_base.OptimizerState, dict[_trees.Names, Any]]:
   """Separates a state into the inner optimizer's and the master weights.

@@ -267,6 +267,26 @@ class StatisticsTest(support.TestCase):
       counts.append(state.extras['statistics'].count)
     self.assertEqual(counts, [0, 0, 0, 1])
 
+  @parameterized.product(
+    other=[
+      (optax.set_to_zero(), 4),  # It updates at every step, by zero.
+      (optax.chain(optax.MultiSteps(SGD, 2), optax.ema(0.5)), 2),
+    ],
+    outer=[lambda x: x, optimizers.low_precision],
+  )
+  def test_each_member_is_judged_alone_beside_own_accumulation(
+    self, other, outer
+  ):
+    tx, updates = other
+    own = own_optimizers.accumulating(SGD, 2, 'where')
+    members = optimizers.MultiOptimizer([('w', wrap(own)), ('b', wrap(tx))])
+    made = {'statistics': extras.Statistics.create(params())}
+    state = create(outer(members), {'params': params()}, extras=made)
+    step = jax.jit(extras.apply_gradient)
+    for _ in range(4):
+      state = step(state, params())
+    self.assertEqual(state.extras['statistics'].count, updates)
+
   def test_accumulated_gradient_is_found_outside_jit(self):
     values = self.statistics(ACCUMULATING['sum'][0], jnp.zeros(4))
     np.testing.assert_allclose(values['grad_mean'], 100, rtol=1e-6)

@@ -91,13 +91,7 @@ def train(case):
     for member in members:
       member.step(grads, batch['value'])
       params.update(flat(member.params))
-    if all(len(seen) % member.period for member in case.members):
-      continue
-    # As documented, a user's own accumulation is judged by the parameters.
-    is_own = any(x.accumulation in own_optimizers.STYLES for x in case.members)
-    if is_own and all(
-      (before[k] == x).all() for k, x in _float32(params).items()
-    ):
+    if not any(_updated(x, len(seen), before, params) for x in case.members):
       continue
     updates += 1
     for path, x in _float32(params).items():
@@ -114,6 +108,15 @@ def train(case):
     'updates': updates,
     'grad_norms': grad_norms,
   }
+
+
+def _updated(member, count, before, after):
+  """Returns whether a member's step on its `count`-th gradient is an update."""
+  if count % member.period:
+    return False
+  if member.accumulation in own_optimizers.STYLES:  # As the docs say.
+    return any((before[x] != _float32(after)[x]).any() for x in member.paths)
+  return True
 
 
 def _clipped(grads):

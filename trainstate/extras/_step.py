@@ -9,7 +9,6 @@ from flax.training import dynamic_scale
 import jax
 import jax.numpy as jnp
 
-from trainstate import optimizers
 from trainstate import train_state
 from trainstate._flax import _variables
 from trainstate._tree import _static
@@ -21,8 +20,8 @@ from trainstate.extras import _parts
 from trainstate.extras import _statistics
 from trainstate.optimizers import _leaf_kinds
 from trainstate.optimizers import _multi
-from trainstate.optimizers import _optax_states
 from trainstate.optimizers import _slots
+from trainstate.optimizers import _updates
 
 State = TypeVar('State', bound=train_state.TrainState)
 
@@ -98,7 +97,7 @@ def apply_gradient(
   fields. Another state inside this one is left alone.
 
   If an optimizer accumulates gradients with code of your own, a step counts as
-  an update only if it changes some parameter.
+  an update of that optimizer only if it changes one of its parameters.
 
   Args:
     state: The state.
@@ -259,17 +258,9 @@ def _update_applied(old: State, new: State) -> bool | jax.Array:
 
   It did not if it only accumulated the gradient, or skipped the step.
   """
-  rule = _optimizer_def(old)
-  if not isinstance(rule, optimizers.OptimizerDef):
+  if _optimizer_def(old) is None:
     return True
-  applied = rule._update_applied(old._optimizer.state, new._optimizer.state)
-  of_optax = _optax_states.accumulators(old._optimizer.state)
-  if _slots.accumulators(old._optimizer).difference(of_optax):
-    # A user's own accumulation has no flag that we could read.
-    pairs = zip(jax.tree.leaves(old.params), jax.tree.leaves(new.params))
-    moved = [jnp.any(a != b) for a, b in pairs if a is not b]
-    return applied & jnp.any(jnp.array(moved))
-  return applied
+  return _updates.was_applied(old._optimizer, new._optimizer)
 
 
 def _applied_gradients(
