@@ -212,7 +212,8 @@ def shard_over_data(
   """
   entries = _shardings.entries(spec, len(shape))
   free = tuple(a for a in data_axes if not any(a in e for e in entries))
-  if math.prod(sizes[axis] for axis in free) == 1:
+  # JAX's operations return an empty array replicated, however it was sharded.
+  if math.prod(sizes[axis] for axis in free) == 1 or 0 in shape:
     return spec
   # Prefer a dimension that is not sharded yet, since that needs no
   # communication between `model` shards.

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 from tests import optax_catalogue
+from tests import own_optimizers
 from tests import support
 import trainstate
 from trainstate import optimizers
@@ -104,6 +105,16 @@ class SweepTest(support.TestCase):
     tx = optax.lookahead(optax.sgd(0.1), 2, 0.5)
     with self.assertSays('optax.LookaheadParams'):
       support.make_state(optimizers.OptaxWrapper(tx), SPECS)
+
+  def test_copy_of_a_zero_1_state_with_an_empty_slot_can_step(self):
+    # GaLore has such slots for the parameters that it does not project.
+    tx = own_optimizers.pulled_to(lambda _: jnp.zeros((0, 0)))
+    optimizer = optimizers.OptaxWrapper(tx)
+    partitioner = support.partitioner(2, 4, shard_optimizer_state=True)
+    state = partitioner.init(lambda: support.make_state(optimizer, SPECS))
+    axes = partitioner.get_mesh_axes(state)
+    step = partitioner.partition(support.stepped, (axes,), axes)
+    self.assertEqual(step(jax.tree.map(jnp.copy, state)).step, 1)
 
   def test_zero_1_shards_flattened_slots(self):
     optimizer = optimizers.OptaxWrapper(optax.flatten(optax.adam(0.01)))
