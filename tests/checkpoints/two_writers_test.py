@@ -29,6 +29,7 @@ from tests import support
 from tests.checkpoints import failing
 from trainstate import checkpoints
 from trainstate.checkpoints._formats.native import step_folder
+from trainstate.checkpoints._restore import _read
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _claim
 
@@ -354,6 +355,12 @@ def explore(one, other, kinds=(BUCKET, BUCKET)):
 
 
 class TwoWritersTest(support.TestCase):
+  def setUp(self):
+    super().setUp()
+    # All tests write the same steps. If one with a planted bug left them marked
+    # as damaged, the writers of later tests would not prune.
+    self.enter_context(mock.patch.object(_read, '_found_damaged', set()))
+
   def test_no_step_is_lost_by_a_claim_at_any_point_of_a_save(self):
     self.assertGreater(explore('save', 'claim')[1], 10_000)
 
@@ -373,7 +380,8 @@ class TwoWritersTest(support.TestCase):
   ):
     states, interleavings = explore(one, other, kinds)
     print(f'{one} and {other} on {kinds}: {states} states')
-    self.assertGreater(interleavings, 100)
+    # Two writers that only claim make four calls each, and have the fewest.
+    self.assertGreater(interleavings, 50 if one == other == 'claim' else 100)
 
   @pytest.mark.slow
   def test_it_notices_a_writer_that_trusts_its_lock_on_a_mount(self):
