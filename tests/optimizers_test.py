@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from tests import support
+from tests import versions
 import trainstate
 from trainstate import adafactor
 from trainstate import optimizers
@@ -368,6 +369,29 @@ class ScheduleFreeTest(support.TestCase):
     self.assertGreater(optax.tree.norm(optax.tree.sub(expected, params)), 0.1)
     testing.assert_states_equal(
       state.for_inference().params, expected, atol=1e-5
+    )
+
+  @parameterized.parameters(False, True)
+  def test_for_inference_reads_slots_that_a_step_has_offloaded(self, explicit):
+    versions.needs_jax((0, 10), 'cannot offload on several CPU devices')
+    optimizer = optimizers.OptaxWrapper(optax.contrib.schedule_free_sgd(0.5))
+    partitioner = support.partitioner(
+      2,
+      2,
+      explicit=explicit,
+      shard_optimizer_state=True,
+      offload_optimizer_state=True,
+    )
+    state = partitioner.init(lambda: support.make_state(optimizer))
+    axes = partitioner.get_mesh_axes(state)
+    step = partitioner.partition(
+      support.stepped, (axes,), axes, donate_argnums=0
+    )
+    plain = support.stepped(support.stepped(support.make_state(optimizer)))
+    testing.assert_states_equal(
+      step(step(state)).for_inference().params,
+      plain.for_inference().params,
+      atol=1e-5,
     )
 
   def test_for_inference_raises_if_slots_are_flattened(self):
