@@ -233,7 +233,7 @@ class RoundTripTest(stores.TestCase):
     (lambda: {'a': [0, object()]}, '`a/1` is a object'),
     (lambda: {'a': {1, 2}}, '`a` is a set'),
     (lambda: {'a': np.array(['x'])}, '`a` is a ndarray of <U1'),
-    (lambda: {'a': {(1, 2): 0}}, 'The key (1, 2) in `a`'),
+    (lambda: {'a': {1.5: 0}}, 'The key 1.5 in `a`'),
     (lambda: {1: 0, '1': 0}, 'Two keys share the path `1`'),
     (lambda: {'a': jax.ShapeDtypeStruct((), int)}, '`a` is abstract'),
     (lambda: json.loads('[' * 200 + ']' * 200), 'nested more than 100 deep'),

@@ -197,7 +197,7 @@ class DtypeTest(Case):
 
     try:
       state = run(train, make_state())
-    except TypeError:  # optax's own `cond` refuses these dtypes.
+    except TypeError:  # optax itself refuses these dtypes.
       return False
     path = self.saved(state, f'{name}_{gradient_dtype}')
     restored = checkpoints.restore_or_init(path, make_state).state
@@ -216,9 +216,10 @@ class DtypeTest(Case):
         with self.subTest(name=name, dtype=dtype):
           if self.assertResumes(name, dtype, _run):
             resumed.add(name)
+    # Plain optax cannot take a step with these either, if dtypes are mixed.
     self.assertContainsSubset(
       optax_catalogue.OPTIMIZERS.keys() - resumed,
-      {'lbfgs', 'lbfgs_line_search'},
+      {'lbfgs', 'lbfgs_line_search', 'mechanize', 'sophia'},
     )
 
   def test_first_checkpoint_restores_into_promoted_slots(self):
