@@ -125,6 +125,15 @@ def shardings(
   return _trees.map_with_names(sharding, tree)
 
 
+def why_no_offload(mesh: jax.sharding.Mesh) -> str | None:
+  """Returns why this JAX cannot offload on `mesh`, or `None` if it can."""
+  # Older compilers fail on a function with results in both kinds of memory.
+  is_old = jax.__version_info__ < (0, 10)
+  if is_old and mesh.size > 1 and mesh.devices.flat[0].platform == 'cpu':
+    return 'On several CPU devices, offloading needs JAX 0.10.'
+  return None
+
+
 def _to_device(x: Any) -> Any:
   """Moves a tracer from host to device memory; returns others unchanged."""
   traced = isinstance(x, jax.core.Tracer)

@@ -62,7 +62,8 @@ class PjitPartitioner(BasePjitPartitioner):
     strict_axes: Raise, and not just warn, at an axis that has no rule.
 
   Raises:
-    ValueError: If nothing says which mesh to use.
+    ValueError: If nothing says which mesh to use, or this JAX is too old to
+      offload on it.
 
   Examples:
     >>> from flax import linen as nn
@@ -113,6 +114,10 @@ class PjitPartitioner(BasePjitPartitioner):
     self._logical_axis_rules = tuple(logical_axis_rules)
     self._zero = shard_optimizer_state
     self._offload = offload_optimizer_state
+    if self._offload and (problem := _jit.why_no_offload(self.mesh)):
+      raise ValueError(
+        f'{problem} Upgrade JAX, or leave out `offload_optimizer_state`.'
+      )
     self._strict = strict_axes
 
   @property

@@ -161,6 +161,8 @@ class Checks(support.TestCase):
       make = functools.partial(make_state, framework, RULES)
       x = jax.device_put(X, P(('data', 'fsdp')))
       return make, None, jax.jit(fn, donate_argnums=0), x
+    if 'offload' in how:
+      versions.needs_jax((0, 10), 'cannot offload on several CPU devices')
     partitioner = partitioning.PjitPartitioner(
       mesh=mesh,
       explicit=True,

@@ -270,6 +270,7 @@ class PlacementTest(support.TestCase):
     self.assertAlmostEqual(np.float32(result).mean(), 0.9, places=3)
 
   def test_int8_slots_and_master_weights_can_be_offloaded(self):
+    versions.needs_jax((0, 10), 'cannot offload on several CPU devices')
     partitioner = support.partitioner(2, 4, offload_optimizer_state=True)
     state = partitioner.abstract_init(
       lambda: make_state(

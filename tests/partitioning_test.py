@@ -177,6 +177,11 @@ class PartitionTest(support.TestCase):
 
   @parameterized.product(zero=(False, True), offload=(False, True))
   def test_zero_and_offload_move_slots_and_keep_results(self, zero, offload):
+    if offload and jax.__version_info__ < (0, 10):
+      with self.assertSays('needs JAX 0.10', 'offload_optimizer_state'):
+        support.partitioner(4, 2, offload_optimizer_state=True)
+      return
+
     def run(**options):
       partitioner = support.partitioner(4, 2, **options)
       state = partitioner.init(support.make_state)

@@ -13,6 +13,7 @@ from trainstate import checkpoints
 from trainstate import optimizers
 from trainstate import partitioning
 from trainstate.cli._check import _job
+from trainstate.partitioning import _jit
 from trainstate.train_state import TrainState
 
 # At the highest matmul precision, the order of a sum changes about 1e-6 of it.
@@ -183,8 +184,8 @@ def offload(job: _job.Job) -> str:
   memories = jax.local_devices()[0].addressable_memories()
   if 'pinned_host' not in {memory.kind for memory in memories}:
     raise _job.Skipped('This platform has no pinned host memory.')
-  if jax.default_backend() == 'cpu' and jax.__version_info__ < (0, 10):
-    raise _job.Skipped('On a CPU, offloading needs JAX 0.10.')
+  if problem := _jit.why_no_offload(_partitioner().mesh):
+    raise _job.Skipped(problem)
   return donation(job, offloaded=True)
 
 
