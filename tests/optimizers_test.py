@@ -16,6 +16,7 @@ from tests import versions
 import trainstate
 from trainstate import adafactor
 from trainstate import optimizers
+from trainstate import partitioning
 from trainstate import testing
 from trainstate import utils
 
@@ -372,14 +373,13 @@ class ScheduleFreeTest(support.TestCase):
     )
 
   @parameterized.parameters(False, True)
-  def test_for_inference_reads_slots_that_a_step_has_offloaded(self, explicit):
+  def test_slots_that_a_step_has_offloaded_can_be_read(self, explicit):
     versions.needs_jax((0, 10), 'cannot offload on several CPU devices')
     optimizer = optimizers.OptaxWrapper(optax.contrib.schedule_free_sgd(0.5))
     partitioner = support.partitioner(
       2,
       2,
       explicit=explicit,
-      shard_optimizer_state=True,
       offload_optimizer_state=True,
     )
     state = partitioner.init(lambda: support.make_state(optimizer))
@@ -387,9 +387,11 @@ class ScheduleFreeTest(support.TestCase):
     step = partitioner.partition(
       support.stepped, (axes,), axes, donate_argnums=0
     )
+    state = step(step(state))
+    partitioning.check_replicas(state)
     plain = support.stepped(support.stepped(support.make_state(optimizer)))
     testing.assert_states_equal(
-      step(step(state)).for_inference().params,
+      state.for_inference().params,
       plain.for_inference().params,
       atol=1e-5,
     )
