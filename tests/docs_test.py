@@ -8,6 +8,7 @@ import re
 from absl.testing import parameterized
 
 from tests import support
+from tests import versions
 
 PAGES = {
   page.name: page
@@ -27,6 +28,8 @@ class DocsTest(support.TestCase):
     name for name, page in PAGES.items() if blocks(page)
   )
   def test_the_examples_of_a_page_run_in_order(self, name):
+    if name == 'nnx.md':  # Older dropout layers fail on Explicit axes.
+      versions.needs_out_sharding()
     code = '\n'.join(blocks(PAGES[name]))
     self.assertIn('assert ', code)
     (self.tmp / 'page.py').write_text(code)

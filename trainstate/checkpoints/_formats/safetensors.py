@@ -269,9 +269,9 @@ def _checked_dtype(keys: tuple[str, ...], tensor: _Tensor) -> np.dtype:
   """Returns a tensor's dtype, if its shape is valid and fits its length."""
   file, code = tensor.file, tensor.code
   shape, length = tensor.shape, tensor.size
-  dtype = DTYPES.get(code) or _SIX_BITS.get(code, _BYTE)
-  _leaves.array_leaf(keys, (), shape, dtype, file.path)
-  if code not in DTYPES and code not in _SIX_BITS:
+  _leaves.array_leaf(keys, (), shape, DTYPES.get(code, _BYTE), file.path)
+  dtype = DTYPES.get(code, _SIX_BITS.get(code))
+  if dtype is None:
     return np.dtype('V1')
   if math.prod(shape) * _bits(code) != 8 * length:
     raise _errors.DamagedError(

@@ -70,14 +70,11 @@ class Exchange:
     return np.pad(bits, [(0, n - m) for n, m in zip(shape, share.shape)])
 
   def run(self, shares: jax.Array) -> jax.Array:
-    """Reshards the shares to the wanted layout. All hosts must call this."""
+    """Reshards shares that are in device memory. All hosts must call this."""
     mesh, factors = _in_prime_factors(self._wanted.mesh)
     sides = [(x,) if isinstance(x, str) else x or () for x in self._wanted.spec]
     spec = [tuple(f for name in side for f in factors[name]) for side in sides]
     with jax.set_mesh(mesh):
-      shares = jax.device_put(
-        shares, jax.NamedSharding(mesh, self.sharding.spec)
-      )
       return _resharded(
         shares,
         self._leaf.shape,

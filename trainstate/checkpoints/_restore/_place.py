@@ -146,15 +146,22 @@ class Job:
   def after_exchange(self, shares: jax.Array) -> jax.Array:
     """Exchanges the shares that the hosts read, and returns the final array."""
     assert self.exchange is not None
-    sharding: Any = self._sharding
-    shards = [
-      jax.device_put(x.data, _on_device(x.device, sharding.memory_kind))
-      for x in self.exchange.run(shares).addressable_shards
-    ]
-    result = jax.make_array_from_single_device_arrays(
-      self._shape, sharding, shards
-    )
+    read_as = self.exchange.sharding
+    shares = _moved(shares, jax.NamedSharding(read_as.mesh, read_as.spec))
+    result = _moved(self.exchange.run(shares), self._sharding)
     return _weakly_typed(result) if self.feed.leaf.weak else result
+
+
+def _moved(array: jax.Array, sharding: Any) -> jax.Array:
+  """Gives `array` a sharding that may differ in its mesh and memory kind.
+
+  Each shard stays on its device, so the hosts do not have to communicate.
+  """
+  shards = [
+    jax.device_put(x.data, _on_device(x.device, sharding.memory_kind))
+    for x in array.addressable_shards
+  ]
+  return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
 @functools.cache
