@@ -153,6 +153,10 @@ class PropertyTest(Case):
     for seed in range(10):
       self.check(seed)
 
+  @parameterized.parameters(51, 80)
+  def test_a_negative_zero_survives_a_cut_along_a_sharded_axis(self, seed):
+    self.check(seed)
+
   @pytest.mark.slow
   def test_both_directions_equal_export_and_restore_for_many_seeds(self):
     for seed in range(10, 120):

@@ -103,15 +103,17 @@ class _Computation:
         return self._once(_mapped, x, feed.function, dtype, path)
       case _feeds.Part():
         ends = feed.start, feed.start + feed.leaf.shape[feed.axis]
-        x = self.of(feed.inner)
-        return self._once(jax.lax.slice_in_dim, x, *ends, 1, feed.axis)
+        x = self._bits_of(feed.inner)
+        x = self._once(jax.lax.slice_in_dim, x, *ends, 1, feed.axis)
+        return self._once(_view, x, dtype)
       case _feeds.Joined():
-        return jnp.concatenate([self.of(x) for x in feed.parts], feed.axis)
+        parts = [self._bits_of(x) for x in feed.parts]
+        return _view(jnp.concatenate(parts, feed.axis), dtype)
       case _scales.Scaled():
         codes, scales = self.of(feed.codes), self.of(feed.scales)
         return self._once(_scaled, codes, scales, feed.grid, feed.block, dtype)
       case _rearranged.Rearranged():
-        return self._rearrange(feed)
+        return _view(self._rearrange(feed), dtype)
     if type(feed) is not _feeds.Feed:
       raise _errors.CheckpointError(
         f'`{feed.paths[0]}` goes to or from an int8 slot, which cannot be done '
@@ -119,6 +121,17 @@ class _Computation:
       )
     # This also drops a weak type, which a file would not record.
     return self._once(_cast, self._arrays[feed.paths[0]], dtype)
+
+  def _bits_of(self, feed: _feeds.Feed) -> jax.Array:
+    """Returns the values of `feed`, with floats viewed as unsigned integers.
+
+    To slice or join along a sharded axis, XLA may add up the shards' parts,
+    padded with zeros. Among floats, that would turn -0.0 into 0.0.
+    """
+    x = self.of(feed)
+    if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:
+      return x
+    return self._once(_view, x, np.dtype(f'u{x.dtype.itemsize}'))
 
   def _once(self, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     """Returns `function(*args)`, cached by the identity of array arguments."""
@@ -138,13 +151,17 @@ class _Computation:
     shape = [1 if n in feed.gathered else feed.sizes[n] for n in order]
     pieces = []
     for part in feed.grid.values():
-      x = self._once(jnp.reshape, self.of(part), separate)
+      x = self._once(jnp.reshape, self._bits_of(part), separate)
       pieces.append(x[index].transpose(moved).reshape(shape))
     for name in reversed(feed.gathered):
       count, axis = feed.sizes[name], order.index(name)
       starts = range(0, len(pieces), count)
       pieces = [jnp.concatenate(pieces[n : n + count], axis) for n in starts]
     return pieces[0].reshape(feed.leaf.data_shape)
+
+
+def _view(x: jax.Array, dtype: np.dtype) -> jax.Array:
+  return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype)
 
 
 def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
