@@ -179,6 +179,26 @@ class PropertyTest(Case):
     assert_same_bits(jax.jit(table.from_stored)(tensors, target), state)
     assert_same_bits(self.restored(tensors, target, table), state)
 
+  @parameterized.named_parameters(*MESHES)
+  def test_gradients_pass_through_in_both_directions(self, axis_types):
+    table = WeightMap([Rule('{l}.kv', '{c:k,v}', 'o i -> l i o', concat=0)])
+    mesh = make_mesh(axis_types)
+    sharding = jax.NamedSharding(mesh, jax.P(None, 'x', 'y'))
+    numbers = np.arange(1, 65, dtype=np.float32).reshape(2, 2, 4, 4)
+    state = jax.device_put(dict(zip('kv', numbers)), sharding)
+
+    def half_of_the_squares(tree):  # Its gradient is the tree itself.
+      return sum((x**2).sum() for x in jax.tree.leaves(tree)) / 2
+
+    with jax.set_mesh(mesh):
+      tensors = table.to_stored(state)
+      for move, tree in (
+        (table.to_stored, state),
+        (lambda x: table.from_stored(x, state), tensors),
+      ):
+        grad = jax.grad(lambda x, move=move: half_of_the_squares(move(x)))
+        assert_same_bits(jax.jit(grad)(tree), tree)
+
   @parameterized.parameters('float32', 'bfloat16')
   def test_functions_round_as_numpy_does(self, dtype):
     x = jnp.asarray(np.random.default_rng(0).normal(size=4096), dtype)

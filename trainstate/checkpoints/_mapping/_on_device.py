@@ -21,6 +21,7 @@ from trainstate.checkpoints._mapping import _traced
 Arrays = Mapping[str, jax.Array]
 # The mesh axes of each dimension of an array.
 _Entries = list[tuple[str, ...]]
+_Move = Callable[[list[jax.Array]], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,17 +104,16 @@ class _Computation:
         return self._once(_mapped, x, feed.function, dtype, path)
       case _feeds.Part():
         ends = feed.start, feed.start + feed.leaf.shape[feed.axis]
-        x = self._bits_of(feed.inner)
-        x = self._once(jax.lax.slice_in_dim, x, *ends, 1, feed.axis)
-        return self._once(_view, x, dtype)
+        return self._once(_sliced, self.of(feed.inner), *ends, feed.axis)
       case _feeds.Joined():
-        parts = [self._bits_of(x) for x in feed.parts]
-        return _view(jnp.concatenate(parts, feed.axis), dtype)
+        join = functools.partial(jnp.concatenate, axis=feed.axis)
+        return _moved(join, [self.of(x) for x in feed.parts])
       case _scales.Scaled():
         codes, scales = self.of(feed.codes), self.of(feed.scales)
         return self._once(_scaled, codes, scales, feed.grid, feed.block, dtype)
       case _rearranged.Rearranged():
-        return _view(self._rearrange(feed), dtype)
+        parts = [self.of(x) for x in feed.grid.values()]
+        return _moved(functools.partial(_rearrange, feed), parts)
     if type(feed) is not _feeds.Feed:
       raise _errors.CheckpointError(
         f'`{feed.paths[0]}` goes to or from an int8 slot, which cannot be done '
@@ -121,17 +121,6 @@ class _Computation:
       )
     # This also drops a weak type, which a file would not record.
     return self._once(_cast, self._arrays[feed.paths[0]], dtype)
-
-  def _bits_of(self, feed: _feeds.Feed) -> jax.Array:
-    """Returns the values of `feed`, with floats viewed as unsigned integers.
-
-    To slice or join along a sharded axis, XLA may add up the shards' parts,
-    padded with zeros. Among floats, that would turn -0.0 into 0.0.
-    """
-    x = self.of(feed)
-    if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:
-      return x
-    return self._once(_view, x, np.dtype(f'u{x.dtype.itemsize}'))
 
   def _once(self, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     """Returns `function(*args)`, cached by the identity of array arguments."""
@@ -142,26 +131,51 @@ class _Computation:
       self._done[key] = function(*args), args
     return self._done[key][0]
 
-  def _rearrange(self, feed: _rearranged.Rearranged) -> jax.Array:
-    """Applies a feed's einops pattern with reshapes and concatenations."""
-    names, order = _axes.names(feed.source_axes), _axes.names(feed.result_axes)
-    separate = tuple(feed.sizes[name] for name in names)
-    index = tuple(feed.fixed.get(name, slice(None)) for name in names)
-    moved = [names.index(n) for n in (*order, *feed.fixed) if n in names]
-    shape = [1 if n in feed.gathered else feed.sizes[n] for n in order]
-    pieces = []
-    for part in feed.grid.values():
-      x = self._once(jnp.reshape, self._bits_of(part), separate)
-      pieces.append(x[index].transpose(moved).reshape(shape))
-    for name in reversed(feed.gathered):
-      count, axis = feed.sizes[name], order.index(name)
-      starts = range(0, len(pieces), count)
-      pieces = [jnp.concatenate(pieces[n : n + count], axis) for n in starts]
-    return pieces[0].reshape(feed.leaf.data_shape)
+
+def _moved(move: _Move, parts: list[jax.Array]) -> jax.Array:
+  """Returns `move(parts)` bit for bit, where `move` only moves elements.
+
+  To slice or join along a sharded axis, XLA may add up the shards' parts,
+  padded with zeros. Among floats, that would turn -0.0 into 0.0, so they are
+  moved as unsigned integers.
+  """
+  dtype = parts[0].dtype
+  if not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).bits < 8:
+    return move(parts)
+
+  @jax.custom_jvp
+  def as_bits(parts: list[jax.Array]) -> jax.Array:
+    bits = [x.view(f'u{dtype.itemsize}') for x in parts]
+    return move(bits).view(dtype)
+
+  # The derivative of a bitcast is zero, which would lose every gradient.
+  as_bits.defjvps(lambda tangents, *_: move(tangents))
+  return as_bits(parts)
 
 
-def _view(x: jax.Array, dtype: np.dtype) -> jax.Array:
-  return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype)
+def _sliced(x: jax.Array, start: int, stop: int, axis: int) -> jax.Array:
+  return _moved(
+    lambda parts: jax.lax.slice_in_dim(parts[0], start, stop, axis=axis), [x]
+  )
+
+
+def _rearrange(
+  feed: _rearranged.Rearranged, parts: list[jax.Array]
+) -> jax.Array:
+  """Applies a feed's einops pattern with reshapes and concatenations."""
+  names, order = _axes.names(feed.source_axes), _axes.names(feed.result_axes)
+  separate = tuple(feed.sizes[name] for name in names)
+  index = tuple(feed.fixed.get(name, slice(None)) for name in names)
+  moved = [names.index(n) for n in (*order, *feed.fixed) if n in names]
+  shape = [1 if n in feed.gathered else feed.sizes[n] for n in order]
+  pieces = [
+    x.reshape(separate)[index].transpose(moved).reshape(shape) for x in parts
+  ]
+  for name in reversed(feed.gathered):
+    count, axis = feed.sizes[name], order.index(name)
+    starts = range(0, len(pieces), count)
+    pieces = [jnp.concatenate(pieces[n : n + count], axis) for n in starts]
+  return pieces[0].reshape(feed.leaf.data_shape)
 
 
 def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
