@@ -6,6 +6,7 @@ has started it. `POST /_proxy` replaces the settings that `stores.requests`
 describes, and returns the requests that were made under the previous ones.
 """
 
+import contextlib
 import http.client
 import http.server
 import json
@@ -100,7 +101,6 @@ class Server(http.server.ThreadingHTTPServer):
 class Handler(http.server.BaseHTTPRequestHandler):
   protocol_version = 'HTTP/1.1'
   disable_nagle_algorithm = True
-  upstream = None
 
   def serve(self):
     start, size = time.time(), int(self.headers.get('Content-Length', 0))
@@ -197,12 +197,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
       return 404, {}, b''
     # `Host` is kept, so that the signature holds.
     headers = {k: v for k, v in self.headers.items() if k.lower() != 'expect'}
-    self.upstream = self.upstream or http.client.HTTPConnection(
-      '127.0.0.1', self.server.minio_port
-    )
-    self.upstream.request(self.command, self.path, body, headers)
-    response = self.upstream.getresponse()
-    return response.status, dict(response.getheaders()), response.read()
+    # Each request has its own connection, because MinIO closes one that has
+    # been idle for 30 seconds. A request that failed on it would use up its
+    # fault, and would be missing from the log.
+    minio = http.client.HTTPConnection('127.0.0.1', self.server.minio_port)
+    with contextlib.closing(minio):
+      minio.request(self.command, self.path, body, headers)
+      response = minio.getresponse()
+      return response.status, dict(response.getheaders()), response.read()
 
   def reply(self, status, headers, body, cut=False):
     self.send_response_only(status)
