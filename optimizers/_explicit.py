@@ -48,21 +48,6 @@ def _on_fitting_axes(
       raise error from None
 
 
-def _to_device(x: jax.Array) -> jax.Array:
-  return jax.device_put(x, jax.memory.Space.Device)
-
-
-def _is_offloaded_beside(x: jax.Array, other: jax.Array) -> bool:
-  """Returns whether only `x` is in host memory, and both are on one mesh."""
-  mesh = getattr(other.sharding, 'mesh', None)
-  return (
-    isinstance(x, jax.Array)
-    and mesh is not None
-    and getattr(x.sharding, 'mesh', None) == mesh
-    and x.sharding.memory_kind == 'pinned_host' != other.sharding.memory_kind
-  )
-
-
 def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
   """Moves `x` to the sharding and the memory space of `other`.
 
@@ -71,10 +56,7 @@ def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
   """
   traced = any(isinstance(a, jax.core.Tracer) for a in (x, other))
   if not traced and isinstance(other, jax.Array):
-    if _is_offloaded_beside(x, other):
-      # On a CPU, JAX 0.12's `device_put` refuses a step's offloaded results.
-      return jax.jit(_to_device, out_shardings=other.sharding)(x)
-    return jax.device_put(x, other.sharding)
+    return _shardings.move(x, other.sharding)
   if jax.typeof(x).memory_space != jax.typeof(other).memory_space:
     x = jax.device_put(x, jax.typeof(other).memory_space)
   if _spec(x) != _spec(other):

@@ -58,17 +58,7 @@ def _hashes(x: jax.Array) -> jax.Array:
   on_device = jax.NamedSharding(sharding.mesh, sharding.spec)
   if on_device.memory_kind == sharding.memory_kind:
     return _hasher(sharding.mesh, sharding.spec)(x)
-  try:
-    moved = jax.device_put(x, on_device)
-  except jax.errors.JaxRuntimeError:
-    # On a CPU, JAX 0.12 refuses that for a step's offloaded results. JAX 0.8
-    # cannot compile this form.
-    moved = jax.jit(_to_device, out_shardings=on_device)(x)
-  return _hashes(moved).block_until_ready()
-
-
-def _to_device(x: jax.Array) -> jax.Array:
-  return jax.device_put(x, jax.memory.Space.Device)
+  return _hashes(_shardings.move(x, on_device)).block_until_ready()
 
 
 @functools.lru_cache(256)

@@ -54,9 +54,8 @@ def mutables(new: PyTree, old: PyTree, mutables_axes: PyTree) -> PyTree:
   ) -> jax.Array:
     if x.dtype != old.dtype:
       return x
-    return jnp.where(
-      True, _constrained(x, axes), old
-    )  # Makes `old` an operand.
+    # This always picks `x`, but makes `old` an operand.
+    return jnp.where(True, _constrained(x, axes), old)
 
   new = _shardings.typed_like(new, old)
   return _map(like_old, new, old, mutables_axes) if _compiler_decides() else new

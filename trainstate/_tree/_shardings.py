@@ -145,6 +145,22 @@ def put(leaf: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
   return constrain(leaf, mesh, spec)
 
 
+def move(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+  """Calls `jax.device_put` on a concrete array, which may be offloaded."""
+  try:
+    return jax.device_put(x, sharding)
+  except jax.errors.JaxRuntimeError:
+    if not isinstance(x, jax.Array) or x.sharding.memory_kind != 'pinned_host':
+      raise
+  # On a CPU, JAX 0.12's `device_put` refuses a step's offloaded results. This
+  # form works there, but JAX 0.8 cannot compile it.
+  return jax.jit(_to_device, out_shardings=sharding)(x)
+
+
+def _to_device(x: jax.Array) -> jax.Array:
+  return jax.device_put(x, jax.memory.Space.Device)
+
+
 def constrain(x: jax.Array, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
   """Applies a spec to `x`, on a mesh with Explicit axes, Auto axes or both."""
   NamedSharding(mesh, spec)  # Raises at an axis that the mesh lacks.
@@ -157,17 +173,17 @@ def reshard_explicit(
   x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
 ) -> jax.Array:
   """Reshards `x` along those mesh axes in `spec` that are Explicit."""
-  return jax.sharding.reshard(x, _along(mesh.explicit_axes, mesh, spec))
+  return jax.sharding.reshard(x, along(mesh.explicit_axes, mesh, spec))
 
 
 def constrain_auto(
   x: jax.Array, mesh: AnyMesh, spec: PartitionSpec
 ) -> jax.Array:
   """Constrains `x` along those mesh axes in `spec` that are Auto."""
-  return jax.lax.with_sharding_constraint(x, _along(mesh.auto_axes, mesh, spec))
+  return jax.lax.with_sharding_constraint(x, along(mesh.auto_axes, mesh, spec))
 
 
-def _along(
+def along(
   axes: Container[str], mesh: AnyMesh, spec: PartitionSpec
 ) -> NamedSharding:
   """Returns the sharding for `spec`, without the mesh axes not in `axes`."""

@@ -1,7 +1,5 @@
 """Norms and running moments of each parameter's gradients and updates."""
 
-from collections.abc import Mapping
-
 from flax import struct
 import jax
 import jax.numpy as jnp
@@ -130,8 +128,6 @@ def _by_path(grads: PyTree, params: PyTree) -> dict[_trees.Names, jax.Array]:
   It accepts every form that `apply_gradient` does, and raises `ValueError` if a
   gradient belongs to no parameter.
   """
-  if isinstance(grads, Mapping) and '_overwrite_with_gradient' in grads:
-    grads = grads['params']  # Flax's form for fp8.
   grads = _variables.plain_params(grads)
   if isinstance(params, optax.LookaheadParams):
     grads = optax.LookaheadParams(getattr(grads, 'fast', grads), None)

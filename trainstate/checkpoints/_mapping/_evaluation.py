@@ -48,7 +48,9 @@ def stored_slots(source: _source.Source) -> dict[str, tuple[str, str]]:
   roles, found = _roles.Roles(source.entries), {}
   for node in nodes:
     for path, z in source.entries.items():
-      param = roles.owner(path) if f'{path}/'.startswith(f'{node}/z/') else None
+      param = (
+        roles.owner(path) if _leaves.is_under(path, f'{node}/z/') else None
+      )
       if param in source.entries and source.entries[param].shape == z.shape:
         found[param] = path, f'{node}/b1'
   return found

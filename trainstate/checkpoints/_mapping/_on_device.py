@@ -59,13 +59,11 @@ def run(program: Program, arrays: Arrays) -> dict[str, jax.Array]:
 
   def explicit(name: str) -> jax.NamedSharding:
     """Returns a result's sharding along the mesh's Explicit axes."""
-    feed = program.feeds[name]
-    if name in wanted:
-      entries = _shardings.entries(wanted[name], 0)
-    else:
-      entries = _inherited(feed, arrays, mesh.shape)
-    kept = [tuple(a for a in x if a in mesh.explicit_axes) for x in entries]
-    return jax.NamedSharding(mesh, jax.P(*[x or None for x in kept]))
+    spec = wanted.get(name)
+    if spec is None:
+      entries = _inherited(program.feeds[name], arrays, mesh.shape)
+      spec = jax.P(*[x or None for x in entries])
+    return _shardings.along(mesh.explicit_axes, mesh, spec)
 
   with jax.sharding.use_abstract_mesh(mesh):
     if mesh.explicit_axes:

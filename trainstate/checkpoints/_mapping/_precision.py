@@ -23,7 +23,8 @@ from trainstate.optimizers import _rounding
 Leaves = Mapping[str, _leaves.Leaf]
 Region = _regions.Region
 
-_CODES, _SCALES = (f'/{x.name}' for x in dataclasses.fields(_rounding.Int8))
+# What the paths of the two leaves of an int8 slot end with.
+CODES, _SCALES = (f'/{x.name}' for x in dataclasses.fields(_rounding.Int8))
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -43,7 +44,7 @@ class Forms:
     self._stored_int8 = {
       path
       for path in _int8_slots(stored)
-      if not {path + _CODES, path + _SCALES} & self.wanted.keys()
+      if not {path + CODES, path + _SCALES} & self.wanted.keys()
     }
     self.stored = _as_floats(stored, self._stored_int8)
     self._masters: dict[str, str] = {}
@@ -108,7 +109,7 @@ class Forms:
         type(feed) is _feeds.Feed and feed.paths[0] in self._stored_int8
       )
       if as_it_is and path in self._wanted_int8:
-        for part in (_CODES, _SCALES):
+        for part in (CODES, _SCALES):
           source = feed.paths[0] + part
           result[path + part] = _feeds.Feed(self._stored[source], source)
         continue
@@ -119,7 +120,7 @@ class Forms:
         result[path] = floats
         continue
       known = feed.old_shape if isinstance(feed, _feeds.Resized) else None
-      for part in (_CODES, _SCALES):
+      for part in (CODES, _SCALES):
         leaf = self._wanted[path + part]
         result[path + part] = _Encoded(floats, leaf, known)
     return result
@@ -132,7 +133,7 @@ class Forms:
       return [(path, region)]
     axis = _rounding.row_axis(self.stored[path].shape)
     scales = _with_side(region, axis, 1)
-    return [(path + _CODES, region), (path + _SCALES, scales)]
+    return [(path + CODES, region), (path + _SCALES, scales)]
 
   def decode(self, path: str, parts: list[np.ndarray]) -> np.ndarray:
     """Computes float32 values from the stored regions that `parts` lists."""
@@ -158,8 +159,8 @@ def _int8_slots(leaves: Leaves) -> set[str]:
   """Returns the paths of the slots that consist of int8 codes and scales."""
   found = set()
   for path, codes in leaves.items():
-    if path.endswith(_CODES) and codes.dtype == np.int8 and codes.shape:
-      slot = path.removesuffix(_CODES)
+    if path.endswith(CODES) and codes.dtype == np.int8 and codes.shape:
+      slot = path.removesuffix(CODES)
       shape = _feeds.replaced(codes.shape, _rounding.row_axis(codes.shape), 1)
       scales = leaves.get(slot + _SCALES)
       if scales and (scales.shape, scales.dtype) == (shape, _FLOAT32):
@@ -171,7 +172,7 @@ def _as_floats(leaves: Leaves, slots: set[str]) -> dict[str, _leaves.Leaf]:
   """Replaces the codes and scales of each of `slots` by one float32 leaf."""
   view = {}
   for path, leaf in leaves.items():
-    if (slot := path.removesuffix(_CODES)) in slots:
+    if (slot := path.removesuffix(CODES)) in slots:
       view[slot] = dataclasses.replace(
         leaf,
         keys=leaf.keys[:-1],
@@ -187,7 +188,7 @@ def _expanded(paths: Iterable[str], slots: set[str]) -> list[str]:
   return [
     path + part
     for path in paths
-    for part in ((_CODES, _SCALES) if path in slots else ('',))
+    for part in ((CODES, _SCALES) if path in slots else ('',))
   ]
 
 

@@ -18,6 +18,7 @@ from trainstate._tree import _serialization
 from trainstate._tree import _trees
 from trainstate.checkpoints._core import _declared
 from trainstate.checkpoints._core import _leaves
+from trainstate.checkpoints._mapping import _precision
 from trainstate.optimizers import _slots
 
 Names = _trees.Names
@@ -51,7 +52,7 @@ class StateSlots:
     )
     # A plan sees the codes and the scales of an int8 slot as one leaf.
     for names, path in self.paths.items():
-      self.paths[names] = path.removesuffix('/int8_codes')
+      self.paths[names] = path.removesuffix(_precision.CODES)
     self.names = {path: names for names, path in self.paths.items()}
 
   @functools.cached_property

@@ -15,6 +15,7 @@ from trainstate.checkpoints._core import _live
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._mapping import _evaluation
 from trainstate.checkpoints._mapping import _plan
+from trainstate.checkpoints._mapping import _precision
 from trainstate.checkpoints._mapping import _target_slots
 from trainstate.checkpoints._restore import _targets
 from trainstate.optimizers import _slots
@@ -95,7 +96,7 @@ def old_counts(
     return math.prod(feed.leaf.shape) > stored
 
   kept = {
-    path.removesuffix('/int8_codes')
+    path.removesuffix(_precision.CODES)
     for path in plan.report.kept
     if target.leaves[path].role == _leaves.SLOT
   }
@@ -105,7 +106,7 @@ def old_counts(
   for state in target.slots.states:
     # A step is no optimizer's count if all the slots start afresh.
     own = [path for names, path in state.paths.items() if names != _slots.STEP]
-    if values.keys().isdisjoint([*own, *(f'{p}/int8_codes' for p in own)]):
+    if values.keys().isdisjoint([*own, *(p + _precision.CODES for p in own)]):
       continue
     for names, slot in state.declared.items():
       param = state.param_paths.get(slot.parameter or ())

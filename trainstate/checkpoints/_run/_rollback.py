@@ -167,9 +167,8 @@ def _restore_healthy(
 
   def read(source: _source.Source) -> tuple[_source.Source, _restore.Restored]:
     # A guard may have been added to the run since that step.
-    missing = options.get('allow_missing', ())
     missing = [
-      *([missing] if isinstance(missing, str | re.Pattern) else missing),
+      *_patterns.compile_all(options.get('allow_missing', ()), 'allow_missing'),
       *[
         re.escape(prefix) + '.*'
         for prefix in map(_leaves.prefix_of, _health.guards(live))

@@ -16,7 +16,7 @@ from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._core import _regions
 from trainstate.checkpoints._core import _source
-from trainstate.checkpoints._formats import _detect
+from trainstate.checkpoints._formats import _versions
 from trainstate.checkpoints._mapping import _feeds
 from trainstate.checkpoints._restore import _place
 from trainstate.checkpoints._storage import _hosts
@@ -101,14 +101,12 @@ def wrap(value: Any) -> Any:
 
 def _read_checked(source: _source.Source, read: Callable[[], Any]) -> Any:
   """Calls `read`, and raises if the checkpoint was pruned or replaced since."""
-  try:
-    with _errors.translated('read', source.path):
-      value = read()
-  except _errors.DamagedError:
-    _detect.confirm(source)
-    raise
-  if source.identity is None:  # This format has no checksums.
-    _detect.confirm(source)
+  with (
+    _versions.damage_confirmed(source.path, source.watched),
+    _errors.translated('read', source.path),
+  ):
+    value = read()
+  _versions.confirm_reads(source)
   return value
 
 

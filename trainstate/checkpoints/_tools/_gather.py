@@ -73,7 +73,7 @@ class _LiveSource(_source.Source):
     if value.is_fully_addressable and on_cpu:
       return _reading.from_shards(value, region)
     if on_host:
-      value = jax.device_put(value, value.sharding.with_memory_kind('device'))
+      value = _shardings.move(value, value.sharding.with_memory_kind('device'))
     # The hosts get here by different calls. From jax 0.12 on, programs that
     # were traced from different stacks hang in their collectives on CPU.
     return _threads.Future(lambda: _through_devices(value, region)).result()

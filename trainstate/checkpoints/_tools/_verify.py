@@ -33,7 +33,8 @@ class Verdict:
       `unreachable`, if the storage failed; or `unsupported`, if this process
       cannot interpret it. The last three say nothing about its bytes.
     format: As in `CheckpointInfo`, or `None` if it could not be opened. Only
-      `trainstate` has checksums; in the others, intact means all is readable.
+      `trainstate` and `npz` have checksums; in the others, intact means that
+      all is readable.
     problems: A message for each thing that is wrong.
   """
 
