@@ -36,10 +36,15 @@ def make_state() -> Any:
   return trainstate.TrainState.create(optimizer, variables, wrt='lora/.*')
 
 
-def blocked(state: Any, select: list[str] | None, clock: Clock) -> float:
+def blocked(
+  state: Any,
+  select: list[str] | None = None,
+  clock: Clock = time.perf_counter,
+  **options: Any,
+) -> float:
   """Returns the seconds for which one save blocks its caller."""
   folder = tempfile.mkdtemp()
-  with checkpoints.CheckpointManager(folder) as manager:
+  with checkpoints.CheckpointManager(folder, **options) as manager:
     manager.claim()
     gc.collect()
     began = clock()

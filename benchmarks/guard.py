@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 import functools
-import itertools
-import shutil
-import tempfile
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
 
+from benchmarks import adapters
 from benchmarks import states
 from benchmarks import timing
 import trainstate
-from trainstate import checkpoints
 from trainstate import extras
 from trainstate import optimizers
 from trainstate.checkpoints._save import _health
@@ -46,11 +43,7 @@ def guarded(state: Any) -> Any:
 def report_memory(label: str, state: Any, compiled: list[Any]) -> None:
   """Prints what XLA allocates for a function, without a guard and with one."""
   without, with_guard = (
-    x.argument_size_in_bytes
-    + x.output_size_in_bytes
-    - x.alias_size_in_bytes
-    + x.temp_size_in_bytes
-    for x in (each.memory_analysis() for each in compiled)
+    timing.allocated_bytes(x.memory_analysis()) for x in compiled
   )
   size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
   print(
@@ -105,15 +98,7 @@ def report_update(params: Any) -> None:
 
 
 def report_save(label: str, state: Any, **options: int) -> None:
-  numbers = itertools.count()
-
-  def blocked() -> float:
-    folder = tempfile.mkdtemp()
-    with checkpoints.CheckpointManager(folder, **options) as manager:
-      manager.claim()
-      seconds = timing.seconds(lambda: manager.save(next(numbers), state))
-    shutil.rmtree(folder)
-    return seconds
+  blocked = functools.partial(adapters.blocked, state, **options)
 
   def blocked_without_judging() -> float:
     with mock.patch.object(_health, 'Judge', NoJudge):

@@ -111,9 +111,7 @@ def main():
         '2' if fsdp else '4',
       )
       for name, (compiled, *_) in runs.items():
-        memory = compiled.memory_analysis()
-        peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-        peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        peak = timing.allocated_bytes(compiled.memory_analysis())
         sent = {k: round(v / 2**20, 2) for k, v in bytes_sent(compiled).items()}
         print(f'  {name}: peak {peak / 2**20:.1f} MiB, MiB sent {sent}')
 

@@ -65,12 +65,7 @@ def peak_bytes(device: jax.Device, options: dict | None, params: PyTree) -> int:
   state = jax.tree.map(lambda x: x.update(sharding=sharding), state)
   memory = update.lower(state, state.params).compile().memory_analysis()
   # On CPU the peak leaves out temporaries. On TPU they are only in the peak.
-  buffers = (
-    memory.argument_size_in_bytes
-    + memory.output_size_in_bytes
-    - memory.alias_size_in_bytes
-    + memory.temp_size_in_bytes
-  )
+  buffers = timing.allocated_bytes(memory)
   grads = sum(x.size * x.dtype.itemsize for x in params.values())
   return max(buffers, memory.peak_memory_in_bytes) - grads
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 import gc
 import statistics
 import time
+from typing import Any
 
 Times = Sequence[float]
 
@@ -14,6 +15,16 @@ def seconds(work: Callable[[], object], collect: bool = True) -> float:
   start = time.perf_counter()
   work()
   return time.perf_counter() - start
+
+
+def allocated_bytes(memory: Any) -> int:
+  """Returns the size of all buffers in a compiled `memory_analysis()`."""
+  return (
+    memory.argument_size_in_bytes
+    + memory.output_size_in_bytes
+    - memory.alias_size_in_bytes
+    + memory.temp_size_in_bytes
+  )
 
 
 def in_turn(

@@ -1,3 +1,5 @@
+"""Meshes and data layouts match T5X's, and suit TPUs that T5X does not know."""
+
 import dataclasses
 import math
 
@@ -155,6 +157,3 @@ class NewHardwareTest(support.TestCase):
     last = testing.fake_tpu_devices('v3:4x2')[-1]
     self.assertEqual(partitioning.get_coords(last), (3, 1, 0, 1))
     self.assertEqual(partitioning.bounds_from_last_device(last), (4, 2, 1, 2))
-
-
-"""Meshes and data layouts match T5X's, and suit TPUs that T5X does not know."""

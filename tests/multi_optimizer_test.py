@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from tests import support
+from tests import versions
 from trainstate import TrainState
 from trainstate import adafactor
 from trainstate import optimizers
@@ -137,8 +138,7 @@ class ShardingInsideTest(support.TestCase):
         optax.tree.add(columns(total), columns(grads)),
       ),
     )
-    explicit = (jax.sharding.AxisType.Explicit,)
-    with jax.set_mesh(jax.make_mesh((8,), ('x',), axis_types=explicit)):
+    with jax.set_mesh(versions.explicit_mesh((8,), ('x',))):
       params = {'w': 3 * jnp.ones((8, 8), out_sharding=spec)}
       state = _state(optimizers.OptaxWrapper(tx), params)
       stepped = jax.jit(lambda s: s.apply_gradient(s.params))(state)

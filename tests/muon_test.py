@@ -112,8 +112,7 @@ def _partitioner(layout, **options):
   sizes, given = LAYOUTS[layout]
   names = {name for _, axes, _ in MODEL.values() for name in axes}
   rules = [('batch', 'x'), *[(name, given.get(name)) for name in sorted(names)]]
-  explicit = (jax.sharding.AxisType.Explicit,) * len(sizes)
-  mesh = jax.make_mesh((*sizes.values(),), (*sizes,), axis_types=explicit)
+  mesh = versions.explicit_mesh((*sizes.values(),), (*sizes,))
   return partitioning.PjitPartitioner(
     mesh=mesh, logical_axis_rules=rules, **options
   )
@@ -354,7 +353,6 @@ class MeshTest(support.TestCase):
     state = partitioner.init(lambda: _state(optimizers.muon(0.02)))
     state = _two_steps(state, MODEL, _partitioned_step(partitioner, state))
     _assert_close(state.params, self.expected)
-    return state
 
   @parameterized.parameters(
     ('replicated', {'shard_optimizer_state': True}),

@@ -1,3 +1,5 @@
+"""Tests the partitioner on Linen and NNX models, and the memory planner."""
+
 from absl.testing import parameterized
 from flax import linen as nn
 from flax import nnx
@@ -350,6 +352,3 @@ class MemoryPlanTest(support.TestCase):
         memory.plan(state, **options)
     with self.assertSays('Expected a state', error=TypeError):
       memory.per_device(state.params)
-
-
-"""Tests the partitioner on Linen and NNX models, and the memory planner."""

@@ -1,3 +1,5 @@
+"""Tests how states are created, stepped, converted and restored."""
+
 import dataclasses
 import pickle
 from typing import Any
@@ -453,6 +455,3 @@ class UtilitiesTest(support.TestCase):
       testing.assert_states_equal(state, other)
     with self.assertSays('float32[1] against int32[1]', error=AssertionError):
       testing.assert_states_equal([jnp.ones(1)], [jnp.ones(1, int)])
-
-
-"""Tests how states are created, stepped, converted and restored."""

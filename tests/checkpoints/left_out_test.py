@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import xxhash
 
 from tests import hosts
 from tests import support
@@ -20,6 +19,7 @@ from trainstate import optimizers
 from trainstate import partitioning
 from trainstate import utils
 from trainstate.checkpoints._formats.native import fingerprints
+from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._storage import _hosts
 
 ADAPTER = ['target/lora', 'state/.*']
@@ -272,10 +272,7 @@ class PartialSaveTest(support.TestCase):
     file = self.tmp / 'run/checkpoint_1/manifest.json'
     content = json.loads(file.read_text())
     self.assertEqual(content.pop('left_out'), {'target/base': of(base())[0]})
-    del content['checksum']
-    text = json.dumps(content, sort_keys=True, separators=(',', ':'))
-    content['checksum'] = xxhash.xxh3_64_hexdigest(text.encode())
-    file.write_text(json.dumps(content))
+    file.write_bytes(manifest.encode(content))
     with self.assertNoWarnings():
       self.by_restore(lambda: make_state(base(1)), allow_missing='target/base')
 

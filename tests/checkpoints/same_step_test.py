@@ -109,7 +109,7 @@ class SameStepTest(SameStepCase):
 
   def test_a_tree_that_lacks_a_stored_leaf_is_refused(self):
     self.saved({'a': 1, 'b': 2})
-    with self.assertSays('other content', 'b', error=Error):
+    with self.assertSays('other content', 'Not in the target: b', error=Error):
       self.saved({'a': 1})
 
   def test_the_mesh_does_not_matter(self):

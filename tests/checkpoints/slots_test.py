@@ -179,7 +179,7 @@ class OtherOptimizerTest(Case):
 
 @pytest.mark.filterwarnings('ignore:Training bfloat16')
 class DtypeTest(Case):
-  def assertResumes(self, name, gradient_dtype, run):
+  def assertResumes(self, name, gradient_dtype):
     """Checks a resume. Returns False if optax refuses these dtypes."""
     optimizer = wrap(optax_catalogue.OPTIMIZERS[name]())
 
@@ -196,7 +196,7 @@ class DtypeTest(Case):
       return state
 
     try:
-      state = run(train, make_state())
+      state = jax.jit(train)(make_state())
     except TypeError:  # optax itself refuses these dtypes.
       return False
     path = self.saved(state, f'{name}_{gradient_dtype}')
@@ -206,7 +206,7 @@ class DtypeTest(Case):
 
   @parameterized.parameters('adam', 'lars', 'adan', 'schedule_free_adamw')
   def test_run_resumes_after_its_slots_were_promoted(self, name):
-    self.assertTrue(self.assertResumes(name, 'float32', _run))
+    self.assertTrue(self.assertResumes(name, 'float32'))
 
   @pytest.mark.slow
   def test_every_optimizer_resumes_with_mixed_dtypes(self):
@@ -214,7 +214,7 @@ class DtypeTest(Case):
     for name in optax_catalogue.OPTIMIZERS:
       for dtype in (None, 'float32', 'bfloat16'):
         with self.subTest(name=name, dtype=dtype):
-          if self.assertResumes(name, dtype, _run):
+          if self.assertResumes(name, dtype):
             resumed.add(name)
     # Plain optax cannot take a step with these either, if dtypes are mixed.
     self.assertContainsSubset(
@@ -271,10 +271,6 @@ class DtypeTest(Case):
     stored['state']['param_states']['acc_grads']['w'] = vars(rounded)
     restored = checkpoints.restore(self.saved(stored), state).state
     np.testing.assert_allclose(restored.param_states.acc_grads['w'], 3.0, 1e-6)
-
-
-def _run(train, state):
-  return jax.jit(train)(state)
 
 
 class ScheduleFreeTest(Case):

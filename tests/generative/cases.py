@@ -4,13 +4,13 @@ import dataclasses
 import random
 import re
 
-from flax import traverse_util
 import jax
 import numpy as np
 import optax
 
 from tests import optax_catalogue
 from tests import own_optimizers
+from tests import support
 
 STEPS = 6
 RATE = 0.01
@@ -81,7 +81,7 @@ class Member:
     if self.mask == 'function':
       tx = _masked(tx, lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))
     elif self.mask == 'tree':
-      mask = nested({path: 'kernel' in path for path in self.paths})
+      mask = support.nested({path: 'kernel' in path for path in self.paths})
       tx = _masked(tx, mask_of(mask))
     if self.schedule_free:
       tx = optax.contrib.schedule_free(tx, RATE)
@@ -144,10 +144,6 @@ class Case:
       for path, (shape, _) in PARAMS.items()
     }
     return {**grads, 'value': np.float32(scale * rng.uniform(5, 10))}
-
-
-def nested(leaves):
-  return traverse_util.unflatten_dict(leaves, sep='/')
 
 
 def draw(seed, attempt=0):

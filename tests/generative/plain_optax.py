@@ -2,20 +2,16 @@
 
 import functools
 
-from flax import traverse_util
 import jax
 import numpy as np
 import optax
 
 from tests import own_optimizers
+from tests import support
 from tests.generative import cases
 
 EMA_DECAY = 0.5
 JOINT_CLIP = 2.0
-
-
-def flat(tree):
-  return traverse_util.flatten_dict(tree, sep='/')
 
 
 def _float32(leaves):
@@ -50,12 +46,12 @@ class _Member:
   def __init__(self, member, params):
     self.member = member
     own = {path: params[path] for path in member.paths}
-    self.params = jax.device_put(cases.nested(own))
+    self.params = jax.device_put(support.nested(own))
     init, self._step = _functions(member)
     self.slots = init(self.params)
 
   def step(self, grads, value):
-    own = cases.nested({path: grads[path] for path in self.member.paths})
+    own = support.nested({path: grads[path] for path in self.member.paths})
     self.params, self.slots = self._step(self.params, self.slots, own, value)
 
   def evaluated(self):
@@ -65,8 +61,10 @@ class _Member:
       return isinstance(node, optax.contrib.ScheduleFreeState)
 
     for state in filter(is_free, jax.tree.leaves(self.slots, is_leaf=is_free)):
-      return flat(optax.contrib.schedule_free_eval_params(state, self.params))
-    return flat(self.params)
+      return support.flat(
+        optax.contrib.schedule_free_eval_params(state, self.params)
+      )
+    return support.flat(self.params)
 
 
 def train(case):
@@ -90,7 +88,7 @@ def train(case):
     before = _float32(params)
     for member in members:
       member.step(grads, batch['value'])
-      params.update(flat(member.params))
+      params.update(support.flat(member.params))
     if not any(_updated(x, len(seen), before, params) for x in case.members):
       continue
     updates += 1

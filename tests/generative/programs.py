@@ -15,6 +15,7 @@ from flax import struct
 import jax
 import jax.numpy as jnp
 
+from tests import support
 from tests.generative import cases
 from tests.generative import plain_optax
 import trainstate
@@ -75,7 +76,7 @@ class _NnxModel(nnx.Module):
     self.rngs()
     self.total[...] += batch['value']
     params = nnx.to_pure_dict(nnx.state(self, nnx.Param))
-    return _loss(plain_optax.flat(params), batch)
+    return _loss(support.flat(params), batch)
 
 
 def _model(kind, initial):
@@ -83,7 +84,9 @@ def _model(kind, initial):
     return _NnxModel(initial)
   if kind == 'linen':
     return _LinenModel().init(jax.random.key(0), None, initial)
-  params = cases.nested({path: _boxed(path, x) for path, x in initial.items()})
+  params = support.nested(
+    {path: _boxed(path, x) for path, x in initial.items()}
+  )
   return {'params': params, 'batch_stats': {'total': jnp.zeros(())}}
 
 
@@ -99,7 +102,7 @@ def _gradients(kind, state, batch):
       return _LinenModel().apply(variables, batch, mutable='batch_stats')
     total = state.flax_mutables['batch_stats']['total'] + batch['value']
     mutables = {'batch_stats': {'total': total}}
-    return _loss(plain_optax.flat(params), batch), mutables
+    return _loss(support.flat(params), batch), mutables
 
   return jax.grad(loss, has_aux=True)(state.params)
 

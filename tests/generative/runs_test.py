@@ -116,20 +116,20 @@ def _assert_matches_optax(case, program, tree, expected):
   total = state.flax_mutables['batch_stats']['total']
   np.testing.assert_allclose(total, expected['total'], rtol=1e-5)
   for path, x in case.initial_params().items():
-    assert plain_optax.flat(state.params)[path].dtype == x.dtype, path
+    assert support.flat(state.params)[path].dtype == x.dtype, path
   with program.context():
     weights = {'params': state, 'evaluated': state.for_inference()}
   if 'ema' in case.extras:
     weights['ema'] = state.extras['ema']
   for name, holder in weights.items():
-    _assert_close(case, name, plain_optax.flat(holder.params), expected[name])
+    _assert_close(case, name, support.flat(holder.params), expected[name])
   if 'guard' in case.extras:
     assert state.extras['guard'].skipped == len(case.bad_steps)
   if 'statistics' in case.extras:
     statistics = state.extras['statistics']
     assert statistics.count == expected['updates']
     for path, norm in expected['grad_norms'].items():
-      found = plain_optax.flat(statistics.values)[f'{path}/grad_norm']
+      found = support.flat(statistics.values)[f'{path}/grad_norm']
       np.testing.assert_allclose(found, norm, rtol=0.01, err_msg=path)
 
 

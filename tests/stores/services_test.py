@@ -165,10 +165,11 @@ class ServicesTest(TestCase):
 
   def test_s3_gets_checksums_unless_they_are_switched_off(self):
     self.only_on('s3')
-    for setting, expected in (('', True), ('when_required', False)):
-      self.set_variables(
-        AWS_REQUEST_CHECKSUM_CALCULATION=setting or 'when_supported'
-      )
+    for setting, expected in (
+      ('when_supported', True),
+      ('when_required', False),
+    ):
+      self.set_variables(AWS_REQUEST_CHECKSUM_CALCULATION=setting)
       with stores.requests() as rows:
         self.storage.write(self.root / 'small', [b'x'])
         self.storage.write(self.root / 'large', iter([bytes(6 * MIB)]))

@@ -7,10 +7,10 @@ from absl.testing import parameterized
 import numpy as np
 
 from tests import stores
+from tests.checkpoints import failing
 from tests.stores import storage_test
 from trainstate import checkpoints
 from trainstate import testing
-from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _leaves
 from trainstate.checkpoints._formats.native import layout
 from trainstate.checkpoints._save import _snapshot
@@ -31,9 +31,7 @@ class StreamsTest(stores.TestCase):
     super().setUp()
     # A client of its own, which remembers no other test's failure.
     storage = type(self.storage)(stores.BUCKET)
-    self.enter_context(
-      mock.patch.dict(_storage.mounts, {str(self.root): storage})
-    )
+    self.enter_context(failing.mounted(self.root, storage))
 
   def streams(self, work, count, size=LARGE):
     """Runs `work`, and asserts that it has `count` large transfers at once."""
