@@ -14,6 +14,7 @@ from trainstate.checkpoints import _storage
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _names
+from trainstate.checkpoints._formats import safetensors
 from trainstate.checkpoints._formats.native import step_folder
 from trainstate.checkpoints._storage import _base
 from trainstate.checkpoints._storage import _files
@@ -63,10 +64,7 @@ _STATE_DICT = re.compile(
   rb'([\x81-\x8f]|\xde..|\xdf....)[\xa1-\xbf\xd9\x00]', re.DOTALL
 )
 # Safetensors, a pickle, PyTorch's zip archive, NumPy, HDF5 and GGUF.
-_OTHER_START = re.compile(
-  rb'....\0\0\0\0\{|\x80[\x02-\x05]|PK\x03\x04|\x93NUMPY|\x89HDF|GGUF',
-  re.DOTALL,
-)
+_OTHER_START = re.compile(rb'\x80[\x02-\x05]|PK\x03\x04|\x93NUMPY|\x89HDF|GGUF')
 # Words for a parameter or a point in a run, in the name of a file or an array.
 _NAMES_PARAMETER = re.compile(
   r'kernel|bias|weight|param|layer|dense|linear|conv|best|final|last|epoch|step'
@@ -212,7 +210,11 @@ def _has_the_content(file: epath.Path, entry: _base.Entry) -> bool:
     # The disk that it leads to may just not be mounted.
     return _SAYS_WEIGHTS.search(file.name) is not None
   start = first_bytes(file, entry)
-  return is_state_dict(start) or _OTHER_START.match(start) is not None
+  return (
+    is_state_dict(start)
+    or safetensors.has_its_start(start)
+    or _OTHER_START.match(start) is not None
+  )
 
 
 def _may_be_weights(parts: tuple[str, ...]) -> bool:

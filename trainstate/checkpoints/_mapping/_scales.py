@@ -25,7 +25,7 @@ Reads = Collection[tuple[Sequence[str], Any]]
 # No format declares which tensor scales which, so their names have to tell. The
 # two differ only in these words, as `fc.weight` and `fc.weight_scale_inv` do.
 _SCALE_WORDS = frozenset(['scale', 'scales', 'scaler', 'scb', 'absmax', 's'])
-_OTHER_WORDS = frozenset(
+_IGNORED_WORDS = _SCALE_WORDS.union(
   ['weight', 'weights', 'w', 'kernel', 'qweight', 'codes', 'quant', 'inv']
 )
 
@@ -143,7 +143,7 @@ def _words(path: str) -> list[str]:
 
 
 def _stem(words: Iterable[str]) -> tuple[str, ...]:
-  return tuple(x for x in words if x not in _SCALE_WORDS | _OTHER_WORDS)
+  return tuple(x for x in words if x not in _IGNORED_WORDS)
 
 
 def _scales_of(stored: Mapping[str, _leaves.Leaf]) -> dict[str, list[str]]:

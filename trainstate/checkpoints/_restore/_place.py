@@ -123,22 +123,17 @@ class Job:
 
   def on_devices(self, shards: list[jax.Array]) -> jax.Array:
     """Builds the restored array from the shards that were put on devices."""
+    joined = functools.partial(
+      jax.make_array_from_single_device_arrays,
+      arrays=shards,
+      dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
+    )
     if self.exchange is not None:
-      return jax.make_array_from_single_device_arrays(
-        self.exchange.shape,
-        self.exchange.sharding,
-        shards,
-        dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
-      )
+      return joined(self.exchange.shape, self.exchange.sharding)
     if self._sharding is None or self._is_one_shard:
       result = shards[0]
     else:
-      result = jax.make_array_from_single_device_arrays(
-        self._shape,
-        self._sharding,
-        shards,
-        dtype=shards[0].dtype if shards else self.feed.leaf.data_dtype,
-      )
+      result = joined(self._shape, self._sharding)
     if self._leaf.kind == 'key':
       return _trees.wrap_key_data(result, self._leaf.dtype)
     return _weakly_typed(result) if self.feed.leaf.weak else result

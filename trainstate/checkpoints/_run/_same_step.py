@@ -26,6 +26,7 @@ from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._core import _threads
 from trainstate.checkpoints._formats import _detect
 from trainstate.checkpoints._formats.native import iterator_files
+from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._mapping import _plan
 from trainstate.checkpoints._mapping import _rules
 from trainstate.checkpoints._save import _snapshot
@@ -171,15 +172,11 @@ def _unstored(
   if snapshot.iterator is not None:
     stored = source.iterators or [{}]
     if _changed_keys(
-      _by_name(snapshot.iterator), _by_name(stored[host % len(stored)])
+      manifest.positions_by_name(snapshot.iterator),
+      manifest.positions_by_name(stored[host % len(stored)]),
     ):
       names.append('the position of `iterator`')
   return names
-
-
-def _by_name(positions: Any) -> Mapping[Any, Any]:
-  """Returns the positions of one or several data iterators as a dict."""
-  return positions if isinstance(positions, dict) else {None: positions}
 
 
 def _changed_keys(

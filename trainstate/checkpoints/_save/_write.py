@@ -178,7 +178,7 @@ def commit(
 
     def write() -> tuple[list[Any], bool | None]:
       mark = name + step_folder.UNFINISHED
-      if group.index and not _soon(lambda: mark in _files.children(folder)):
+      if group.index and not soon(lambda: mark in _files.children(folder)):
         raise _errors.CheckpointError(
           f'{folder} is not the folder in which process 0 is saving. All '
           'processes need the same folder, on a shared disk or in a bucket.'
@@ -205,7 +205,7 @@ def commit(
       writer.write_files(
         data, layout.index.shared_files([x for share in shares for x in share])
       )
-      if group.size > 1 and not _soon(
+      if group.size > 1 and not soon(
         lambda: step_folder.file_totals(data) == totals
       ):
         raise _errors.CheckpointError(
@@ -274,7 +274,7 @@ def check_same(snapshot: _snapshot.Snapshot, group: _hosts.Group) -> None:
   )
 
 
-def _soon(condition: Callable[[], bool]) -> bool:
+def soon(condition: Callable[[], bool]) -> bool:
   """Polls `condition` for `VISIBLE_SECONDS`, and returns whether it held."""
   deadline, pause = time.monotonic() + VISIBLE_SECONDS, 0.05
   while not condition():

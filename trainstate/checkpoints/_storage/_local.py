@@ -77,7 +77,7 @@ class LocalStorage(_base.Storage):
   def refresh(self, folder: epath.PathLike) -> set[str]:
     # The kernel drops its cached listing of a folder that it has changed, and a
     # new listing updates the mount's cache of the files in it.
-    scratch = f'{folder}/.{secrets.token_hex(6)}.partial'
+    scratch = _scratch_file(folder)
     with contextlib.suppress(OSError), open(scratch, 'xb'):
       os.unlink(scratch)
     try:
@@ -190,7 +190,7 @@ class LocalStorage(_base.Storage):
       if version and not _locks.is_local_disk(folder):
         # gcsfuse unlinks whatever has the name by now, but it renames only the
         # version that it last saw, and fails if that has been replaced.
-        doomed = f'{folder}/.{secrets.token_hex(6)}.partial'
+        doomed = _scratch_file(folder)
         os.rename(file, doomed)
       if version != _base.ABSENT:
         os.unlink(doomed)
@@ -231,6 +231,11 @@ class LocalStorage(_base.Storage):
 
   def lock(self, folder: epath.Path) -> _base.Lock | None:
     return _locks.take(os.fspath(folder / LOCK_FILE))
+
+
+def _scratch_file(folder: epath.PathLike) -> str:
+  """Returns a new path in `folder`, which a sweep takes for a leftover."""
+  return f'{folder}/.{secrets.token_hex(6)}.partial'
 
 
 def _partial_prefix(file: epath.Path) -> str:

@@ -60,18 +60,19 @@ def shared_folder(job: _job.Job) -> str:
   """Checks that every host sees the files that the other hosts wrote."""
   if job.hosts == 1:
     raise _job.Skipped('There is only one host.')
-  began, hosts = time.monotonic(), range(job.hosts)
-  while True:
+  unseen: list[int] = []
+
+  def all_are_listed() -> bool:
     names = _files.children(job.folder)
-    unseen = [i for i in hosts if f'process-{i}' not in names]
-    if not unseen:
-      return f"All {job.hosts} hosts see each other's files."
-    _job.require(
-      time.monotonic() - began < _write.VISIBLE_SECONDS,
+    unseen[:] = [i for i in range(job.hosts) if f'process-{i}' not in names]
+    return not unseen
+
+  if not _write.soon(all_are_listed):
+    raise ValueError(
       f'The file of process {unseen[0]} does not show in {job.folder}. All '
-      'hosts need the same folder, on a shared disk or in a bucket.',
+      'hosts need the same folder, on a shared disk or in a bucket.'
     )
-    time.sleep(0.5)
+  return f"All {job.hosts} hosts see each other's files."
 
 
 def delete(job: _job.Job) -> str:

@@ -54,7 +54,7 @@ def record(name: str, file: str, content: bytes) -> Record:
 def listed(entries: Iterable[Any]) -> Iterator[Record]:
   """Yields the record of every file in the manifest's `iterators`."""
   for entry in entries:
-    for position in entry.values() if isinstance(entry, dict) else [entry]:
+    for position in manifest.positions_by_name(entry).values():
       if isinstance(position, list):
         yield from position
 

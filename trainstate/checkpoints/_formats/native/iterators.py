@@ -11,6 +11,7 @@ import jax
 from trainstate.checkpoints._core import _errors
 from trainstate.checkpoints._core import _source
 from trainstate.checkpoints._formats.native import iterator_files
+from trainstate.checkpoints._formats.native import manifest
 from trainstate.checkpoints._formats.native import records
 from trainstate.checkpoints._storage import _hosts
 
@@ -143,9 +144,7 @@ def _setter(
 
 def _own_position(source: _source.Source, name: str | None) -> Any:
   """Returns the manifest's entry for this process's iterator of that name."""
-  stored: list[Any] = [
-    x if isinstance(x, dict) else {None: x} for x in source.iterators
-  ]
+  stored = [manifest.positions_by_name(x) for x in source.iterators]
   if stored and name not in stored[0]:
     have = 'one without a name' if None in stored[0] else sorted(stored[0])
     want = 'a single iterator' if name is None else f'the iterator {name!r}'

@@ -93,6 +93,14 @@ def read(
   return document
 
 
+def positions_by_name(entry: Any) -> dict[Any, Any]:
+  """Returns one process's entry in `iterators` as a dict of data positions.
+
+  The position of a single iterator has the name `None`.
+  """
+  return entry if isinstance(entry, dict) else {None: entry}
+
+
 def _check_types(document: dict[str, Any]) -> None:
   """Raises a `ValueError` unless each key has the type that readers expect."""
   if absent := _REQUIRED - document.keys():
@@ -109,7 +117,7 @@ def _check_types(document: dict[str, Any]) -> None:
     files=dict,
   )
   for entry in document['iterators']:
-    for position in entry.values() if isinstance(entry, dict) else [entry]:
+    for position in positions_by_name(entry).values():
       for file in [] if isinstance(position, str) else position:
         types = [type(file[x]) for x in ('name', 'file', 'size', 'checksum')]
         if types != [str, str, int, str]:
